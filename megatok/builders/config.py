@@ -1,0 +1,170 @@
+"""Every tokenizer option, with its default, its help and its flags."""
+
+import difflib
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self, get_type_hints
+
+import msgspec
+
+from megatok.errors import ConfigError
+
+
+def _option(default: Any, help: str, *, flags: Sequence[str] | None = None, least: int = 0) -> Any:
+    """`flags` replaces the flag that the field's name would give. `least` bounds a number."""
+    return field(default=default, metadata={"help": help, "flags": flags, "least": least})
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerConfig:
+    """The options of `build_tokenizer`. Those that Megatron has keep its names and defaults."""
+
+    tokenizer_type: str | None = _option(
+        None, "the kind of tokenizer; a saved folder knows its own"
+    )
+    tokenizer_model: str | None = _option(None, "a file, folder, Hub name or http(s) URL")
+    tokenizer_revision: str | None = _option(None, "the branch, tag or commit of a Hub name")
+    megatron_compat: Literal["legacy", "core"] | None = _option(
+        None, "whose ids to give: legacy is Megatron up to 0.16 (the default), core its successor"
+    )
+    special_tokens_in_text: Literal["auto", "parse", "literal"] = _option(
+        "auto", "whether text that spells a control token gets its id; auto does as Megatron"
+    )
+    trust_remote_code: bool = _option(False, "run Python code that comes with a tokenizer")
+
+    vocab_size: int | None = _option(None, "the size of a TikToken or Null vocabulary", least=1)
+    vocab_file: str | None = _option(None, "vocab.json for GPT-2, or vocab.txt for BERT")
+    merge_file: str | None = _option(None, "merges.txt for GPT-2")
+    vocab_extra_ids: int = _option(0, "the number of T5 sentinels to append")
+    special_tokens: Sequence[str] | None = _option(
+        None, "special tokens to append", flags=["--tokenizer-special-tokens", "--special-tokens"]
+    )
+    chat_template: str | None = _option(None, "a Jinja chat template, or a file that holds one")
+
+    make_vocab_size_divisible_by: int = _option(128, "pad each rank's share to this", least=1)
+    tensor_model_parallel_size: int = _option(1, "the number of ranks that share it", least=1)
+    padded_vocab_size: int | None = _option(None, "the padded size, if already fixed", least=1)
+    pad_vocab_size: bool = _option(
+        True, "do not pad", flags=["--no-pad-vocab-size", "--disable-pad-vocab-size"]
+    )
+    rank: int | None = _option(None, "only rank 0 logs", flags=[])
+
+    tiktoken_pattern: str | None = _option(None, "the split pattern: v1, v2, llama3 or a regex")
+    tiktoken_num_special_tokens: int = _option(1000, "the number of ids kept for special tokens")
+    tiktoken_special_tokens: Sequence[str] | None = _option(None, "the names of the first of those")
+
+    tokenizer_hf_no_use_fast: bool = _option(False, "ask transformers for its Python tokenizer")
+    tokenizer_hf_no_include_special_tokens: bool = _option(
+        False, "leave out the tokens that a Hugging Face tokenizer puts around a text"
+    )
+    null_tokenizer_eod_id: int | None = _option(None, "NullTokenizer's eod, if not its last id")
+    null_tokenizer_pad_id: int = _option(-1, "NullTokenizer's pad; -1 is none", least=-1)
+
+    tokenizer_prompt_format: str | None = _option(None, "MultimodalTokenizer's prompt format")
+    sft_tokenizer_prompt_format: str = _option("nemotron-h-aligned", "SFTTokenizer's prompt format")
+    image_tag_type: str = _option("", "the tags around <image>: nvlm, internvl or none")
+    force_system_message: bool = _option(False, "put the prompt format's own system turn first")
+
+    base_tokenizer_type: str | None = _option(
+        None, "the type under a wrapper type (default: HuggingFaceTokenizer)"
+    )
+    motion_codebook_size: int | None = _option(None, "the number of codes per level", least=1)
+    motion_levels: int = _option(1, "the number of residual codebooks", least=1)
+    motion_participants: Sequence[str] | None = _option(None, "participants, who get a token each")
+    motion_spelling: Literal["default", "raw", "motiongpt"] = _option(
+        "default", "how code 7 is spelled: <motion_7>, <M7> or <motion_id_7>"
+    )
+    pruned_id_map: str | None = _option(None, "a JSON file that maps the base's ids to new ones")
+    pruned_unmapped: str | None = _option(None, "what becomes of a base id that the map lacks")
+    symbolic_num_vocab: int = _option(26, "SymbolicTokenizer's number of words", least=1)
+    symbolic_num_numbers: int = _option(5, "SymbolicTokenizer's number of number tokens")
+    symbolic_first_number: int = _option(0, "the value of its first number token")
+
+    # Megatron's flags that megatok has no use for. They parse, and are warned about or refused.
+    legacy_tokenizer: bool = _option(False, "the same as --megatron-compat legacy")
+    metadata_path: str | None = _option(
+        None, "Megatron's tokenizer metadata file", flags=["--tokenizer-metadata"]
+    )
+    use_gigatoken: bool = _option(False, "no effect: preprocess picks its engine by --engine")
+    tokenizer_sentencepiece_legacy: bool = _option(False, "refused: it leaves no eod token")
+    tokenizer_sentencepiece_ignore_extra_whitespaces: bool = _option(
+        True,
+        "refused: it loses characters",
+        flags=[
+            "--no-tokenizer-sentencepiece-ignore-extra-whitespaces",
+            "--disable-tokenizer-sentencepiece-ignore-extra-whitespaces",
+        ],
+    )
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value = _checked(option.name, getattr(self, option.name), option.metadata["least"])
+            object.__setattr__(self, option.name, value)
+        if self.legacy_tokenizer:
+            if self.megatron_compat == "core":
+                raise ConfigError("legacy_tokenizer contradicts megatron_compat core. Drop one.")
+            object.__setattr__(self, "megatron_compat", "legacy")
+
+    @classmethod
+    def of(cls, args: object) -> Self:
+        """The config in a dict, or in any object with attributes, such as Megatron's Namespace."""
+        if isinstance(args, cls):
+            return args
+        known = [*OPTION_TYPES, *_ALIASES]
+        if isinstance(args, Mapping):
+            for name in args.keys() - known:
+                close = difflib.get_close_matches(str(name), known, n=1)
+                hint = f"Did you mean {close[0]!r}?" if close else "See megatok.TokenizerConfig."
+                raise ConfigError(f"{name!r} is not a tokenizer option. {hint}")
+            given = dict(args)
+        elif isinstance(args, str | bytes | os.PathLike) or args is None:
+            raise ConfigError(
+                f"Expected a Namespace, dict or TokenizerConfig, but found {args!r}. "
+                "For a path, pass {'tokenizer_model': path}."
+            )
+        else:
+            given = {name: getattr(args, name, None) for name in known}
+        values = {_ALIASES.get(name, name): v for name, v in given.items() if v is not None}
+        return cls(**values)
+
+    def given(self) -> set[str]:
+        """The names of the options that are not at their defaults."""
+        return {
+            option.name
+            for option in fields(self)
+            if getattr(self, option.name) not in (option.default, ())
+        }
+
+    def required(self, name: str) -> Any:
+        """The value of an option that this type cannot do without."""
+        value = getattr(self, name)
+        if value is None:
+            raise ConfigError(f"{self.tokenizer_type} needs {name} (--{name.replace('_', '-')}).")
+        return value
+
+    def parses_special(self, *, auto: bool) -> bool:
+        choice = self.special_tokens_in_text
+        return auto if choice == "auto" else choice == "parse"
+
+
+OPTION_TYPES = get_type_hints(TokenizerConfig)
+
+# The names that other versions of Megatron's parser store these options under.
+_ALIASES = {"tokenizer_metadata": "metadata_path", "tokenizer_special_tokens": "special_tokens"}
+
+
+def _checked(name: str, value: Any, least: int) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        value = int(value)  # numpy's integers
+        if value < least:
+            raise ConfigError(f"{name} is {value}. Give at least {least}.")
+    try:
+        value = msgspec.convert(value, OPTION_TYPES[name])
+    except msgspec.ValidationError as error:
+        expected = str(OPTION_TYPES[name]).replace("typing.", "").replace("collections.abc.", "")
+        raise ConfigError(f"{name} is {value!r}, but must be {expected}.") from error
+    return tuple(value) if isinstance(value, list) else value

@@ -1,0 +1,57 @@
+"""The options of `TokenizerConfig` as argparse flags."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import fields
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from megatok.builders.config import OPTION_TYPES, TokenizerConfig
+from megatok.builders.table import TYPES
+
+# Megatron 0.16 has these opt-in forms of what is the default here.
+_OPT_INS = {
+    "--tokenizer-hf-use-fast": "tokenizer_hf_no_use_fast",
+    "--tokenizer-hf-include-special-tokens": "tokenizer_hf_no_include_special_tokens",
+}
+
+
+def add_tokenizer_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add a flag for each tokenizer option, and return `parser`.
+
+    Flags that the parser already has are left alone, so Megatron's own parser can adopt the
+    rest. Its `--tokenizer-type` is opened up to our types.
+    """
+    taken = parser._option_string_actions
+    if "--tokenizer-type" in taken:
+        taken["--tokenizer-type"].choices = None
+    group = parser.add_argument_group("tokenizer")
+    for option in fields(TokenizerConfig):
+        flags = option.metadata["flags"]
+        flags = [f"--{option.name.replace('_', '-')}"] if flags is None else flags
+        if free := [flag for flag in flags if flag not in taken]:
+            help = option.metadata["help"]
+            if option.name == "tokenizer_type":
+                help += f". One of {', '.join(TYPES)}"
+            elif option.default and option.default is not True:
+                help += " (default: %(default)s)"
+            parsing = _parsing(OPTION_TYPES[option.name], option.default)
+            group.add_argument(
+                *free, dest=option.name, default=option.default, help=help, **parsing
+            )
+    for flag, name in _OPT_INS.items():
+        if flag not in taken:
+            group.add_argument(flag, dest=name, action="store_false", default=False, help="default")
+    return parser
+
+
+def _parsing(annotation: Any, default: Any) -> dict[str, Any]:
+    if get_origin(annotation) in (Union, UnionType):
+        annotation = next(each for each in get_args(annotation) if each is not NoneType)
+    if annotation is bool:
+        return {"action": "store_false" if default else "store_true"}
+    if get_origin(annotation) is Literal:
+        return {"choices": get_args(annotation)}
+    if get_origin(annotation) is Sequence:
+        return {"nargs": "+", "metavar": "TEXT"}
+    return {"type": annotation, "metavar": "N" if annotation is int else "TEXT"}

@@ -1,0 +1,72 @@
+"""The builder of HuggingFaceTokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+from megatok.builders.build import reading
+from megatok.builders.compat import compat_of
+from megatok.builders.config import TokenizerConfig
+from megatok.errors import ConfigError
+from megatok.files import fetch, is_hub_name, is_url, read_text
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.extended import ExtendedTokenizer
+from megatok.tokenizer.from_transformers import adopt, load_transformers
+from megatok.tokenizer.huggingface import HuggingFaceTokenizer
+
+
+def build(config: TokenizerConfig) -> Tokenizer:
+    loaded = _load(config)
+    if "pruned_id_map" in loaded.init_kwargs and not hasattr(loaded, "set_id_map"):
+        raise ConfigError(
+            f"{config.tokenizer_model} holds a pruned_id_map, which HuggingFaceTokenizer would "
+            "ignore. Use --tokenizer-type PrunedTokenizer."
+        )
+    return with_special_tokens(adopt_as_configured(loaded, config), config)
+
+
+def adopt_as_configured(loaded: Any, config: TokenizerConfig) -> Tokenizer:
+    return adopt(
+        loaded,
+        borrow_roles=compat_of(config).borrows_roles,
+        parse_special=config.parses_special(auto=not loaded.split_special_tokens),
+        add_special_tokens=not config.tokenizer_hf_no_include_special_tokens,
+    )
+
+
+def with_special_tokens(tokenizer: Tokenizer, config: TokenizerConfig) -> Tokenizer:
+    tokens = config.special_tokens
+    if not tokens or not compat_of(config).appends_special_tokens:
+        return tokenizer
+    return ExtendedTokenizer(
+        tokenizer, tokens=tokens, additional=tokens, parse_special=tokenizer.parse_special
+    )
+
+
+def _load(config: TokenizerConfig) -> Any:
+    location = config.required("tokenizer_model")
+    if not is_url(location):
+        location = str(Path(location).expanduser()) if location.startswith("~") else location
+    names_hub_file = is_hub_name(location) and location.count("/") > 1
+    if is_url(location) or names_hub_file or Path(location).is_file():
+        path = fetch(location, revision=config.tokenizer_revision)
+        if path.name != "tokenizer.json" or not path.with_name("tokenizer_config.json").exists():
+            return _load_lone_file(path)
+        location = str(path.parent)
+    return load_transformers(
+        location,
+        revision=config.tokenizer_revision,
+        trust_remote_code=config.trust_remote_code,
+        use_fast=not config.tokenizer_hf_no_use_fast,
+    )
+
+
+def _load_lone_file(path: Path) -> Any:
+    """A tokenizer.json without its config. It does not say which token ends a document."""
+    definition = read_text(path)
+    with reading(path):
+        HuggingFaceTokenizer(definition=definition.encode(), roles={})
+
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer.from_str(definition))

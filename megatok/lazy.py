@@ -1,0 +1,17 @@
+"""Public names that are imported on first use, to keep start-up short."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+def lazy_exports(package: str, **modules: Sequence[str]) -> Callable[[str], Any]:
+    """A module-level `__getattr__` that finds each name in the given submodule of `package`."""
+    homes = {name: module for module, names in modules.items() for name in names}
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+
+    return find

@@ -1,0 +1,1 @@
+"""The entry points of the research scripts that megatok replaces: `motion` and `synthetic`."""

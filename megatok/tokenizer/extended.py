@@ -1,0 +1,153 @@
+"""The one way to add tokens: a wrapper that appends ids to any base and moves none."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from megatok.errors import ConfigError
+from megatok.tokenizer import tokenizer_json
+from megatok.tokenizer.base import Encoding, Place, Tokenizer
+from megatok.tokenizer.decoding import Piece
+from megatok.tokenizer.description import Description
+from megatok.tokenizer.spellings import Span
+
+
+class ExtendedTokenizer(Tokenizer):
+    """`base` with more tokens, which are found in text before the base sees it.
+
+    Args:
+        tokens: They get the next ids in order. One that the base holds keeps its id.
+        ordinary: Those of `tokens` that are not special: always parsed, and never skipped.
+        roles: Role names, as in `Roles`, to spellings. They replace the base's.
+        additional: The spellings of the additional special tokens, if not the base's.
+        parse_special: Whether a document that spells one of the special `tokens` gets its id.
+        reopen: Encode the text between `tokens` as whole texts, as Megatron's SentencePiece does.
+    """
+
+    backend = "extended"
+
+    def __init__(
+        self,
+        base: Tokenizer,
+        *,
+        tokens: Iterable[str],
+        ordinary: Iterable[str] = (),
+        roles: Mapping[str, str] | None = None,
+        additional: Sequence[str] | None = None,
+        parse_special: bool = True,
+        reopen: bool = False,
+    ) -> None:
+        self.base = base
+        self._markers_reopen = reopen
+        self._new_tokens: list[str] = []
+        markers = {}
+        for token in dict.fromkeys(tokens):
+            if not isinstance(token, str) or not token:
+                raise ConfigError(f"Cannot add the token {token!r}. Give a non-empty string.")
+            token_id = base.token_id(token)
+            if token_id is None:
+                token_id = base.vocab_size + len(self._new_tokens)
+                self._new_tokens.append(token)
+            markers[token] = token_id
+
+        def id_of(spelling: str) -> int:
+            found = markers.get(spelling)
+            return base.vocab[spelling] if found is None else found
+
+        self._role_names, self._additional = dict(roles or {}), additional
+        changes: dict[str, Any] = {role: id_of(name) for role, name in self._role_names.items()}
+        if additional is not None:
+            changes["additional"] = [id_of(name) for name in additional]
+        self._ordinary = frozenset(ordinary)
+        special = (each for name, each in markers.items() if name not in self._ordinary)
+        super().__init__(
+            vocab_size=base.vocab_size + len(self._new_tokens),
+            roles=replace(base.roles, **changes),
+            markers=markers,
+            special_ids=[*base.special_ids, *special],
+            parse_special=parse_special,
+            prefix=base.prefix,
+            suffix=base.suffix,
+        )
+        self.context.chat_template = base.chat_template
+        self._held = {each: name for name, each in markers.items() if each < base.vocab_size}
+
+    def _encode_plain(self, text: str) -> list[int]:
+        return self.base._encode(text)
+
+    def _encode_run(self, text: str, literal: Sequence[Span] | None, place: Place) -> Encoding:
+        return self.base.encode_spans(text, literal=literal, place=place)
+
+    def _piece(self, token_id: int) -> Piece | None:
+        if token_id >= self.base.vocab_size:
+            return self.marker_piece(self._new_tokens[token_id - self.base.vocab_size])
+        if self.parse_special and token_id in self._held and token_id in self.special_ids:
+            piece = self.base._piece(token_id)
+            if piece is None or self._markers_reopen:  # what was parsed must be written out
+                return self.marker_piece(self._held[token_id])
+        return self.base._piece(token_id)
+
+    def _vocabulary(self) -> dict[Any, int]:
+        new_ids = range(self.base.vocab_size, self.vocab_size)
+        return {**self.base.vocab, **dict(zip(self._new_tokens, new_ids, strict=True))}
+
+    def token_id(self, spelling: str) -> int | None:
+        found = self.markers.get(spelling)
+        return self.base.token_id(spelling) if found is None else found
+
+    def control_tokens(self) -> dict[str, int]:
+        return self.base.control_tokens() | super().control_tokens()
+
+    def meanings(self) -> list[bytes]:
+        return self.base.meanings() + [token.encode() for token in self._new_tokens]
+
+    def _motion_ranges(self) -> tuple[range, ...]:
+        return self.base._motion_ranges()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "base": self.base,
+            "tokens": list(self.markers),
+            "ordinary": sorted(self._ordinary),
+            "roles": self._role_names,
+            "additional": None if self._additional is None else list(self._additional),
+            "parse_special": self.parse_special,
+            "reopen": self._markers_reopen,
+        }
+
+    def describe(self) -> Description | None:
+        inner = self.base.describe()
+        return inner and replace(inner, markers=inner.markers | self.parsed_markers())
+
+    def huggingface_files(self) -> dict[str, bytes]:
+        files = self.base.huggingface_files()
+        if "tokenizer.json" not in files or self._markers_reopen:
+            return {}
+        definition = msgspec.json.decode(files["tokenizer.json"])
+        config = msgspec.json.decode(files["tokenizer_config.json"])
+        # Hugging Face has one switch for all special tokens. Where it is off for the base's, ours
+        # are written as ordinary added tokens, which are always parsed.
+        base_parses = not config.get("split_special_tokens", False)
+        if base_parses and not self.parse_special:
+            return {}
+        present = {token["content"] for token in definition["added_tokens"]}
+        definition["added_tokens"] += [
+            tokenizer_json.added_token(
+                name, each, special=each in self.special_ids and base_parses == self.parse_special
+            )
+            for name, each in sorted(self.markers.items(), key=lambda marker: marker[1])
+            if name not in present
+        ]
+        kept = {
+            name: value
+            for name, value in config.items()
+            if not name.endswith("_token") and name != "chat_template"
+        }
+        return tokenizer_json.folder_files(self, definition, kept)
+
+
+def sentinels(count: int) -> list[str]:
+    """T5's markers for masked spans, as Megatron appends them."""
+    return [f"<extra_id_{number}>" for number in range(count)]

@@ -1,0 +1,242 @@
+"""A `tokenizer.json`, encoded by the tokenizers library. transformers is not needed for it."""
+
+import re
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import msgspec
+
+from megatok.errors import FileError
+from megatok.files import first_line
+from megatok.tokenizer import tokenizer_json
+from megatok.tokenizer.base import Encoding, Place, Roles, Tokenizer, within
+from megatok.tokenizer.decoding import Piece
+from megatok.tokenizer.description import Description, TokenizersModel
+from megatok.tokenizer.spellings import Span
+from megatok.tokenizer.text import replace_surrogates
+from megatok.tokenizer.tokenizer_json import Definition
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_IRRELEVANT_TO_IDS = ("trim_offsets", "str_rep")
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    """
+    Args:
+        definition: The content of a `tokenizer.json`.
+        roles: The fields of `Roles`.
+        config: Entries for `tokenizer_config.json` that do not bear on ids, kept for export.
+    """
+
+    backend = "tokenizers"
+    _file_names: ClassVar[Mapping[str, str]] = {"definition": "tokenizer.json"}
+
+    def __init__(
+        self,
+        *,
+        definition: bytes,
+        roles: Mapping[str, Any],
+        parse_special: bool = True,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.definition = definition
+        self.config = dict(config or {})
+        self._library = library = _load(definition, parse_special=parse_special)
+        self._variants: dict[tuple[bool, bool], Any] = {}
+        prefix, suffix = _edges(library)
+        library.post_processor = None  # it would also trim spaces off the offsets
+        self._ids: dict[str, int] = library.get_vocab(with_added_tokens=True)
+        added = library.get_added_tokens_decoder()
+        super().__init__(
+            vocab_size=max(self._ids.values(), default=-1) + 1,
+            roles=Roles(**roles),
+            markers={token.content: token_id for token_id, token in added.items()},
+            special_ids=[token_id for token_id, token in added.items() if token.special],
+            parse_special=parse_special,
+            prefix=prefix,
+            suffix=suffix,
+        )
+
+    def parsed_definition(self) -> Definition:
+        parsed: Definition = msgspec.json.decode(self.definition)
+        return parsed
+
+    def _encode_plain(self, text: str) -> list[int]:
+        ids: list[int] = self._library.encode(text).ids
+        return ids
+
+    # The library finds markers itself, with rules for the spaces around them that only it knows.
+    _encode = _encode_plain
+
+    def encode_spans(
+        self, text: str, *, literal: Sequence[Span] | None = None, place: Place = Place.WHOLE
+    ) -> Encoding:
+        text = replace_surrogates(text)
+        parsed = self._run(text, self.parse_special or literal is not None, place)
+        if not literal:
+            return parsed
+        # Keep the control tokens that may stay, and encode what lies between them as text.
+        whole, position = Encoding([], []), 0
+        kept = [
+            (token_id, span)
+            for token_id, span in zip(*parsed, strict=True)
+            if self._is_control(token_id, text, span) and not _hides(text, span, literal)
+        ]
+        for token_id, (start, end) in [*kept, (-1, (len(text), len(text)))]:
+            run = self._run(text[position:start], False, Place.LATER if position else place)
+            whole.ids.extend([*run.ids, token_id])
+            whole.spans.extend(
+                [*((position + a, position + b) for a, b in run.spans), (start, end)]
+            )
+            position = end
+        return Encoding(whole.ids[:-1], whole.spans[:-1])
+
+    def _is_control(self, token_id: int, text: str, span: Span) -> bool:
+        if token_id == self.unk:  # it also stands for text that the model does not know
+            return text[slice(*span)].strip() in self.markers
+        return token_id in self.special_ids
+
+    def _run(self, text: str, parse_special: bool, place: Place) -> Encoding:
+        key = (parse_special, place is Place.LATER and self._prefixes_first_word_only)
+        if key == (self.parse_special, False):
+            library = self._library
+        elif (library := self._variants.get(key)) is None:
+            definition = self.definition
+            if key[1]:
+                definition = _FIRST_WORD_ONLY.sub(b'"prepend_scheme":"never"', definition)
+            library = self._variants[key] = _load(definition, parse_special=parse_special)
+            library.post_processor = None
+        encoding = library.encode(text)
+        return Encoding(encoding.ids, encoding.offsets)
+
+    @cached_property
+    def _prefixes_first_word_only(self) -> bool:
+        return _FIRST_WORD_ONLY.search(self.definition) is not None
+
+    @cached_property
+    def _decoders(self) -> dict[str, Definition]:
+        decoder = self._library.decoder
+        steps = stages(msgspec.json.decode(decoder.__getstate__()) if decoder else None)
+        return {step["type"]: step for step in steps}
+
+    def _piece(self, token_id: int) -> Piece:
+        token: str | None = self._library.id_to_token(token_id)
+        if token is None:
+            raise KeyError(token_id)
+        if "ByteLevel" in self._decoders:
+            return Piece.plain(self._byte_level_meaning(token))
+        if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return Piece.plain(bytes.fromhex(byte[1]))
+        if "BPEDecoder" in self._decoders:
+            return Piece.plain(token.replace(self._decoders["BPEDecoder"]["suffix"], " ").encode())
+        if self._library.decoder is None:
+            return Piece(f" {token}".encode(), token.encode())
+        # The other decoders look at one token at a time, and at whether it is the first.
+        decode = self._library.decoder.decode
+        return Piece(decode(["a", token])[1:].encode(), decode([token]).encode())
+
+    def _byte_level_meaning(self, token: str) -> bytes:
+        return token.encode() if token in self.markers else tokenizer_json.unspell_bytes(token)
+
+    def meanings(self) -> list[bytes]:
+        if "ByteLevel" not in self._decoders:
+            return super().meanings()
+        tokens = (self.inv_vocab.get(token_id, "") for token_id in range(self.vocab_size))
+        return list(map(self._byte_level_meaning, tokens))
+
+    def _vocabulary(self) -> dict[str, int]:
+        return self._ids
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "definition": self.definition,
+            "roles": {**self.roles.named(), "additional": list(self.roles.additional)},
+            "parse_special": self.parse_special,
+            "config": self.config,
+        }
+
+    def _rules(self) -> dict[str, Any]:
+        parsed = self.parsed_definition()
+        model = parsed["model"]
+        vocab, merges = model.pop("vocab"), model.pop("merges", [])
+        scores = [score for _, score in vocab] if isinstance(vocab, list) else []
+        pairs = (merge if isinstance(merge, str) else " ".join(merge) for merge in merges)
+        return {
+            "normalizer": _essentials(list(stages(parsed.get("normalizer")))),
+            "pre_tokenizer": _essentials(list(stages(parsed.get("pre_tokenizer")))),
+            "added_tokens": _essentials(parsed.get("added_tokens", [])),
+            "model": _essentials(model),
+            "merges": "\n".join(pairs).encode(),
+            "scores": struct.pack(f"<{len(scores)}f", *scores),
+            "parse_special": self.parse_special,
+        }
+
+    def describe(self) -> Description:
+        return Description(model=TokenizersModel(self.definition), markers=self.parsed_markers())
+
+    def huggingface_files(self) -> dict[str, bytes]:
+        return tokenizer_json.folder_files(self, self.definition, self.config)
+
+
+_FIRST_WORD_ONLY = re.compile(rb'"prepend_scheme":\s*"first"')
+
+
+def stages(component: Definition | None) -> Iterator[Definition]:
+    """The steps of a normalizer, pre-tokenizer or decoder, with sequences flattened."""
+    if component and component["type"] == "Sequence":
+        for step in next(value for value in component.values() if isinstance(value, list)):
+            yield from stages(step)
+    elif component:
+        yield component
+
+
+def _essentials(value: Any) -> Any:
+    """`value` without the unset fields that each version of the library adds to its files."""
+    if isinstance(value, list):
+        return [_essentials(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: _essentials(each)
+        for name, each in value.items()
+        if name not in _IRRELEVANT_TO_IDS
+        and each is not None
+        and each != ""
+        and (each is not False or name == "strip_accents")  # there, unset means "if lower-cased"
+    }
+
+
+def _hides(text: str, span: Span, literal: Sequence[Span]) -> bool:
+    """Whether a marker's spelling, without the spaces that it swallowed, touches `literal`."""
+    found = text[slice(*span)]
+    start = span[0] + len(found) - len(found.lstrip())
+    return bool(within(literal, start, start + len(found.strip())))
+
+
+def _load(definition: bytes, *, parse_special: bool) -> Any:
+    import tokenizers
+
+    try:
+        library = tokenizers.Tokenizer.from_buffer(definition)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # it raises bare Exceptions, and panics
+        raise FileError(f"it is cut short, or no tokenizer.json: {first_line(error)}") from error
+    # Settings left over from a model's fine-tuning would cut or pad every document.
+    library.no_truncation()
+    library.no_padding()
+    library.encode_special_tokens = not parse_special
+    return library
+
+
+def _edges(library: Any) -> tuple[list[int], list[int]]:
+    """The ids that the post-processor puts before and after a text."""
+    text = library.encode("", add_special_tokens=False)
+    text.pad(1, pad_id=_NO_TOKEN)  # a one-token text that no vocabulary can fail to encode
+    ids: list[int] = library.post_process(text).ids
+    return ids[: ids.index(_NO_TOKEN)], ids[ids.index(_NO_TOKEN) + 1 :]
+
+
+_NO_TOKEN = 2**32 - 1

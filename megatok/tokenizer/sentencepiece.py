@@ -1,0 +1,121 @@
+"""A SentencePiece model, encoded by sentencepiece."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+from megatok.errors import ConfigError, FileError
+from megatok.files import first_line
+from megatok.tokenizer.base import Encoding, Place, Roles, Tokenizer
+from megatok.tokenizer.decoding import Piece
+from megatok.tokenizer.description import Description, SentencePieceModel
+
+_SPACE = "\u2581"
+
+
+def parse_model(content: bytes) -> Any:
+    """The protobuf message of a model file."""
+    from google.protobuf.message import DecodeError
+    from sentencepiece import sentencepiece_model_pb2
+
+    proto = sentencepiece_model_pb2.ModelProto()
+    try:
+        proto.ParseFromString(content)
+    except DecodeError as error:
+        raise FileError(
+            f"it is cut short, or no SentencePiece model: {first_line(error)}"
+        ) from error
+    if not proto.HasField("normalizer_spec"):  # it follows the pieces, so a cut file lacks it
+        raise FileError("it is cut short, or no SentencePiece model.")
+    return proto
+
+
+class SentencePieceTokenizer(Tokenizer):
+    backend = "sentencepiece"
+    _file_names: ClassVar[Mapping[str, str]] = {"model": "tokenizer.model"}
+    _markers_reopen = True
+
+    def __init__(self, *, model: bytes, add_bos: bool = False, parse_special: bool = False) -> None:
+        self._model = model
+        proto = parse_model(model)
+        self._has_dummy_prefix: bool = proto.normalizer_spec.add_dummy_prefix
+        self._processor = processor = _load(model)
+        special_types = (proto.SentencePiece.CONTROL, proto.SentencePiece.UNKNOWN)
+        markers = {p.piece: i for i, p in enumerate(proto.pieces) if p.type in special_types}
+        bos, eos, unk, pad = (
+            None if token_id < 0 else token_id
+            for token_id in (
+                processor.bos_id(),
+                processor.eos_id(),
+                processor.unk_id(),
+                processor.pad_id(),
+            )
+        )
+        if add_bos and bos is None:
+            raise ConfigError("This model has no BOS token to put first. Use another type.")
+        super().__init__(
+            vocab_size=len(proto.pieces),
+            roles=Roles(eod=eos, bos=bos, eos=eos, unk=unk, pad=pad),
+            markers=markers,
+            special_ids=markers.values(),
+            parse_special=parse_special,
+            prefix=[bos] if add_bos and bos is not None else [],
+        )
+
+    @cached_property
+    def _fragment_processor(self) -> Any:
+        """For text that touches an added token: it neither gains nor loses a space at its ends."""
+        proto = parse_model(self._model)
+        proto.normalizer_spec.add_dummy_prefix = False
+        proto.normalizer_spec.remove_extra_whitespaces = False
+        return _load(proto.SerializeToString())
+
+    def _encode_plain(self, text: str) -> list[int]:
+        # As bytes, since sentencepiece would also take a list, and encode it as a batch.
+        ids: list[int] = self._processor.encode(str.encode(text))
+        return ids
+
+    def _encode_plain_spans(self, text: str, place: Place) -> Encoding:
+        processor = self._processor if place is Place.WHOLE else self._fragment_processor
+        lead = int(place is Place.FIRST and self._has_dummy_prefix)
+        mapping = processor.encode(" " * lead + text, out_type="offset_mapping")
+        # All but the last byte token of a character come with an empty span.
+        spans = [(max(a - lead, 0), max(b, a + 1) - lead) for a, b in mapping["offsets"]]
+        return Encoding(mapping["ids"], spans)
+
+    def _piece(self, token_id: int) -> Piece | None:
+        processor = self._processor
+        spelling: str = processor.id_to_piece(token_id)
+        if processor.is_byte(token_id):
+            return Piece.plain(bytes([int(spelling[1:-1], 16)]))
+        if token_id in self.special_ids:
+            if self.parse_special:
+                return self.marker_piece(spelling)
+            # As in sentencepiece and Megatron: control tokens give nothing, and unk a stand-in.
+            shown: str = processor.decode([token_id])
+            return Piece.plain(shown.encode()) if shown else None
+        inside = spelling.replace(_SPACE, " ").encode()
+        return Piece(inside, inside.removeprefix(b" ") if self._has_dummy_prefix else inside)
+
+    def _vocabulary(self) -> dict[str, int]:
+        ids = list(range(self.vocab_size))
+        return dict(zip(self._processor.id_to_piece(ids), ids, strict=True))
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "model": self._model,
+            "add_bos": bool(self.prefix),
+            "parse_special": self.parse_special,
+        }
+
+    def describe(self) -> Description:
+        return Description(model=SentencePieceModel(self._model), markers=self.parsed_markers())
+
+
+def _load(model: bytes) -> Any:
+    import sentencepiece
+
+    try:
+        return sentencepiece.SentencePieceProcessor(model_proto=model)
+    except (RuntimeError, OSError, ValueError) as error:
+        raise FileError(f"sentencepiece cannot load it: {first_line(error)}") from error

@@ -1,0 +1,140 @@
+"""Byte-pair ranks and a split pattern, encoded by tiktoken."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from megatok.errors import ConfigError, TokenizationError
+from megatok.files import first_line
+from megatok.tokenizer import tokenizer_json
+from megatok.tokenizer.base import Roles, Tokenizer
+from megatok.tokenizer.decoding import Piece
+from megatok.tokenizer.description import Description, RankTable
+from megatok.tokenizer.rank_files import read_rank_lines, write_rank_lines
+
+if TYPE_CHECKING:
+    import tiktoken
+
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SYMBOL, _SPACES = r" ?[^\s\p{L}\p{N}]", r"\s+(?!\S)|\s+"
+PATTERNS = {
+    "v1": rf"{_LEAD}+\p{{L}}+|\p{{N}}|{_SYMBOL}++[\r\n]*|\s*[\r\n]|{_SPACES}",
+    "v2": rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}"
+    rf"|{_SYMBOL}+[\r\n/]*|\s*[\r\n]+|{_SPACES}",
+    "llama3": rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}"
+    rf"|{_SYMBOL}+[\r\n]*|\s*[\r\n]+|{_SPACES}",
+}
+_ROLE_SPELLINGS = {
+    "bos": ("<s>", "<|begin_of_text|>"),
+    "eos": ("</s>", "<|end_of_text|>", "<|endoftext|>"),
+    **{role: (f"<{role}>",) for role in ("unk", "mask", "pad", "cls", "sep")},
+}
+
+
+class TikTokenizer(Tokenizer):
+    """Special tokens come before the ranks in Megatron's and Mistral's files, else after them."""
+
+    backend = "tiktoken"
+    _file_names: ClassVar[Mapping[str, str]] = {"tokens": "ranks.tiktoken"}
+
+    def __init__(
+        self,
+        *,
+        tokens: Sequence[bytes],
+        pattern: str,
+        specials: Sequence[str],
+        specials_first: bool,
+        parse_special: bool,
+    ) -> None:
+        self._table = RankTable(tokens, pattern, len(specials) if specials_first else 0)
+        self._specials_first = specials_first
+        first_special = 0 if specials_first else len(tokens)
+        markers = {name: first_special + place for place, name in enumerate(specials)}
+        named: dict[str, Any] = {
+            role: next((markers[name] for name in names if name in markers), None)
+            for role, names in _ROLE_SPELLINGS.items()
+        }
+        super().__init__(
+            vocab_size=len(tokens) + len(specials),
+            roles=Roles(eod=named["eos"], **named),
+            markers=markers,
+            special_ids=markers.values(),
+            parse_special=parse_special,
+        )
+        self._may_skip_text = pattern not in PATTERNS.values()
+        if self._may_skip_text:
+            self._check_pattern()
+
+    def _check_pattern(self) -> None:
+        try:
+            self._encode_plain("A word,  12 3\n\t猫")
+        except (ValueError, TokenizationError) as error:
+            raise ConfigError(
+                f"tiktoken_pattern {self._table.pattern!r} is none of {', '.join(PATTERNS)}, nor a "
+                f"regex that matches all of a text: {first_line(error)}"
+            ) from error
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        table = self._table
+        return dict(zip(table.tokens, range(table.first_id, self.vocab_size), strict=False))
+
+    @cached_property
+    def _encoding(self) -> "tiktoken.Encoding":
+        import tiktoken
+
+        return tiktoken.Encoding(
+            "megatok", pat_str=self._table.pattern, mergeable_ranks=self._ids, special_tokens={}
+        )
+
+    def _encode_plain(self, text: str) -> list[int]:
+        ids = self._encoding.encode_ordinary(text)
+        # tiktoken drops whatever the pattern does not match, and says nothing.
+        if self._may_skip_text and self._encoding.decode_bytes(ids) != text.encode():
+            raise TokenizationError(
+                f"The split pattern skips part of the text that starts {text[:30]!r}. "
+                "Give a tiktoken_pattern that matches every character."
+            )
+        return ids
+
+    def _piece(self, token_id: int) -> Piece:
+        return Piece.plain(self._meanings[token_id])
+
+    def _vocabulary(self) -> dict[Any, int]:
+        return {**self.markers, **self._ids}  # type: ignore[dict-item]
+
+    @cached_property
+    def _meanings(self) -> list[bytes]:
+        specials, tokens = [name.encode() for name in self.markers], list(self._table.tokens)
+        return specials + tokens if self._specials_first else tokens + specials
+
+    def meanings(self) -> list[bytes]:
+        return list(self._meanings)
+
+    def token_id(self, spelling: str) -> int | None:
+        return self.markers.get(spelling, self._ids.get(spelling.encode()))
+
+    def _rules(self) -> dict[str, Any]:
+        return {
+            "pattern": self._table.pattern,
+            "specials": list(self.markers),
+            "specials_first": self._specials_first,
+            "parse_special": self.parse_special,
+        }
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"tokens": write_rank_lines(self._table.tokens), **self._rules()}
+
+    @classmethod
+    def _restore(cls, arguments: dict[str, Any], *, trust_remote_code: bool) -> Self:
+        return cls(**arguments | {"tokens": read_rank_lines(arguments["tokens"], "ranks.tiktoken")})
+
+    def describe(self) -> Description:
+        return Description(model=self._table, markers=self.parsed_markers())
+
+    def huggingface_files(self) -> dict[str, bytes]:
+        definition = tokenizer_json.from_ranks(
+            self._ids, pattern=self._table.pattern, specials=self.markers
+        )
+        return tokenizer_json.folder_files(self, definition)

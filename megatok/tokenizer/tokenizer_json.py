@@ -1,0 +1,126 @@
+"""Writing Hugging Face's `tokenizer.json` and `tokenizer_config.json`, without its libraries."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+if TYPE_CHECKING:
+    from megatok.tokenizer.base import Tokenizer
+
+Definition = dict[str, Any]
+
+# GPT-2's alphabet: printable bytes stand for themselves, and the others move up past U+00FF.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_MOVED = [byte for byte in range(256) if byte not in _PRINTABLE]
+_TO_ALPHABET = {byte: 256 + place for place, byte in enumerate(_MOVED)}
+_FROM_ALPHABET = {shown: byte for byte, shown in _TO_ALPHABET.items()}
+_FROM_ALPHABET |= dict.fromkeys(_MOVED, 0xFFFD)  # so that text outside the alphabet is noticed
+_ROLES = ("bos", "eos", "unk", "cls", "sep", "mask", "pad")
+
+
+def spell_bytes(token: bytes) -> str:
+    return token.decode("latin-1").translate(_TO_ALPHABET)
+
+
+def unspell_bytes(token: str) -> bytes:
+    """The bytes of a byte-level token. One that is not in the alphabet stands for its own text."""
+    try:
+        return token.translate(_FROM_ALPHABET).encode("latin-1")
+    except UnicodeEncodeError:
+        return token.encode()
+
+
+def byte_level(*, use_regex: bool) -> Definition:
+    return {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": use_regex,
+    }
+
+
+def split_on(pattern: str, behavior: str = "Isolated") -> Definition:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
+
+
+def added_token(spelling: str, token_id: int, *, special: bool) -> Definition:
+    exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": token_id, "content": spelling, **exact, "special": special}
+
+
+def define(model: Definition, *, specials: Mapping[str, int], **stages: Any) -> Definition:
+    """A whole definition around `model`. `stages` are its normalizer, decoder and so on."""
+    absent = ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder")
+    added = [added_token(name, each, special=True) for name, each in specials.items()]
+    return {
+        "version": "1.0",
+        **dict.fromkeys(absent),
+        "added_tokens": sorted(added, key=lambda token: token["id"]),
+        **stages,
+        "model": model,
+    }
+
+
+def from_ranks(
+    ids: Mapping[bytes, int], *, pattern: str | None, specials: Mapping[str, int]
+) -> Definition:
+    """tiktoken's algorithm as a merge list. `ids` is in rank order.
+
+    tiktoken joins any two parts that make a token, and takes a word that is a token as it is.
+    So every way to cut a token in two is a merge, and `ignore_merges` is on.
+    """
+    vocab = {spell_bytes(token): token_id for token, token_id in ids.items()}
+    merges = [
+        (token[:cut], token[cut:])
+        for token in vocab
+        for cut in range(1, len(token))
+        if token[:cut] in vocab and token[cut:] in vocab
+    ]
+    steps = [*([split_on(pattern)] if pattern else []), byte_level(use_regex=False)]
+    return define(
+        {"type": "BPE", "ignore_merges": True, "vocab": vocab | dict(specials), "merges": merges},
+        specials=specials,
+        pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
+        decoder=byte_level(use_regex=False),
+    )
+
+
+def template(prefix: Mapping[str, int], suffix: Mapping[str, int]) -> Definition:
+    """A post-processor that puts these tokens around a text, and the suffix after a second."""
+
+    def row(names: Mapping[str, int], type_id: int) -> list[Definition]:
+        return [{"SpecialToken": {"id": name, "type_id": type_id}} for name in names]
+
+    single = [*row(prefix, 0), {"Sequence": {"id": "A", "type_id": 0}}, *row(suffix, 0)]
+    return {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}, *row(suffix, 1)],
+        "special_tokens": {
+            name: {"id": name, "ids": [each], "tokens": [name]}
+            for name, each in {**prefix, **suffix}.items()
+        },
+    }
+
+
+def folder_files(
+    tokenizer: "Tokenizer", definition: Definition | bytes, config: Definition | None = None
+) -> dict[str, bytes]:
+    """The two files for AutoTokenizer. `config` adds to, and overrides, what is derived here."""
+    derived: Definition = {
+        # A model's own class would rebuild the definition by its own rules.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "split_special_tokens": not tokenizer.parse_special,
+    }
+    for role, token_id in tokenizer.roles.named().items():
+        if role in _ROLES:
+            derived[f"{role}_token"] = tokenizer.inv_vocab[token_id]
+    if tokenizer.chat_template:
+        derived["chat_template"] = tokenizer.chat_template
+    encoded = definition if isinstance(definition, bytes) else msgspec.json.encode(definition)
+    return {
+        "tokenizer.json": encoded,
+        "tokenizer_config.json": msgspec.json.format(msgspec.json.encode(derived | (config or {}))),
+    }

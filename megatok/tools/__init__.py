@@ -1,0 +1,1 @@
+"""The `megatok` command, and the hooks into Megatron-LM."""

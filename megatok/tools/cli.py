@@ -1,0 +1,78 @@
+"""The `megatok` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from megatok.errors import MegatokError
+
+COMMANDS = {
+    "preprocess": "turn a corpus into Megatron's .bin and .idx files",
+    "verify": "check a dataset's structure, ids, checksums and tokenizer",
+    "inspect": "show what a dataset holds",
+    "merge": "join datasets into one",
+    "blend": "write the weights and paths for Megatron's --data-args-path",
+    "encode": "show the ids of a text or conversation",
+    "decode": "show the text of ids",
+    "info": "show a tokenizer's sizes, special ids and shards",
+    "launch": "run a stock Megatron-LM script with megatok's tokenizer",
+    "prune": "cut a vocabulary, and a model, down to what a corpus uses",
+    "train-characters": "build a character vocabulary from a corpus",
+    "synth": "print or write samples of the synthetic tasks",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else list(argv)
+    args = _parser(chosen=argv[0] if argv else None).parse_args(argv)
+    _log_to_stderr()
+    try:
+        status: int | None = args.run(args)
+        sys.stdout.flush()
+    except MegatokError as error:
+        from megatok.tools.terminal import printable
+
+        print(f"megatok: error: {printable(str(error), keep_lines=True)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("megatok: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as under `| head`; keep Python's last flush from failing too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status or 0
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="megatok", description="Tokenizers and preprocessing for Megatron-style training."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            allow_abbrev=False,
+        )
+        if name == chosen:  # the others' imports are not paid for
+            module = importlib.import_module(f"megatok.tools.{name.replace('-', '_')}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("megatok")
+    if not logger.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("megatok: %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    # transformers advises installing torch, which tokenizers do not need.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
