@@ -1,0 +1,83 @@
+"""What Megatron's FIM dataset and inference servers expect to find under `tokenizer._tokenizer`."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatok.errors import ConfigError, TokenizationError
+from megatok.files import first_line
+from megatok.tokenizer.decoding import Ids
+
+if TYPE_CHECKING:
+    from megatok.tokenizer.base import Tokenizer
+
+
+class MegatronView:
+    """A tokenizer under the method names of Megatron's library wrappers."""
+
+    def __init__(self, owner: "Tokenizer") -> None:
+        self._owner = owner
+
+    def text_to_ids(self, text: str) -> list[int]:
+        return self._owner.tokenize(text)
+
+    def ids_to_text(self, ids: Ids, remove_special_tokens: bool | None = None) -> str:
+        return self._owner.detokenize(ids, skip_special_tokens=bool(remove_special_tokens))
+
+    def tokens_to_ids(self, tokens: str | Sequence[str]) -> int | list[int]:
+        return self._id_of(tokens) if isinstance(tokens, str) else list(map(self._id_of, tokens))
+
+    def _id_of(self, token: str) -> int:
+        found = self._owner.token_id(token)
+        if found is None:
+            found = self._owner.vocab.get(token.encode())  # TikToken's ordinary tokens
+        if found is None:  # Megatron's wrappers answer with unk, which FIM would then train on
+            raise TokenizationError(
+                f"{token!r} is not a token of this vocabulary. Name one that is, or add it with "
+                "--tokenizer-special-tokens."
+            )
+        return found
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The same tokenizer as a `PreTrainedTokenizerFast`, which streaming needs, or None."""
+        files = self._owner.huggingface_files()
+        if "tokenizer.json" not in files:
+            return None
+        from transformers import PreTrainedTokenizerFast
+
+        with tempfile.TemporaryDirectory() as folder:
+            for name in files.keys() & {"tokenizer.json", "tokenizer_config.json"}:
+                Path(folder, name).write_bytes(files[name])
+            # Servers hand it rendered templates, whose control tokens must be parsed.
+            return PreTrainedTokenizerFast.from_pretrained(
+                folder, split_special_tokens=False, chat_template=self._owner.chat_template
+            )
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Mapping[str, Any]],
+        chat_template: str | None = None,
+        *,
+        tokenize: bool = True,
+        **options: Any,
+    ) -> str | list[int]:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        owner = self._owner
+        template = chat_template or owner.chat_template
+        if template is None:
+            raise ConfigError("This tokenizer has no chat template. Give one with --chat-template.")
+        roles = {f"{role}_token": owner.inv_vocab.get(i) for role, i in owner.roles.named().items()}
+        try:
+            rendered, _ = render_jinja_template(
+                [conversation], chat_template=template, **(roles | options)
+            )
+        except Exception as error:  # a template can raise anything
+            raise TokenizationError(
+                f"The chat template refused this conversation: {first_line(error)}"
+            ) from error
+        text: str = rendered[0]
+        return owner.encode_spans(text, literal=[]).ids if tokenize else text
