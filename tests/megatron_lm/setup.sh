@@ -8,4 +8,5 @@ if [ ! -x "$env/bin/python" ]; then
     micromamba create --yes --quiet --prefix "$PWD/$env" --override-channels -c conda-forge \
         python=3.12 pytorch-cpu=2.13 pip
 fi
-"$env/bin/python" -m pip install --quiet --upgrade megatron-core triton pytest pytest-timeout -e .
+"$env/bin/python" -m pip install --quiet --upgrade \
+    megatron-core triton omegaconf datasets pytest pytest-timeout -e .
