@@ -1,0 +1,111 @@
+"""Cutting or merging the rows of a Hugging Face model to match a pruned vocabulary."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+
+from megatok.errors import ConfigError
+from megatok.model.config_ids import remapped_settings
+from megatok.tokenizer.id_map import UNMAPPED, IdMap, as_table
+from megatok.tokenizer.pruned import PrunedTokenizer
+
+
+def prune_model(
+    model: Any, old_to_new: PrunedTokenizer | IdMap, *, merge: Literal["mean", "first"] = "mean"
+) -> None:
+    """Change a transformers model in place, so that it reads and predicts the new ids.
+
+    That covers the embedding, the head and its bias, and the ids in the model's config and
+    generation config. Tied weights stay tied. A map that is refused leaves the model as it was.
+
+    Args:
+        old_to_new: The map, or the tokenizer that holds it. Rows that it lacks are dropped.
+        merge: The row of an id that stands for several: their mean, or the first one's. Given a
+            tokenizer, a special token always keeps its own row.
+    """
+    if merge not in ("mean", "first"):
+        raise ConfigError(f"merge is {merge!r}. Give 'mean' or 'first'.")
+    if not hasattr(model, "resize_token_embeddings"):
+        raise ConfigError(f"Expected a transformers model, but found a {type(model).__name__}.")
+    table, groups = _groups(old_to_new, rows=len(model.get_input_embeddings().weight))
+    settings = remapped_settings(model, table)
+    padding = _remapped_padding(model, table)
+    _replace_rows(model, [group[:1] for group in groups] if merge == "first" else groups)
+    for config, name, value in settings:
+        setattr(config, name, value)
+    for name, padding_idx in padding.items():
+        model.get_submodule(name).padding_idx = padding_idx
+
+
+def _groups(old_to_new: PrunedTokenizer | IdMap, *, rows: int) -> tuple[list[int], list[list[int]]]:
+    """The new id of each row, and for each new id the rows that it is made from."""
+    if not isinstance(old_to_new, PrunedTokenizer):
+        table = as_table(old_to_new, old_size=rows)
+        return table, _members(table, size=max(table) + 1)
+    tokenizer = old_to_new
+    table = [*tokenizer.old_to_new, *[UNMAPPED] * rows][:rows]
+    groups = _members(table, size=tokenizer.vocab_size)
+    for new, old in enumerate(tokenizer.representatives):
+        if old >= rows:
+            raise ConfigError(
+                f"The token {tokenizer.inv_vocab[new]!r} has the base id {old}, but the model has "
+                f"only {rows} rows. Check that it is the base's model, or grow its embedding first."
+            )
+        if new in tokenizer.special_ids:
+            groups[new] = [old]
+    return table, groups
+
+
+def _members(table: Sequence[int], *, size: int) -> list[list[int]]:
+    groups: list[list[int]] = [[] for _ in range(size)]
+    for old, new in enumerate(table):
+        if new != UNMAPPED:
+            groups[new].append(old)
+    return groups
+
+
+def _remapped_padding(model: Any, table: Sequence[int]) -> dict[str, int | None]:
+    """The new `padding_idx` of each module that has one, by the module's name."""
+    remapped = {}
+    for name, module in model.named_modules():
+        old = getattr(module, "padding_idx", None)
+        if old is None or not 0 <= old < len(table):
+            continue
+        is_positional = "position" in name.rpartition(".")[2]
+        if is_positional and table[old] != old:
+            raise ConfigError(
+                f"{type(model).__name__} counts positions from its padding id {old}, so another "
+                f"id would shift them all. Map {old} to {old}."
+            )
+        remapped[name] = None if table[old] == UNMAPPED else table[old]
+    return remapped
+
+
+def _replace_rows(model: Any, groups: Sequence[Sequence[int]]) -> None:
+    # transformers' resizing knows each architecture's tensors and ties, so the tensors to fill
+    # are those whose shape it changes. A size that stays the same is changed and changed back.
+    before, size = model.state_dict(), len(groups)
+    unchanged = size == len(model.get_input_embeddings().weight)
+    model.resize_token_embeddings(size + unchanged, mean_resizing=False)
+    axes = {
+        name: axis
+        for name, tensor in model.state_dict().items()
+        for axis, length in enumerate(tensor.shape)
+        if length != before[name].shape[axis]
+    }
+    if unchanged:
+        model.resize_token_embeddings(size, mean_resizing=False)
+    after = model.state_dict()
+    for name in {after[name].data_ptr(): name for name in axes}.values():  # tied ones only once
+        rows = _means(before[name].movedim(axes[name], 0), groups)
+        after[name].copy_(rows.movedim(0, axes[name]))
+
+
+def _means(rows: torch.Tensor, groups: Sequence[Sequence[int]]) -> torch.Tensor:
+    means = rows[[group[0] for group in groups]]
+    exact = torch.promote_types(rows.dtype, torch.float32)
+    for new, group in enumerate(groups):
+        if len(group) > 1:
+            means[new] = rows[list(group)].mean(dim=0, dtype=exact)
+    return means
