@@ -1,18 +1,43 @@
-"""A tokenizer object whose rules live in Python code, such as transformers' slow tokenizers."""
+"""Tokenizer objects that give no offsets: transformers' slow ones, and any other that decodes."""
 
+import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import msgspec
 
-from megatok.errors import ConfigError
-from megatok.tokenizer.base import Roles, Tokenizer
-from megatok.tokenizer.decoding import Piece
-from megatok.tokenizer.from_transformers import PROBES, load_transformers
+from megatok.errors import ConfigError, TokenizationError
+from megatok.tokenizer import saved
+from megatok.tokenizer.base import Encoding, Place, Roles, Tokenizer
+from megatok.tokenizer.decoding import Piece, as_id_list
+from megatok.tokenizer.from_transformers import PROBES, adopt, load_transformers
+from megatok.tokenizer.spellings import Span
 from megatok.tokenizer.tokenizer_json import unspell_bytes
+
+_MAX_IDS_PER_CHARACTER_RUN = 64
+
+
+def as_tokenizer(given: Any) -> Tokenizer:
+    """One of our tokenizers for a folder, a Hub name or any object, which is left unchanged."""
+    if isinstance(given, Tokenizer):
+        return given
+    if isinstance(given, str | os.PathLike):
+        location = os.fspath(given)
+        if saved.is_saved_folder(location):
+            return saved.load(location)
+        return adopt(load_transformers(location))
+    if hasattr(given, "split_special_tokens"):  # every transformers tokenizer has it
+        return adopt(given)
+    if all(hasattr(given, name) for name in ("encode", "decode", "__len__")):
+        return OpaqueTokenizer(given)
+    raise ConfigError(
+        f"Expected a tokenizer, but found {given!r:.60}. Give one of megatok's or transformers', "
+        "its folder or Hub name, or an object with encode, decode and a length."
+    )
 
 
 class ForeignTokenizer(Tokenizer):
@@ -121,3 +146,104 @@ def _edges(wrapped: Any) -> tuple[list[int], list[int]]:
         f"{type(wrapped).__name__} changes a text's own ids when it adds special tokens "
         f"({bare} becomes {whole}). Pass --tokenizer-hf-no-include-special-tokens."
     )
+
+
+class OpaqueTokenizer(Tokenizer):
+    """An object that shows only `encode`, `decode` and its length. Decoding tells the rest."""
+
+    backend = "opaque"
+
+    def __init__(self, wrapped: Any) -> None:
+        self.wrapped = wrapped
+        size = len(wrapped)
+        names = ("bos", "eos", "unk", "pad")
+        given = {name: getattr(wrapped, f"{name}_token_id", None) for name in names}
+        roles: dict[str, Any] = {name: each for name, each in given.items() if each in range(size)}
+        around, whole = as_id_list(wrapped.encode("")), as_id_list(wrapped.encode("a"))
+        before = len([*takewhile(lambda ids: ids[0] == ids[1], zip(around, whole, strict=False))])
+        super().__init__(
+            vocab_size=size,
+            roles=Roles(eod=roles.get("eos"), **roles),
+            markers={wrapped.decode([each]): each for each in roles.values()},
+            prefix=around[:before],
+            suffix=around[before:],
+        )
+        self.markers.pop("", None)  # a control token may decode to nothing
+        template = getattr(wrapped, "chat_template", None)
+        self.context.chat_template = template if isinstance(template, str) else None
+        if hasattr(wrapped, "apply_chat_template"):
+            self.render_conversation = self._render
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        result = self.wrapped.apply_chat_template(messages, tokenize=False, **options)
+        text: str = result if isinstance(result, str) else self.wrapped.decode(as_id_list(result))
+        return text
+
+    def _call(self, text: str) -> list[int]:
+        text.encode()  # fails on surrogates and other types, as the libraries do
+        ids = as_id_list(self.wrapped.encode(text))
+        return ids[len(self.prefix) : len(ids) - len(self.suffix)]
+
+    def _encode_plain(self, text: str) -> list[int]:
+        ids = self._call(text)
+        for token_id in ids:
+            if not 0 <= token_id < self.vocab_size or (
+                token_id in self.special_ids and token_id != self.unk
+            ):
+                raise TokenizationError(
+                    f"{type(self.wrapped).__name__} gives the id {token_id} for the text that "
+                    f"starts {text[:30]!r}, which is not one of its {self.vocab_size} ids for "
+                    "text. Leave the text out, or use a tokenizer that megatok knows."
+                )
+        return ids
+
+    def _encode_plain_spans(self, text: str, place: Place) -> Encoding:
+        """Each shortest run of ids that decodes to the next characters shares their span."""
+        ids = self._encode_plain(text)
+        spans: list[Span] = []
+        context, position = 0, 0  # the run before is decoded too, for the space between the two
+        for stop in range(1, len(ids) + 1):
+            known = self.wrapped.decode(ids[context : len(spans)])
+            decoded = self.wrapped.decode(ids[context:stop])[len(known) :]
+            if decoded and text.startswith(decoded, position):
+                context = len(spans)
+                spans += [(position, position + len(decoded))] * (stop - context)
+                position += len(decoded)
+            elif stop - len(spans) > _MAX_IDS_PER_CHARACTER_RUN:
+                break
+        if len(spans) < len(ids) or position < len(text):
+            raise TokenizationError(
+                f"{type(self.wrapped).__name__} gives no offsets, and its ids do not decode to the "
+                f"text at {text[position : position + 30]!r}. Use a tokenizer that megatok knows."
+            )
+        return Encoding(ids, spans)
+
+    def _piece(self, token_id: int) -> Piece:
+        opening: str = self.wrapped.decode([token_id])
+        if "\ufffd" in opening:
+            raise TokenizationError(
+                f"The id {token_id} is part of a character, and {type(self.wrapped).__name__} "
+                "does not show its bytes. Decode with that object."
+            )
+        anchor = self._call("a")
+        inside = self.wrapped.decode([*anchor, token_id])[len(self.wrapped.decode(anchor)) :]
+        return Piece(inside.encode(), opening.encode())
+
+    def _vocabulary(self) -> dict[str, int]:
+        ids: dict[str, int] = {}
+        for token_id in range(self.vocab_size):
+            token = self.wrapped.decode([token_id])
+            ids[token if token and token not in ids else f"<id {token_id}>"] = token_id
+        return ids
+
+    def _rules(self) -> dict[str, Any]:
+        return {"probes": [self._call(text) for text in PROBES]}
+
+    def _arguments(self) -> dict[str, Any]:
+        raise ConfigError(
+            f"A {type(self.wrapped).__name__} has no files, so it cannot be saved or sent to "
+            "other ranks. Build the tokenizer from one that megatok knows."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.wrapped,), {"context": self.context}

@@ -1,0 +1,42 @@
+"""Choosing a pad token that no trained position holds."""
+
+from collections.abc import Collection
+from itertools import count
+
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.chat.encoder import turn_frame
+from megatok.tokenizer.chat.template import Renderer
+
+_HARD_TO_ENCODE = "\U00010348\ua66e\u0f12"
+
+
+def choose_pad(
+    base: Tokenizer, renderer: Renderer, *, wanted: str | None, declared: Collection[str]
+) -> str:
+    """`wanted`, else the base's own, else an unused special token, else a name for a new one."""
+    controls, roles = base.control_tokens(), base.roles.named()
+    written = renderer.source + turn_frame(renderer)
+    in_use = {each for role, each in roles.items() if role != "pad" and f"{role}_token" in written}
+    in_use |= {each for name, each in controls.items() if name in written or name in declared}
+    if base.unk in base.tokenize(_HARD_TO_ENCODE):  # then any answer may hold it
+        in_use.add(roles["unk"])
+    motion = base._motion_ranges()
+    free = {
+        each: name
+        for name, each in sorted(controls.items(), key=lambda item: -item[1])
+        if each not in in_use and not any(each in ids for ids in motion)
+    }
+    jobless = [each for each in free if each not in {*roles.values(), *base.roles.additional}]
+    candidates = [
+        controls.get(wanted or ""),
+        # Megatron's other datasets refuse a pad that also ends documents.
+        None if base.pad == base.eod else base.pad,
+        *(each for each in jobless if "pad" in free[each].lower()),
+        *jobless,
+        base.unk if base.unk not in (base.eod, base.bos) else None,
+    ]
+    for candidate in candidates:
+        if candidate in free:
+            return free[candidate]
+    names = (f"<pad_{number}>" if number else "<pad>" for number in count())
+    return next(n for n in names if base.token_id(n) is None and n not in declared)

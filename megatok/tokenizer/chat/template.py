@@ -1,0 +1,209 @@
+"""Rendering a conversation as transformers does, while noting which turn wrote which text."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from megatok.errors import ConfigError, TokenizationError
+from megatok.files import first_line
+from megatok.tokenizer.chat.messages import Message
+from megatok.tokenizer.spellings import Span
+
+
+class Rendering(NamedTuple):
+    """The text, and what is known of its assistant turns, by their index in the conversation."""
+
+    text: str
+    blocks: dict[int, Span]
+    """All that the template wrote while its loop was at that turn, header included."""
+    tagged: dict[int, list[Span]]
+    """What it wrote between `{% generation %}` tags."""
+
+
+class Renderer(Protocol):
+    source: str
+    """The template's text, if it is known."""
+
+    def render(
+        self, messages: Sequence[Message], options: Mapping[str, Any], *, prompt: bool = False
+    ) -> Rendering:
+        """`prompt` asks for the generation prompt."""
+
+
+class JinjaRenderer:
+    """A Hugging Face chat template. `variables` are the names of special tokens."""
+
+    def __init__(self, source: str, variables: Iterable[tuple[str, str]]) -> None:
+        self.source = source
+        self._variables = {"tools": None, "documents": None, **dict(variables)}
+        environment = _environment()
+        try:
+            tree = _MarkLoops().visit(environment.parse(source))
+            self._template = environment.from_string(tree.set_environment(environment))
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            line = f" (line {error.lineno})" if hasattr(error, "lineno") else ""
+            raise ConfigError(
+                f"The chat template is not valid Jinja{line}: {first_line(error)} Mend it, or "
+                "give another with --chat-template."
+            ) from error
+
+    def render(
+        self, messages: Sequence[Message], options: Mapping[str, Any], *, prompt: bool = False
+    ) -> Rendering:
+        turns = [_Turn(message) for message in messages]
+        for index, turn in enumerate(turns):
+            turn._index = index if turn["role"] == "assistant" else None
+        given = {**self._variables, **options, "messages": turns, "add_generation_prompt": prompt}
+        try:
+            chunks = list(self._template.generate(given))
+        except Exception as error:  # a template can fail in any way that Python can
+            raise _refusal(error) from error
+        return _follow(chunks)
+
+
+jinja_renderer = lru_cache(maxsize=16)(JinjaRenderer)
+
+
+class CalledRenderer:
+    """An object's own method. It shows no template, so nothing is known of the turns."""
+
+    source = ""
+
+    def __init__(self, call: Callable[..., str]) -> None:
+        self._call = call
+
+    def render(
+        self, messages: Sequence[Message], options: Mapping[str, Any], *, prompt: bool = False
+    ) -> Rendering:
+        try:
+            text = self._call([*map(dict, messages)], add_generation_prompt=prompt, **options)
+        except Exception as error:
+            raise _refusal(error) from error
+        return Rendering(text, {}, {})
+
+
+def _refusal(error: Exception) -> TokenizationError:
+    return TokenizationError(
+        f"The chat template fails on this conversation: {first_line(error)} Change the "
+        "conversation, or use another template."
+    )
+
+
+# The template is made to write marks where its loops begin, turn and end. Being empty strings,
+# they change no text, and in a macro or a captured block they vanish.
+
+
+class _Turn(dict[str, Any]):
+    __slots__ = ("_index",)  # the sandbox hides names with an underscore
+    _index: int | None
+
+
+class _Mark(str):
+    turn: int | None = None
+
+    def __str__(self) -> "_Mark":  # Jinja calls str() on all that it writes
+        return self
+
+
+_MARKS = {name: _Mark() for name in ("_loop", "_end_loop", "_generation", "_end_generation")}
+_LOOP, _END_LOOP, _GENERATION, _END_GENERATION = _MARKS.values()
+_UNTRAINED_TURN = _Mark()
+
+
+def _turn_mark(item: object) -> str:
+    if type(item) is not _Turn:
+        return ""
+    if item._index is None:
+        return _UNTRAINED_TURN
+    mark = _Mark()
+    mark.turn = item._index
+    return mark
+
+
+def _write(name: str) -> nodes.Output:
+    return nodes.Output([nodes.Name(name, "load")], lineno=1)
+
+
+class _MarkLoops(NodeTransformer):
+    def visit_For(self, loop: nodes.For) -> list[nodes.Node]:
+        self.generic_visit(loop)
+        if not isinstance(loop.target, nodes.Name):
+            return [loop]
+        item = nodes.Name(loop.target.name, "load")
+        mark = nodes.Filter(item, "_turn_mark", [], [], None, None)
+        loop.body.insert(0, nodes.Output([mark], lineno=loop.lineno))
+        return [_write("_loop"), loop, _write("_end_loop")]
+
+
+class _GenerationTags(Extension):
+    tags = {"generation"}  # noqa: RUF012 - as the base class declares it
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope([_write("_generation"), *body, _write("_end_generation")], lineno=line)
+
+
+def _follow(chunks: list[str]) -> Rendering:
+    blocks: dict[int, Span] = {}
+    tagged: dict[int, list[Span]] = {}
+    outer: list[int | None] = []
+    turn: int | None = None
+    position = start = tag_start = 0
+    for chunk in chunks:
+        if type(chunk) is not _Mark:
+            position += len(chunk)
+        elif chunk is _LOOP:
+            outer.append(turn)
+        elif chunk is _GENERATION:
+            tag_start = position
+        elif chunk is _END_GENERATION:
+            if turn is not None:
+                tagged.setdefault(turn, []).append((tag_start, position))
+        else:
+            if turn is not None and start < position:
+                blocks[turn] = (blocks[turn][0] if turn in blocks else start, position)
+            turn, start = outer.pop() if chunk is _END_LOOP else chunk.turn, position
+    return Rendering("".join(chunks), blocks, tagged)
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTags, loopcontrols]
+    )
+    environment.filters |= {"tojson": _to_json, "_turn_mark": _turn_mark}
+    environment.globals |= {**_MARKS, "raise_exception": _raise, "strftime_now": _format_today}
+    return environment
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes for HTML. The order of the arguments is transformers'."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@jinja2.pass_context
+def _format_today(context: Context, layout: str) -> str:
+    today = context.get("today")
+    return (datetime.fromisoformat(today) if today else datetime.now()).strftime(layout)

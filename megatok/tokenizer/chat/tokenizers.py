@@ -1,0 +1,400 @@
+"""Megatron's two tokenizers for conversations."""
+
+import os
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatok.errors import ConfigError, TokenizationError
+from megatok.tokenizer.base import Encoding, Place, Tokenizer
+from megatok.tokenizer.chat import frames
+from megatok.tokenizer.chat.encoder import ConversationEncoder, renderer_for
+from megatok.tokenizer.chat.formats import IMAGE, IMAGE_TAGS, format_named
+from megatok.tokenizer.chat.images import expand_images
+from megatok.tokenizer.chat.pad import choose_pad
+from megatok.tokenizer.decoding import Piece
+from megatok.tokenizer.extended import ExtendedTokenizer
+from megatok.tokenizer.foreign import as_tokenizer
+from megatok.tokenizer.spellings import Span
+
+IGNORE_INDEX = -100
+
+Conversation = Sequence[Mapping[str, Any]]
+IdArray = NDArray[np.int64]
+Policy = Literal["auto", "parse", "literal"]
+
+
+class EncodedConversation(NamedTuple):
+    ids: IdArray
+    mask: NDArray[np.bool_]
+    """Whether each id is trained. It is not shifted."""
+    images: list[Span]
+    """The ids of each image, its tags included."""
+    notes: Counter[str]
+    """What the template left out, and the like, as counts under short phrases."""
+
+
+class ConversationTokenizer(ExtendedTokenizer):
+    """What MultimodalTokenizer and SFTTokenizer share: a base, a format, and a real pad."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt_format: str,
+        special_tokens: Sequence[str] | None,
+        *,
+        chat_template: str | None,
+        special_tokens_in_text: Policy,
+        pad_token: str | None,
+        image_tags: tuple[str, str] | None = None,
+        force_system_message: bool = False,
+    ) -> None:
+        self.prompt_format, self._format = prompt_format, format_named(prompt_format)
+        if chat_template and self._format.template:
+            raise ConfigError(
+                f"The prompt format {prompt_format} has a template of its own. Leave out the chat "
+                "template, or use the format 'default'."
+            )
+        if special_tokens_in_text not in ("auto", "parse", "literal"):
+            raise ConfigError(
+                f"special_tokens_in_text is {special_tokens_in_text!r}. Use auto, parse or literal."
+            )
+        if isinstance(special_tokens, str):
+            raise ConfigError(f"special_tokens is one string. Give [{special_tokens!r}].")
+        base = as_tokenizer(tokenizer)
+        self._declared, self._policy = list(special_tokens or ()), special_tokens_in_text
+        self._renderer = renderer_for(base, self._format.template or chat_template)
+        self._pad_token = pad_token or choose_pad(
+            base, self._renderer, wanted=self._format.pad, declared=self._declared
+        )
+        is_new = base.token_id(self._pad_token) is None
+        if not is_new and self._pad_token not in base.control_tokens():
+            raise ConfigError(f"pad_token {pad_token!r} is ordinary text. Give a special token.")
+        super().__init__(
+            base,
+            tokens=[*self._declared, *[self._pad_token] * is_new],
+            roles={"pad": self._pad_token},
+            parse_special=special_tokens_in_text != "literal",
+        )
+        self.context.chat_template = self._renderer.source or None
+        if self._format.adds_bos and self.bos is not None:
+            self.prefix = (self.bos,)
+        self._image_id = self.control_tokens().get(IMAGE) if image_tags else None
+        self._image_tags = None if self._image_id is None else image_tags
+        self._system_message = self._format.system_message if force_system_message else None
+
+    @cached_property
+    def _encoder(self) -> ConversationEncoder:
+        parsed: list[str] | None = []
+        if self._policy == "parse" or (self._policy == "auto" and self._format.parses_content):
+            parsed = None
+        elif self._policy == "auto":
+            parsed = [*self._declared, *([IMAGE, *self._image_tags] if self._image_tags else [])]
+        return ConversationEncoder(
+            self,
+            self._renderer,
+            parsed=parsed,
+            image_tags=self._image_tags,
+            system_message=self._system_message,
+        )
+
+    def encode_conversation(
+        self,
+        conversation: Conversation,
+        *,
+        add_generation_prompt: bool = False,
+        last_turn_only: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        num_images: int | None = None,
+        image_tokens: int | Sequence[int] = 1,
+    ) -> EncodedConversation:
+        """The ids of the whole rendering, and which of them are trained.
+
+        Args:
+            last_turn_only: Train only the last assistant turn.
+            template_options: Variables for the template, such as `enable_thinking`.
+            num_images: The number of images that come with it, to check the placeholders against.
+            image_tokens: The positions that each image takes, or a number for each.
+        """
+        return self._conversation(
+            conversation,
+            masks=True,
+            add_generation_prompt=add_generation_prompt,
+            last_turn_only=last_turn_only,
+            tools=tools,
+            template_options=template_options,
+            num_images=num_images,
+            image_tokens=image_tokens,
+        )
+
+    def _conversation(
+        self,
+        conversation: Conversation,
+        *,
+        masks: bool,
+        add_generation_prompt: bool,
+        last_turn_only: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        num_images: int | None = None,
+        image_tokens: int | Sequence[int] = 1,
+    ) -> EncodedConversation:
+        options = {**(template_options or {}), **({"tools": tools} if tools else {})}
+        rendered = self._encoder.render(
+            conversation,
+            options,
+            prompt=add_generation_prompt,
+            masks=masks,
+            last_turn_only=last_turn_only,
+        )
+        encoding, mask = self._encoder.encode(rendered)
+        ids = np.array(encoding.ids, np.int64)
+        if mask[ids == self.pad].any():
+            raise TokenizationError(
+                f"A trained turn holds the pad token {self._pad_token}, whose loss Megatron drops. "
+                "Remove it from the conversation, or give another pad_token."
+            )
+        ids, mask, images = expand_images(
+            ids,
+            mask,
+            encoding.spans,
+            image_id=self._image_id,
+            tags=self._image_tags or ("", ""),
+            num_images=num_images,
+            image_tokens=image_tokens,
+        )
+        return EncodedConversation(ids, mask, images, rendered.notes)
+
+    @overload
+    def tokenize_conversation(
+        self,
+        conversation: Conversation,
+        return_target: Literal[True],
+        add_generation_prompt: bool,
+        **options: Any,
+    ) -> tuple[IdArray, IdArray]: ...
+
+    @overload
+    def tokenize_conversation(
+        self,
+        conversation: Conversation,
+        return_target: Literal[False],
+        add_generation_prompt: bool,
+        **options: Any,
+    ) -> IdArray: ...
+
+    def tokenize_conversation(
+        self,
+        conversation: Conversation,
+        return_target: bool,
+        add_generation_prompt: bool,
+        **options: Any,
+    ) -> IdArray | tuple[IdArray, IdArray]:
+        """Ids, or ids and unshifted targets that are -100 where nothing is trained.
+
+        `options` are those of `encode_conversation`.
+        """
+        ids, mask, _, _ = self._conversation(
+            conversation,
+            masks=return_target,
+            add_generation_prompt=add_generation_prompt,
+            **options,
+        )
+        return (ids, np.where(mask, ids, IGNORE_INDEX)) if return_target else ids
+
+    def tokenize(
+        self, text: str | Conversation, *, bos: bool | None = None, eos: bool | None = None
+    ) -> list[int]:
+        """The ids of a text, or of a conversation with the generation prompt."""
+        if isinstance(text, str) or not isinstance(text, list | tuple):
+            return super().tokenize(text, bos=bos, eos=eos)  # type: ignore[arg-type]
+        if bos is not None or eos is not None:
+            raise TokenizationError("A conversation's template places bos and eos. Leave them out.")
+        ids: list[int] = self.tokenize_conversation(text, False, True).tolist()
+        return ids
+
+    def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
+        """The id of a token, or a list for a list. As in transformers, an unknown one is `unk`."""
+        if not isinstance(tokens, str):
+            return [self.convert_tokens_to_ids(token) for token in tokens]
+        found = self.token_id(tokens)
+        return self.unk if found is None else found
+
+    @property
+    def force_eod(self) -> bool:
+        """Whether Megatron 0.15's SFT dataset is to end each conversation with `eod`."""
+        return self._format.force_eod
+
+    def warnings(self) -> list[str]:
+        """What about this format and vocabulary is likely to be a mistake."""
+        found = []
+        if missing := [name for name in self._format.markers if self.token_id(name) is None]:
+            found.append(
+                f"The prompt format {self.prompt_format} writes {', '.join(missing)}, which this "
+                "vocabulary splits up like any text. Choose another format, or add them as "
+                "special tokens."
+            )
+        try:
+            ends_turns = frames.ending(self._renderer, ()).trained.strip()
+        except TokenizationError as error:
+            return [*found, f"This chat template may give no loss masks. {error}"]
+        if not ends_turns and not self._format.parses_content:
+            found.append(
+                "This prompt format trains no end of turn, so a model will not learn to stop. "
+                "Use another, or preprocess with --append-eod."
+            )
+        return found
+
+    def _piece(self, token_id: int) -> Piece | None:
+        """As the base's, but a control token is always written out."""
+        name = self._base_controls.get(token_id)
+        piece = super()._piece(token_id)
+        if name is None or (piece and name.encode() in piece.inside):
+            return piece
+        owner = self.base
+        while hasattr(owner, "base"):  # whoever finds it in text knows what follows it
+            owner = owner.base
+        return owner.marker_piece(name)
+
+    @cached_property
+    def _base_controls(self) -> dict[int, str]:
+        return {token_id: name for name, token_id in self.base.control_tokens().items()}
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "tokenizer": self.base,
+            "prompt_format": self.prompt_format,
+            "special_tokens": self._declared,
+            "chat_template": None if self._format.template else self._renderer.source or None,
+            "special_tokens_in_text": self._policy,
+            "pad_token": self._pad_token,
+        }
+
+    def huggingface_files(self) -> dict[str, bytes]:
+        return super().huggingface_files() if self.prefix == self.base.prefix else {}
+
+
+class SFTTokenizer(ConversationTokenizer):
+    """Conversations for supervised fine-tuning.
+
+    Args:
+        tokenizer: One of megatok's or of transformers', its folder or Hub name, or any object
+            with `encode`, `decode` and a length. It is left unchanged.
+        prompt_format: One of Megatron's; `default` is the chat template.
+        special_tokens: Tokens to append, which content may spell.
+        chat_template: Jinja text, in place of the tokenizer's own.
+        pad_token: A special token that is never trained. By default one is found or added.
+    """
+
+    backend = "sft"
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | str | os.PathLike[str] | Any,
+        prompt_format: str = "default",
+        *,
+        special_tokens: Sequence[str] | None = None,
+        chat_template: str | None = None,
+        special_tokens_in_text: Policy = "auto",
+        pad_token: str | None = None,
+    ) -> None:
+        super().__init__(
+            tokenizer,
+            prompt_format,
+            special_tokens,
+            chat_template=chat_template,
+            special_tokens_in_text=special_tokens_in_text,
+            pad_token=pad_token,
+        )
+
+
+class MultimodalTokenizer(ConversationTokenizer):
+    """Conversations with images. The other arguments are those of `SFTTokenizer`.
+
+    Args:
+        image_tag_type: What goes around each `<image>`: `nvlm`, `internvl`, or `""` for nothing.
+        force_system_message: Put the format's own system turn first. Only the Qwen ones have one.
+    """
+
+    backend = "multimodal"
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | str | os.PathLike[str] | Any,
+        prompt_format: str,
+        special_tokens: Sequence[str] | None,
+        image_tag_type: str,
+        force_system_message: bool = False,
+        *,
+        chat_template: str | None = None,
+        special_tokens_in_text: Policy = "auto",
+        pad_token: str | None = None,
+    ) -> None:
+        if image_tag_type not in IMAGE_TAGS:
+            raise ConfigError(
+                f"Unknown image_tag_type {image_tag_type!r}. Give nvlm, internvl or '' for none."
+            )
+        self.image_tag_type, self.force_system_message = image_tag_type, force_system_message
+        super().__init__(
+            tokenizer,
+            prompt_format,
+            special_tokens,
+            chat_template=chat_template,
+            special_tokens_in_text=special_tokens_in_text,
+            pad_token=pad_token,
+            image_tags=IMAGE_TAGS[image_tag_type],
+            force_system_message=force_system_message,
+        )
+        if image_tag_type and IMAGE not in self._declared:
+            raise ConfigError(
+                f"image_tag_type {image_tag_type} goes around {IMAGE}. Add that to special_tokens."
+            )
+
+    def _apply_image_tag(self, text: Any) -> Any:
+        """A string, or a copy of a conversation, with the tags around each `<image>`."""
+        if isinstance(text, str):
+            return text.replace(IMAGE, IMAGE.join(IMAGE_TAGS[self.image_tag_type]))
+        return [
+            {**turn, "content": self._apply_image_tag(turn["content"])}
+            if isinstance(turn.get("content"), str)
+            else dict(turn)
+            for turn in text
+        ]
+
+    def encode_spans(
+        self, text: str, *, literal: Sequence[Span] | None = None, place: Place = Place.WHOLE
+    ) -> Encoding:
+        """A document's images get their tags, whose tokens share the span of the image."""
+        is_tagged = literal is None and self.image_tag_type and self.parse_special
+        if not is_tagged or IMAGE not in text:
+            return super().encode_spans(text, literal=literal, place=place)
+        ids, spans = super().encode_spans(self._apply_image_tag(text), place=place)
+        growth = sum(map(len, IMAGE_TAGS[self.image_tag_type]))
+        images = [start for start, end in self._all_markers.find(text) if text[start:end] == IMAGE]
+        tagged = [start + growth * number for number, start in enumerate(images)]
+
+        def source_of(position: int) -> Span:
+            passed = bisect_right(tagged, position)
+            if passed and position < tagged[passed - 1] + len(IMAGE) + growth:
+                return images[passed - 1], images[passed - 1] + len(IMAGE)
+            return position - growth * passed, position - growth * passed + 1
+
+        return Encoding(ids, [(source_of(a)[0], source_of(max(b - 1, a))[1]) for a, b in spans])
+
+    def warnings(self) -> list[str]:
+        found = super().warnings()
+        if self.force_system_message and self._system_message is None:
+            found.append(f"{self.prompt_format} has no system message to force: ignored.")
+        return found
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | {
+            "image_tag_type": self.image_tag_type,
+            "force_system_message": self.force_system_message,
+        }

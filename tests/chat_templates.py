@@ -1,0 +1,121 @@
+"""Chat templates of the common kinds, written for the tests, and tokenizers that use them."""
+
+from functools import cache
+
+from megatok.tokenizer import SFTTokenizer
+from tests.vocabularies import tokenizer
+
+CHATML = r"""
+{%- for m in messages %}
+    {{- '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
+
+LLAMA3 = r"""
+{{- bos_token }}
+{%- for m in messages %}
+    {{- '<|start_header_id|>' + m.role + '<|end_header_id|>\n\n' }}
+    {{- m.content | trim + '<|eot_id|>' }}
+    {%- if loop.last and add_generation_prompt %}
+        {{- '<|start_header_id|>assistant<|end_header_id|>\n\n' }}
+    {%- endif %}
+{%- endfor %}"""
+
+# The system text moves into the last question, and an answer has no header.
+MISTRAL = r"""
+{%- set system = messages[0].content if messages[0].role == 'system' else none %}
+{%- set turns = messages if system is none else messages[1:] %}
+{%- set last_question = turns | selectattr('role', 'eq', 'user') | list | last %}
+{{- bos_token }}
+{%- for m in turns %}
+    {%- if m.role == 'user' %}
+        {{- '[INST]' }}
+        {%- if system is not none and m is sameas last_question %}{{ system + '\n\n' }}{% endif %}
+        {{- m.content + '[/INST]' }}
+    {%- elif m.role == 'assistant' %}
+        {{- m.content + eos_token }}
+    {%- else %}
+        {{- raise_exception('Only user and assistant turns may follow the system turn') }}
+    {%- endif %}
+{%- endfor %}"""
+
+# Reasoning is kept only after the last question, and tool results are shown as a user's turn.
+REASONING = r"""
+{%- set state = namespace(last_question=-1) %}
+{%- for m in messages %}
+    {%- if m.role == 'user' %}{% set state.last_question = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- if tools %}{{ '<|im_start|>system\nTools: ' + tools | tojson + '<|im_end|>\n' }}{% endif %}
+{%- for m in messages %}
+    {%- if m.role == 'assistant' %}
+        {%- set thought, said = m.reasoning_content | default(''), m.content %}
+        {%- if '</think>' in said %}
+            {%- set thought = said.split('</think>')[0].split('<think>')[-1] %}
+            {%- set said = said.split('</think>')[-1] %}
+        {%- endif %}
+        {{- '<|im_start|>assistant\n' }}
+        {%- if loop.index0 > state.last_question %}{{ '<think>' + thought + '</think>' }}{% endif %}
+        {{- said }}
+        {%- for call in m.tool_calls %}
+            {{- '<call>' + call.function.name + call.function.arguments | tojson + '</call>' }}
+        {%- endfor %}
+        {{- '<|im_end|>\n' }}
+    {%- elif m.role == 'tool' %}
+        {{- '<|im_start|>user\n<result>' + m.content + '</result><|im_end|>\n' }}
+    {%- else %}
+        {{- '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n' + ('<think></think>' if enable_thinking is false else '') }}
+{%- endif %}"""
+
+MARKERS = {
+    CHATML: ["<|im_start|>", "<|im_end|>"],
+    REASONING: ["<|im_start|>", "<|im_end|>"],
+    LLAMA3: ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
+    MISTRAL: ["[INST]", "[/INST]"],
+}
+
+CALL = {"id": "call00001", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds <a> & é"}}]
+
+
+@cache
+def chat(vocabulary, template=None):
+    """An SFTTokenizer on a row of tests.vocabularies, with the template's markers as tokens."""
+    markers = MARKERS.get(template)
+    return SFTTokenizer(tokenizer(vocabulary), chat_template=template, special_tokens=markers)
+
+
+def turns(*texts, system=None):
+    """A conversation in which the user and the assistant take turns."""
+    first = [] if system is None else [{"role": "system", "content": system}]
+    roles = ("user", "assistant")
+    return first + [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+def tool_use(content=None):
+    return [
+        {"role": "user", "content": "1 + 0?"},
+        {"role": "assistant", "content": content, "tool_calls": [CALL]},
+        {"role": "tool", "content": "result: 1", "tool_call_id": CALL["id"]},
+        {"role": "assistant", "content": "It is 1."},
+        *turns("Sure?", "Yes."),
+    ]
+
+
+def trained_runs(tok, ids, mask):
+    """The text of each run of trained ids, decoded in its place in the whole."""
+    stream, runs = tok.stream(), []
+    for place, token_id in enumerate(ids):
+        text = stream.step(token_id)
+        if mask[place]:
+            runs += [] if place and mask[place - 1] else [""]
+            runs[-1] += text
+    return runs
+
+
+def trained(tok, conversation, **options):
+    ids, mask, _, _ = tok.encode_conversation(conversation, **options)
+    return trained_runs(tok, ids, mask)
