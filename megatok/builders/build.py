@@ -170,7 +170,7 @@ def _warn(config: TokenizerConfig, tokenizer: Tokenizer, *, ignored: set[str]) -
         subject = "A saved tokenizer" if restored else config.tokenizer_type
         logger.warning("%s does not use %s: ignored.", subject, ", ".join(sorted(ignored)))
     if config.megatron_compat is None and _restored(config) is None:
-        change = _compat_change(config, tokenizer)
+        change = compat_change(config, tokenizer)
         if change:
             logger.warning(
                 "Giving the ids of Megatron up to 0.16; later versions %s. "
@@ -179,7 +179,7 @@ def _warn(config: TokenizerConfig, tokenizer: Tokenizer, *, ignored: set[str]) -
             )
 
 
-def _compat_change(config: TokenizerConfig, tokenizer: Tokenizer) -> str | None:
+def compat_change(config: TokenizerConfig, tokenizer: Tokenizer) -> str | None:
     """What `core` would change about this `legacy` tokenizer's ids."""
     kind = type_named(config.tokenizer_type)
     if kind.wraps:

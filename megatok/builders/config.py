@@ -77,7 +77,9 @@ class TokenizerConfig:
         "default", "how code 7 is spelled: <motion_7>, <M7> or <motion_id_7>"
     )
     pruned_id_map: str | None = _option(None, "a JSON file that maps the base's ids to new ones")
-    pruned_unmapped: str | None = _option(None, "what becomes of a base id that the map lacks")
+    pruned_unmapped: Literal["error", "unknown", "shared", "resplit"] = _option(
+        "error", "what becomes of a base id that the map lacks"
+    )
     symbolic_num_vocab: int = _option(26, "SymbolicTokenizer's number of words", least=1)
     symbolic_num_numbers: int = _option(5, "SymbolicTokenizer's number of number tokens")
     symbolic_first_number: int = _option(0, "the value of its first number token")

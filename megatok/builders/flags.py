@@ -14,17 +14,23 @@ _OPT_INS = {
     "--tokenizer-hf-use-fast": "tokenizer_hf_no_use_fast",
     "--tokenizer-hf-include-special-tokens": "tokenizer_hf_no_include_special_tokens",
 }
+_OPENED = {
+    "--tokenizer-type",
+    "--tiktoken-pattern",
+    "--tokenizer-prompt-format",
+    "--sft-tokenizer-prompt-format",
+}
 
 
 def add_tokenizer_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Add a flag for each tokenizer option, and return `parser`.
 
     Flags that the parser already has are left alone, so Megatron's own parser can adopt the
-    rest. Its `--tokenizer-type` is opened up to our types.
+    rest. Its closed lists of types, patterns and formats are opened up to ours.
     """
     taken = parser._option_string_actions
-    if "--tokenizer-type" in taken:
-        taken["--tokenizer-type"].choices = None
+    for flag in taken.keys() & _OPENED:
+        taken[flag].choices = None
     group = parser.add_argument_group("tokenizer")
     for option in fields(TokenizerConfig):
         flags = option.metadata["flags"]

@@ -16,6 +16,7 @@ from megatok.tokenizer import fingerprint, saved
 from megatok.tokenizer.decoding import Ids, Piece, Stream, as_id_list
 from megatok.tokenizer.description import Description
 from megatok.tokenizer.layout import Layout, Padding, as_ranges
+from megatok.tokenizer.megatron_view import MegatronView
 from megatok.tokenizer.spellings import Span, Spellings
 from megatok.tokenizer.text import has_surrogates, replace_surrogates
 
@@ -358,9 +359,29 @@ class Tokenizer(ABC):
     def _special_ranges(self) -> tuple[range, ...]:
         return as_ranges(self.special_ids.difference(*self._motion_ranges()))
 
+    # For Megatron's inference servers.
+
     @property
     def chat_template(self) -> str | None:
         return self.context.chat_template
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Mapping[str, Any]],
+        chat_template: str | None = None,
+        **options: Any,
+    ) -> str | list[int]:
+        """The ids of a prompt, or with `tokenize=False` its text. Options reach the template."""
+        return self._tokenizer.apply_chat_template(conversation, chat_template, **options)
+
+    @property
+    def eos_id(self) -> int | None:
+        return self.eod if self.eos is None else self.eos
+
+    @cached_property
+    def _tokenizer(self) -> MegatronView:
+        """Megatron's FIM dataset and inference servers reach for this private attribute."""
+        return MegatronView(self)
 
     # Identity and storage.
 

@@ -1,12 +1,14 @@
 """Loading a tokenizer through transformers, and taking it over as one of ours."""
 
+import hashlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from megatok.errors import FileError
-from megatok.files import first_line, is_hub_name, read_bytes
+from megatok.files import cache_folder, first_line, is_hub_name, read_bytes, write_atomically
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
 
@@ -30,8 +32,9 @@ def load_transformers(
 
     from transformers import AutoTokenizer
 
-    source = _cached_snapshot(location, revision) if is_hub_name(location) else None
+    is_hub = is_hub_name(location)
     try:
+        source = _whole_snapshot(location, revision) if is_hub else None
         loaded = AutoTokenizer.from_pretrained(
             source or location, revision=revision, trust_remote_code=trust_remote_code, **options
         )
@@ -42,20 +45,34 @@ def load_transformers(
         ) from error
     if len(loaded) <= len(loaded.all_special_ids) + 1:  # transformers 5 makes one up from a config
         raise FileError(f"{location} holds no vocabulary. Copy the tokenizer's files there.")
+    if is_hub and source is None:
+        _whole_snapshot(location, revision, just_loaded=True)
     return loaded
 
 
-def _cached_snapshot(name: str, revision: str | None) -> str | None:
-    """The cached folder of a Hub repository, if it is known to hold the whole tokenizer."""
+def _whole_snapshot(name: str, revision: str | None, *, just_loaded: bool = False) -> str | None:
+    """The cached folder of a Hub repository, if it is known to hold the whole tokenizer.
+
+    From a partial one, transformers would build a tokenizer with other ids, and say nothing.
+    """
     from huggingface_hub import try_to_load_from_cache
 
-    if name.count("/") > 1:
-        return None
     needed = ("tokenizer.json", "config.json", *_SETTINGS_FILES)
-    # Each answer is a path, a mark that the repository has no such file, or None for unknown.
+    # Each answer is a path, a note that the repository has no such file, or None for unknown.
     found = [try_to_load_from_cache(name, file, revision=revision) for file in needed]
-    paths = [path for path in found if isinstance(path, str)]
-    return str(Path(paths[0]).parent) if paths and None not in found else None
+    folder = next((Path(path).parent for path in found if isinstance(path, str)), None)
+    if folder is None:
+        return None
+    # Behind some mirrors the Hub's cache never notes an absent file, so we keep our own record.
+    record = cache_folder() / "whole" / hashlib.sha256(bytes(folder)).hexdigest()[:32]
+    listing = "\n".join(sorted(path.name for path in folder.iterdir()))
+    with suppress(OSError, FileError):
+        if just_loaded:
+            with write_atomically(record) as file:
+                file.write(listing.encode())
+        if set(record.read_text().split("\n")) <= set(listing.split("\n")):
+            return str(folder)
+    return None if None in found else str(folder)
 
 
 def adopt(

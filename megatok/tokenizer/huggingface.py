@@ -18,7 +18,7 @@ from megatok.tokenizer.spellings import Span
 from megatok.tokenizer.text import replace_surrogates
 from megatok.tokenizer.tokenizer_json import Definition
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _IRRELEVANT_TO_IDS = ("trim_offsets", "str_rep")
 
 
@@ -127,7 +127,7 @@ class HuggingFaceTokenizer(Tokenizer):
             raise KeyError(token_id)
         if "ByteLevel" in self._decoders:
             return Piece.plain(self._byte_level_meaning(token))
-        if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(token)):
+        if "ByteFallback" in self._decoders and (byte := BYTE_TOKEN.fullmatch(token)):
             return Piece.plain(bytes.fromhex(byte[1]))
         if "BPEDecoder" in self._decoders:
             return Piece.plain(token.replace(self._decoders["BPEDecoder"]["suffix"], " ").encode())

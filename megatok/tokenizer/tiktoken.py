@@ -102,7 +102,7 @@ class TikTokenizer(Tokenizer):
         return Piece.plain(self._meanings[token_id])
 
     def _vocabulary(self) -> dict[Any, int]:
-        return {**self.markers, **self._ids}  # type: ignore[dict-item]
+        return {**self.markers, **self._ids}
 
     @cached_property
     def _meanings(self) -> list[bytes]:
@@ -128,7 +128,8 @@ class TikTokenizer(Tokenizer):
 
     @classmethod
     def _restore(cls, arguments: dict[str, Any], *, trust_remote_code: bool) -> Self:
-        return cls(**arguments | {"tokens": read_rank_lines(arguments["tokens"], "ranks.tiktoken")})
+        arguments = dict(arguments)
+        return cls(tokens=read_rank_lines(arguments.pop("tokens"), "ranks.tiktoken"), **arguments)
 
     def describe(self) -> Description:
         return Description(model=self._table, markers=self.parsed_markers())

@@ -86,20 +86,28 @@ def from_ranks(
     )
 
 
-def template(prefix: Mapping[str, int], suffix: Mapping[str, int]) -> Definition:
-    """A post-processor that puts these tokens around a text, and the suffix after a second."""
+def template(
+    prefix: Mapping[str, int], suffix: Mapping[str, int], between: Mapping[str, int] | None = None
+) -> Definition:
+    """A post-processor with these tokens around a text. In a pair, `between` or the suffix."""
+    between = suffix if between is None else between
 
     def row(names: Mapping[str, int], type_id: int) -> list[Definition]:
         return [{"SpecialToken": {"id": name, "type_id": type_id}} for name in names]
 
-    single = [*row(prefix, 0), {"Sequence": {"id": "A", "type_id": 0}}, *row(suffix, 0)]
+    first = [*row(prefix, 0), {"Sequence": {"id": "A", "type_id": 0}}]
     return {
         "type": "TemplateProcessing",
-        "single": single,
-        "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}, *row(suffix, 1)],
+        "single": [*first, *row(suffix, 0)],
+        "pair": [
+            *first,
+            *row(between, 0),
+            {"Sequence": {"id": "B", "type_id": 1}},
+            *row(suffix, 1),
+        ],
         "special_tokens": {
             name: {"id": name, "ids": [each], "tokens": [name]}
-            for name, each in {**prefix, **suffix}.items()
+            for name, each in {**prefix, **between, **suffix}.items()
         },
     }
 

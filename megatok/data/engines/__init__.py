@@ -1,0 +1,1 @@
+"""Libraries that encode faster than the references, and the guards that keep them exact."""

@@ -1,0 +1,1 @@
+"""From the inputs that a user names to blocks of records."""
