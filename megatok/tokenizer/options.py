@@ -1,0 +1,14 @@
+"""Checks on the arguments of classes that users construct themselves."""
+
+from numbers import Integral
+
+from megatok.errors import ConfigError
+
+
+def whole_number(name: str, value: object, *, least: int = 0, most: int | None = None) -> int:
+    """`value` as a Python int. numpy's integers pass; floats and booleans do not."""
+    number = int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None
+    if number is None or number < least or (most is not None and number > most):
+        bounds = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
+        raise ConfigError(f"{name} is {value!r:.60}. Give a whole number {bounds}.")
+    return number
