@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-import msgspec
-
-from megatok.errors import ConfigError
+from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Encoding, Place, Tokenizer
 from megatok.tokenizer.decoding import Piece
 from megatok.tokenizer.description import Description
+from megatok.tokenizer.renumbering import standard_form
 from megatok.tokenizer.spellings import Span
+from megatok.tokenizer.tokenizer_json import Definition
 
 
 class ExtendedTokenizer(Tokenizer):
@@ -83,11 +84,29 @@ class ExtendedTokenizer(Tokenizer):
     def _piece(self, token_id: int) -> Piece | None:
         if token_id >= self.base.vocab_size:
             return self.marker_piece(self._new_tokens[token_id - self.base.vocab_size])
-        if self.parse_special and token_id in self._held and token_id in self.special_ids:
-            piece = self.base._piece(token_id)
-            if piece is None or self._markers_reopen:  # what was parsed must be written out
-                return self.marker_piece(self._held[token_id])
-        return self.base._piece(token_id)
+        piece = self.base._piece(token_id)
+        if token_id in self._held and (self.parse_special or token_id not in self.special_ids):
+            written = self.marker_piece(self._held[token_id])
+            if piece is None or written.reopens:  # what was parsed must be written out
+                return written
+        return piece
+
+    def marker_piece(self, spelling: str) -> Piece:
+        piece = super().marker_piece(spelling)
+        return piece._replace(reopens=piece.reopens or self._base_prefixes_every_run)
+
+    @cached_property
+    def _base_prefixes_every_run(self) -> bool:
+        """Whether the base puts one more space before all text, as Llama 2's tokenizer.json does.
+
+        Decoding must then drop that space after each of our tokens.
+        """
+        try:
+            bare, spaced = (self.base.encode_spans(run, place=Place.LATER) for run in ("a", " a"))
+        except TokenizationError:
+            return False
+        decode = self.base.detokenize
+        return decode(bare.ids * 2) == "a a" and decode(spaced.ids) == " a"
 
     def _vocabulary(self) -> dict[Any, int]:
         new_ids = range(self.base.vocab_size, self.vocab_size)
@@ -122,30 +141,32 @@ class ExtendedTokenizer(Tokenizer):
         return inner and replace(inner, markers=inner.markers | self.parsed_markers())
 
     def huggingface_files(self) -> dict[str, bytes]:
-        files = self.base.huggingface_files()
-        if "tokenizer.json" not in files or self._markers_reopen:
+        form = None if self._markers_reopen else standard_form(self.base)
+        if form is None:
             return {}
-        definition = msgspec.json.decode(files["tokenizer.json"])
-        config = msgspec.json.decode(files["tokenizer_config.json"])
+        definition, config = form
         # Hugging Face has one switch for all special tokens. Where it is off for the base's, ours
         # are written as ordinary added tokens, which are always parsed.
         base_parses = not config.get("split_special_tokens", False)
         if base_parses and not self.parse_special:
             return {}
-        present = {token["content"] for token in definition["added_tokens"]}
-        definition["added_tokens"] += [
-            tokenizer_json.added_token(
-                name, each, special=each in self.special_ids and base_parses == self.parse_special
-            )
-            for name, each in sorted(self.markers.items(), key=lambda marker: marker[1])
-            if name not in present
-        ]
-        kept = {
-            name: value
-            for name, value in config.items()
-            if not name.endswith("_token") and name != "chat_template"
-        }
-        return tokenizer_json.folder_files(self, definition, kept)
+        added = {token["id"]: token for token in definition["added_tokens"]}
+        for name, each in self.markers.items():
+            special = each in self.special_ids and base_parses == self.parse_special
+            added[each] = tokenizer_json.added_token(name, each, special=special)
+        definition["added_tokens"] = [added[each] for each in sorted(added)]
+        _pin_added_ids(definition)
+        return tokenizer_json.folder_files(self, definition, config)
+
+
+def _pin_added_ids(definition: Definition) -> None:
+    """tokenizers ignores the ids of added tokens, and counts on from the model's number of tokens.
+
+    That is wrong if the model's ids have gaps. A token that the model lists keeps its id.
+    """
+    vocab = definition["model"]["vocab"]
+    if isinstance(vocab, dict) and max(vocab.values(), default=-1) + 1 != len(vocab):
+        vocab |= {token["content"]: token["id"] for token in definition["added_tokens"]}
 
 
 def sentinels(count: int) -> list[str]:

@@ -1,11 +1,11 @@
 """How motion tokens are spelled, and in which order they join a vocabulary."""
 
-import numbers
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from megatok.errors import ConfigError
+from megatok.tokenizer.options import whole_number
 
 MAX_CODES = 1 << 20
 MASK_RATE = 0.15
@@ -28,10 +28,9 @@ class MotionSpelling:
 
 
 def spell(name: str, codebook_size: int, levels: int = 1) -> MotionSpelling:
-    for option, value in (("codebook size", codebook_size), ("number of levels", levels)):
-        if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1:
-            raise ConfigError(f"The {option} is {value!r}. Give an integer of at least 1.")
-    count, tasks = int(codebook_size) * int(levels), TASK_TOKENS.values()
+    count = whole_number("codebook_size", codebook_size, least=1)
+    count *= whole_number("levels", levels, least=1)
+    tasks = TASK_TOKENS.values()
     if count > MAX_CODES:
         raise ConfigError(f"That makes {count:,} motion codes. Give at most {MAX_CODES:,} in all.")
 

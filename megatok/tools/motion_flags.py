@@ -23,7 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--motion-tasks",
         nargs="+",
         choices=TASK_TOKENS,
-        help="text to motion, motion to text, denoising: a sample of each per record (default: all)",
+        help="text to motion, motion to text, denoising: one sample each (default: all three)",
     )
     group.add_argument(
         "--motion-shares",
