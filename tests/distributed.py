@@ -3,6 +3,9 @@
 import multiprocessing
 import os
 import pickle
+import socket
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -20,7 +23,7 @@ def run_ranks(function, world_size, *arguments, timeout=120):
     """
     context = multiprocessing.get_context("forkserver")
     # Imported once for all ranks of all tests, which saves each of them some ten seconds.
-    context.set_forkserver_preload(["torch", "megatron.core"])
+    context.set_forkserver_preload(["torch", "megatron.core", "megatron.core.tokenizers.text"])
     job = pickle.dumps((function, arguments))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -75,3 +78,18 @@ def _run_rank(job, rank, world_size, folder, timeout):
     except BaseException:
         (folder / f"{rank}.error").write_text(traceback.format_exc())
         os._exit(1)
+
+
+def torchrun(world_size, *arguments, timeout=240, **options):
+    """The finished torchrun. `arguments` are a script, or `-m` and a module, and its flags."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world_size}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes, **options) as process:
+        try:
+            output = process.communicate(timeout=timeout)
+        finally:
+            process.terminate()  # it then stops its ranks, which killing it would leave running
+    return subprocess.CompletedProcess(command, process.returncode, *output)

@@ -8,5 +8,6 @@ if [ ! -x "$env/bin/python" ]; then
     micromamba create --yes --quiet --prefix "$PWD/$env" --override-channels -c conda-forge \
         python=3.12 pytorch-cpu=2.13 pip
 fi
-"$env/bin/python" -m pip install --quiet --upgrade \
-    megatron-core triton omegaconf datasets pytest pytest-timeout -e .
+# megatron-core imports triton without declaring it, and its SFTDataset reads with datasets.
+"$env/bin/python" -m pip install --quiet --upgrade megatron-core triton omegaconf datasets \
+    hypothesis llama-models mistral-common pytest pytest-timeout -e .

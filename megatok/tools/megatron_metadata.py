@@ -1,0 +1,57 @@
+"""The class that a saved folder's `tokenizer_metadata.json` names for `--tokenizer-metadata`."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megatok.builders.build import build_tokenizer
+from megatok.errors import ConfigError
+from megatok.tokenizer import saved
+from megatok.tokenizer.base import Tokenizer
+from megatok.tools.megatron_data import check_data
+
+_FROM_ARGUMENTS = (
+    "make_vocab_size_divisible_by",
+    "tensor_model_parallel_size",
+    "padded_vocab_size",
+    "pad_vocab_size",
+    "rank",
+)
+
+
+class SavedTokenizer:
+    """Calling this gives the tokenizer saved at `path`. Saved folders store its name and module."""
+
+    def __new__(cls, path: str, config: Mapping[str, Any], **options: Any) -> Tokenizer:  # type: ignore[misc]
+        if not saved.is_saved_folder(Path(path).expanduser()):
+            raise ConfigError(
+                f"{config.get('metadata_path')} belongs to a folder that megatok saved, but "
+                f"Megatron was told to load {path}. Pass --tokenizer-type HuggingFaceTokenizer, "
+                "and that folder as --tokenizer-model."
+            )
+        args = _running_arguments()
+        tokenizer = build_tokenizer(
+            {
+                "tokenizer_model": path,
+                "trust_remote_code": options.get("trust_remote_code"),
+                # A saved tokenizer does not change. These are passed on to be warned about.
+                "chat_template": options.get("chat_template"),
+                "special_tokens": options.get("additional_special_tokens"),
+                "tokenizer_hf_no_include_special_tokens": (
+                    not options.get("include_special_tokens", True)
+                ),
+                **{name: getattr(args, name, None) for name in _FROM_ARGUMENTS},
+            }
+        )
+        if not getattr(args, "rank", 0):
+            # Only the launcher can put a dataset that reads masks behind --sft.
+            check_data(Namespace(**(vars(args) | {"sft": False})), tokenizer)
+        return tokenizer
+
+
+def _running_arguments() -> Any:
+    """The job's arguments, which Megatron does not pass on. Its tools and core alone have none."""
+    global_vars = sys.modules.get("megatron.training.global_vars")
+    return getattr(global_vars, "_GLOBAL_ARGS", None) or Namespace()

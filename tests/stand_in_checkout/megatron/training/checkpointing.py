@@ -1,0 +1,1 @@
+"""As in 0.16, without save_tokenizer_assets."""

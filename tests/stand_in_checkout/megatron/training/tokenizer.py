@@ -1,0 +1,2 @@
+def build_tokenizer(args, **kwargs):
+    raise AssertionError("Megatron's own tokenizer was built.")

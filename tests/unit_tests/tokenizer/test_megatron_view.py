@@ -1,0 +1,62 @@
+import copy
+
+import numpy as np
+import pytest
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from megatok import build_tokenizer
+from megatok.errors import ConfigError, TokenizationError
+from tests.vocabularies import MISTRAL_MODEL, OPTIONS, SMOLLM2, tokenizer
+
+CHAT = [{"role": "user", "content": "Is it é猫?"}]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %} [/INST]{{ mood }}{% endif %}"
+)
+
+
+def test_fim_finds_its_tokens_and_moves_between_text_and_ids():
+    view = tokenizer("gpt2-extra")._tokenizer
+    assert view.tokens_to_ids(["<fim>", "<|endoftext|>"]) == [50257, 50256]
+    assert view.tokens_to_ids("<fim>") == 50257
+    ids = np.array([50257, *view.text_to_ids("def f():")])
+    assert view.ids_to_text(ids, remove_special_tokens=True) == "def f():"
+    assert view.ids_to_text(ids) == "<fim>def f():"
+    assert tokenizer("tekken")._tokenizer.tokens_to_ids(["</s>", "a"]) == [2, 1000 + ord("a")]
+
+
+def test_a_fim_token_that_is_missing_is_an_error_and_not_unk():
+    with pytest.raises(TokenizationError, match="'<fim_prefix>' is not a token"):
+        tokenizer("mistral")._tokenizer.tokens_to_ids(["<s>", "<fim_prefix>"])
+
+
+@pytest.mark.parametrize("policy", ["parse", "literal"])
+def test_servers_get_the_prompt_that_transformers_gives(policy):
+    options = {"add_generation_prompt": True, "tools": None}
+    stock = AutoTokenizer.from_pretrained(SMOLLM2)
+    expected = stock.apply_chat_template(CHAT, return_dict=False, **options)
+
+    tok = build_tokenizer({**OPTIONS["smollm2"], "special_tokens_in_text": policy})
+    inner = tok._tokenizer.tokenizer
+    assert isinstance(inner, PreTrainedTokenizerFast)
+    assert inner.apply_chat_template(CHAT, return_dict=False, **options) == expected
+    assert tok.apply_chat_template(CHAT, tokenize=True, **options) == expected
+    assert copy.deepcopy(tok).apply_chat_template(CHAT, **options) == expected
+    assert tok.eos_id == stock.eos_token_id
+
+
+def test_a_template_serves_a_vocabulary_that_transformers_cannot_load():
+    import sentencepiece
+
+    tok, options = tokenizer("mistral"), {"add_generation_prompt": True, "mood": "!"}
+    text = "[INST] Is it é猫? [/INST]!"
+    assert tok.apply_chat_template(CHAT, TEMPLATE, tokenize=False, **options) == f"<s>{text}"
+    expected = sentencepiece.SentencePieceProcessor(MISTRAL_MODEL).encode(text, add_bos=True)
+    assert tok.apply_chat_template(CHAT, TEMPLATE, **options) == expected
+
+
+def test_a_missing_or_refusing_template_is_a_clear_error():
+    with pytest.raises(ConfigError, match="--chat-template"):
+        tokenizer("bytes").apply_chat_template(CHAT)
+    with pytest.raises(TokenizationError, match="No users"):
+        tokenizer("bytes").apply_chat_template(CHAT, "{{ raise_exception('No users') }}")
