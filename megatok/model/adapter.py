@@ -23,7 +23,6 @@ from megatok.tokenizer.saved import parse_versioned
 logger = logging.getLogger("megatok")
 
 FORMAT = 1
-ROWS_FILE = "megatok_rows.safetensors"
 _PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _WITNESSES = 8
 
@@ -69,7 +68,7 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
     tensors = {table.name: table.read(_tensor(header.ids)).cpu() for table in tables}
     tensors["witnesses"] = tables[0].read(_tensor(header.witness_ids)).cpu()
     metadata = {"megatok": msgspec.json.encode(header).decode()}
-    files[ROWS_FILE] = safetensors.torch.save(tensors, metadata)
+    files[_rows_file(tables)] = safetensors.torch.save(tensors, metadata)
 
     group = tables[0].group
     if group is None or group.rank() == 0:
@@ -85,8 +84,8 @@ def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: boo
 
     With `trainable`, the adapter and the rows that were being trained go on learning.
     """
-    header, tensors = _read(Path(folder))
     tables = find_tables(model)
+    header, tensors = _read(Path(folder, _rows_file(tables)))
     _check_base(tables, header, tensors, folder)
     peft = import_extra("peft", extra="lora") if header.peft_sha256 else None
     added = header.added_ids and range(*header.added_ids)
@@ -103,6 +102,11 @@ def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: boo
     if trainable:
         train_only_rows(model, header.trained_ids)
     return model
+
+
+def _rows_file(tables: list[Table]) -> str:
+    """A last pipeline stage holds only the head, and must not overwrite the first one's file."""
+    return f"megatok_{'' if tables[0].name == 'embedding' else 'head_'}rows.safetensors"
 
 
 def _tensor(ids: list[int]) -> Tensor:
@@ -140,8 +144,8 @@ def _warn_of_unsaved(model: Model, tables: list[Table], *, has_adapter: bool) ->
         )
 
 
-def _read(folder: Path) -> tuple[_Header, dict[str, Tensor]]:
-    path = folder / ROWS_FILE
+def _read(path: Path) -> tuple[_Header, dict[str, Tensor]]:
+    folder = path.parent
     try:
         with safetensors.safe_open(path, "pt") as file:
             content = (file.metadata() or {}).get("megatok", "").encode()
@@ -152,7 +156,7 @@ def _read(folder: Path) -> tuple[_Header, dict[str, Tensor]]:
             # People edit the config, for instance to name a base model that has moved.
             if name.endswith(".safetensors") and digest != header.peft_sha256.get(name):
                 raise FileError(
-                    f"{folder / name} is not the adapter that was saved with {ROWS_FILE}. Copy "
+                    f"{folder / name} is not the adapter that was saved with {path.name}. Copy "
                     "the folder again, or save both with save_adapter."
                 )
     except (OSError, safetensors.SafetensorError) as error:

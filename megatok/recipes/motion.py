@@ -11,6 +11,7 @@ from megatok.tokenizer.motion_spelling import (
     RAW_BEGIN,
     RAW_END,
     RAW_PAD,
+    check_motiongpt_size,
     participant_tokens,
     spell,
 )
@@ -137,11 +138,8 @@ def get_motion_token_info(tokenizer: Any, codebook_size: int) -> tuple[list[int]
     for name in ("default", "raw", "motiongpt"):
         names = spell(name, codebook_size)
         missing = [each for each in (names.begin, names.end, *names.codes) if each not in vocab]
-        # MotionGPT's markers are its last numbers, so with a wrong size other tokens would pass.
-        if name == "motiongpt" and not missing:
-            larger = spell(name, codebook_size + 1)
-            if names.mask not in vocab or larger.mask in vocab:
-                raise MismatchError(f"The codebook is not of size {codebook_size}. Give its size.")
+        if name == "motiongpt":
+            check_motiongpt_size(codebook_size, vocab.__contains__)
         if not missing:
             return [vocab[each] for each in names.codes], vocab[names.begin], vocab[names.end]
         lacks.append(missing)

@@ -59,6 +59,10 @@ class MotionTokenizer(ExtendedTokenizer):
         self.participants = tuple(map(str, participants or ()))
 
         base = as_tokenizer(base)
+        if spelling == "motiongpt":
+            motion_spelling.check_motiongpt_size(
+                len(names.codes), lambda token: base.token_id(token) is not None
+            )
         ordinary = [token for token in tokens if token != motion_spelling.RAW_PAD]
         needs_pad = spelling == "raw" and base.roles.pad is None
         super().__init__(
@@ -262,6 +266,11 @@ class MotionTokenizer(ExtendedTokenizer):
         own = [ids for level in self._ready_ids for ids in as_ranges(level)]
         inherited = set().union(*self.base._motion_ranges()) - self._code_numbers.keys()
         return (*as_ranges(inherited), *own)
+
+    @cached_property
+    def _special_ranges(self) -> tuple[range, ...]:
+        """The markers and task tokens are no text either."""
+        return as_ranges((self.special_ids | self._motion_ids).difference(*self._code_ranges))
 
     def _arguments(self) -> dict[str, Any]:
         return {

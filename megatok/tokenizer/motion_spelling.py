@@ -1,10 +1,10 @@
 """How motion tokens are spelled, and in which order they join a vocabulary."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from megatok.errors import ConfigError
+from megatok.errors import ConfigError, MismatchError
 from megatok.tokenizer.options import whole_number
 
 MAX_CODES = 1 << 20
@@ -43,11 +43,25 @@ def spell(name: str, codebook_size: int, levels: int = 1) -> MotionSpelling:
         codes = [f"<M{number}>" for number in range(count)]
         in_order = [RAW_PAD, begin, end, *codes, *tasks, mask]
     elif name == "motiongpt":  # its markers are the three numbers after the codebook
-        *codes, begin, end, mask = (f"<motion_id_{number}>" for number in range(count + 3))
+        *codes, begin, end, mask = map(_motiongpt_token, range(count + 3))
         in_order = [*codes, begin, end, mask, *tasks]
     else:
         raise ConfigError(f"Unknown motion spelling {name!r}. Give default, raw or motiongpt.")
     return MotionSpelling(begin=begin, end=end, mask=mask, codes=codes, in_order=in_order)
+
+
+def check_motiongpt_size(count: int, holds: Callable[[str], bool]) -> None:
+    """Its markers are its last numbers, so under a wrong size other tokens would pass for them."""
+    first, last, beyond = (_motiongpt_token(number) for number in (0, count + 2, count + 3))
+    if holds(first) and (holds(beyond) or not holds(last)):
+        raise MismatchError(
+            f"This vocabulary has MotionGPT's tokens, but they do not end with {last}, as they "
+            f"would with {count} codes. Give the codebook size that it was made with."
+        )
+
+
+def _motiongpt_token(number: int) -> str:
+    return f"<motion_id_{number}>"
 
 
 def participant_token(participant: str | int | None) -> str:

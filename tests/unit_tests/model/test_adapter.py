@@ -52,6 +52,24 @@ def test_the_adapter_and_the_new_rows_restore_the_model(tied, lora, tmp_path, ca
         assert all("lora_" in name for name in names)
 
 
+def test_the_first_and_last_pipeline_stage_can_share_a_folder(tmp_path):
+    def stages():
+        torch.manual_seed(0)
+        layers = {
+            "word_embeddings": torch.nn.Embedding(9, 4),
+            "output_layer": torch.nn.Linear(4, 9),
+        }
+        return [torch.nn.ModuleDict({name: layer}) for name, layer in layers.items()]
+
+    trained = stages()
+    for stage in trained:
+        train_only_rows(stage, [8])
+        next(stage.children()).trained_weight.data += 1
+        save_adapter(stage, tmp_path)
+    for stage, fresh in zip(trained, stages(), strict=True):
+        torch.testing.assert_close(load_adapter(fresh, tmp_path).state_dict(), stage.state_dict())
+
+
 def test_training_can_go_on(folder):
     model = load_adapter(tiny_llama(), folder, trainable=True)
     assert rows_moved_by_training(model, BATCH[0].tolist()) == [TRAINED, TRAINED]

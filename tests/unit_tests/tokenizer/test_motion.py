@@ -5,12 +5,12 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from megatok import build_tokenizer
-from megatok.errors import ConfigError, TokenizationError
+from megatok.errors import ConfigError, MismatchError, TokenizationError
 from megatok.tokenizer import MotionTokenizer, SFTTokenizer
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
 from tests.contract import ANY_TEXT, Contract
@@ -109,6 +109,14 @@ def test_motiongpts_markers_are_the_numbers_after_the_codebook():
     assert tok.detokenize([tok.motion_mask]) == "<motion_id_10>"
 
 
+def test_a_motiongpt_vocabulary_is_refused_under_another_codebook_size():
+    held = byte_motion(motion_spelling="motiongpt")
+    assert MotionTokenizer(held, codebook_size=8, spelling="motiongpt").layout == held.layout
+    for size in (7, 9):
+        with pytest.raises(MismatchError, match="codebook size"):
+            MotionTokenizer(held, codebook_size=size, spelling="motiongpt")
+
+
 def test_pad_is_taken_only_where_the_base_has_none():
     assert byte_motion(motion_spelling="raw").pad == tokenizer("bytes").pad
     assert MotionTokenizer(tokenizer("mistral"), codebook_size=2, spelling="raw").pad == 32000
@@ -121,6 +129,7 @@ def test_the_codes_count_towards_the_padded_size():
     tok = build_tokenizer(args)
     assert (tok.vocab_size, args.padded_vocab_size) == (50257 + 518, 50816)
     assert tok.layout.motion == (range(50259, 50771),)
+    assert tok.layout.text == (range(50256),)
 
 
 @pytest.mark.parametrize("base", ["null", "mistral-specials", "tekken-v1-core", "bert-files"])
@@ -251,6 +260,7 @@ def test_stock_autotokenizer_gives_the_same_ids(base, tmp_path):
     assert stock.convert_tokens_to_ids(list(tok.markers)) == list(tok.markers.values())
 
     @given(mixed(" ", "  ", "\n", "word", "É", "</s>", "<eod>", "[SEP]", "<|im_end|>"))
+    @example("<T2M><eod><T2M> word</s>word<T2M>word <T2M>")
     def check(text):
         assert stock(text).input_ids == tok.tokenize(text)
 
