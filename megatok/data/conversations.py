@@ -79,8 +79,9 @@ class ConversationSamples:
     ) -> Iterator[Sample]:
         ids, mask, images, template_notes = self.encode(tokenizer, record)
         notes.update(template_notes)
-        if self.append_eod and mask[-1:].any() and ids[-1] != tokenizer.eod:
-            ids, mask = np.append(ids, [tokenizer.eod]), np.append(mask, True)
+        eod = tokenizer.eod if self.append_eod else None
+        if eod is not None and mask[-1:].any() and ids[-1] != eod:
+            ids, mask = np.append(ids, eod), np.append(mask, True)
         limit = self.max_length
         is_too_long = limit is not None and len(ids) > limit
         if limit is not None and is_too_long:

@@ -8,6 +8,7 @@ from megatok.errors import TokenizationError
 from megatok.tokenizer.chat.disguise import Controls
 from megatok.tokenizer.chat.frames import unsure
 from megatok.tokenizer.chat.messages import (
+    REASONING_MARKERS,
     SYSTEM_ROLES,
     TOOL_ROLES,
     Message,
@@ -21,9 +22,8 @@ REASONING_STRIPPED = "turns whose reasoning the template strips"
 SYSTEM_DROPPED = "system turns that the template drops"
 TEXT_DROPPED = "turns whose text beside a tool call the template drops"
 
-_TAG = "zq{}x{}qz"
-_ANY_TAG = re.compile(_TAG.format(r"\d+", r"\d+"))
-_INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>", re.DOTALL)
+_LABEL = "zq{}x{}qz"
+_ANY_LABEL = re.compile(_LABEL.format(r"\d+", r"\d+"))
 
 
 def audit(
@@ -31,25 +31,35 @@ def audit(
     rendering: Rendering,
     render: Callable[[Sequence[Message]], Rendering],
     controls: Controls,
+    *,
+    masks: bool,
 ) -> Counter[str]:
-    """Raise for a loss that would spoil the sample, and count the others."""
+    """Raise for a loss that would spoil the sample, and count the others.
+
+    With `masks`, each turn must also lie where the mask takes it to be.
+    """
     notes: Counter[str] = Counter()
     text, altered, uses_tools = rendering.text, set(), False
+    latest = 0  # turns mostly come in order, and looking there first keeps this linear
     for index, (start, end) in enumerate(_places(messages, rendering)):
         message = messages[index]
         content = message.get("content") or ""
         uses_tools = uses_tools or "tool_calls" in message or message["role"] in TOOL_ROLES
-        if not isinstance(content, str) or text.find(content.strip(), start, end) < 0:
+        if not isinstance(content, str):
+            altered.add(index)
+        elif (found := text.find(content.strip(), max(start, latest), end)) >= 0:
+            latest = found
+        elif text.find(content.strip(), start, end) < 0:
             altered.add(index)
         if message["role"] == "assistant" and (index in altered or len(message) > 2):
             reasoning = _reasoning(message)
             if reasoning and text.find(reasoning, start, end) < 0:
                 notes[REASONING_STRIPPED] += 1
-    # Mostly every turn is found as it was given. If not, tags show what became of each.
+    # Mostly every turn is found as it was given. If not, labels show what became of each.
     if altered or uses_tools:
-        tagged = [_tagged(each, i, controls, i in altered) for i, each in enumerate(messages)]
-        second = render(tagged)
-        notes.update(_losses(messages, second))
+        labelled = [_labelled(each, i, controls, i in altered) for i, each in enumerate(messages)]
+        second = render(labelled)
+        notes.update(_losses(messages, second, masks))
         if altered and (forged := _spelled(text, controls) - _spelled(second.text, controls)):
             raise TokenizationError(
                 f"The chat template edits a message so that it spells {next(iter(forged))}. "
@@ -63,8 +73,6 @@ def _places(messages: Sequence[Message], rendering: Rendering) -> Iterator[Span]
     start, waiting = 0, 0
     for index in range(len(messages)):
         if block := rendering.blocks.get(index):
-            if block[0] < start:
-                raise unsure(index, "the template mixes it with the answer before it")
             yield from [(start, block[0])] * waiting
             yield block
             start, waiting = block[1], 0
@@ -80,21 +88,22 @@ def _places(messages: Sequence[Message], rendering: Rendering) -> Iterator[Span]
 def _reasoning(message: Message) -> str:
     if "reasoning_content" in message:
         return str(message["reasoning_content"]).strip()
-    inline = _INLINE_REASONING.match(message.get("content") or "")
-    return inline[1].strip() if inline else ""
+    opening, closing = REASONING_MARKERS
+    thought, is_closed, _ = str(message.get("content") or "").partition(closing)
+    return thought.rpartition(opening)[2].strip() if is_closed else ""
 
 
-def _tagged(message: Message, index: int, controls: Controls, altered: bool) -> Message:
-    """A copy with a tag after its text and after the name of each call."""
+def _labelled(message: Message, index: int, controls: Controls, altered: bool) -> Message:
+    """A copy with a label after its text and after the name of each call."""
     copy, content = dict(message), message.get("content")
     if _has_text(message):
         content = content if isinstance(content, str) else ""
         if altered:  # no edit can now make a control token of it
             content = controls.opener.sub("?", content)
-        copy["content"] = content + _TAG.format(index, 0)
+        copy["content"] = content + _LABEL.format(index, 0)
     if "tool_calls" in message:
         copy["tool_calls"] = [
-            with_function(call, name=function_of(call)["name"] + _TAG.format(index, number))
+            with_function(call, name=function_of(call)["name"] + _LABEL.format(index, number))
             for number, call in enumerate(message["tool_calls"], 1)
         ]
     return copy
@@ -104,22 +113,28 @@ def _has_text(message: Message) -> bool:
     return message["role"] in TOOL_ROLES or bool((message.get("content") or "").strip())
 
 
-def _losses(messages: Sequence[Message], tagged: Rendering) -> Iterator[str]:
-    written = set(_ANY_TAG.findall(tagged.text))
+def _losses(messages: Sequence[Message], labelled: Rendering, masks: bool) -> Iterator[str]:
+    written = set(_ANY_LABEL.findall(labelled.text))
     said = {
-        tag: index
-        for index, (start, end) in tagged.blocks.items()
-        for tag in _ANY_TAG.findall(tagged.text, start, end)
+        label: index
+        for index, (start, end) in labelled.blocks.items()
+        for label in _ANY_LABEL.findall(labelled.text, start, end)
     }
+    trained = (
+        {label for span in labelled.tagged for label in _ANY_LABEL.findall(labelled.text, *span)}
+        if labelled.tagged
+        else said.keys()
+    )
     for index, message in enumerate(messages):
-        role, tag = message["role"], _TAG.format(index, 0)
+        role, label = message["role"], _LABEL.format(index, 0)
         for number in range(1, len(message.get("tool_calls", ())) + 1):
-            if _TAG.format(index, number) not in written:
+            if _LABEL.format(index, number) not in written:
                 raise _dropped(f"a tool call of turn {index + 1}")
         if not _has_text(message):
             continue
-        if tag in written:
-            if tagged.blocks and said.get(tag) != (index if role == "assistant" else None):
+        if label in written:
+            is_astray = said.get(label) != index if role == "assistant" else label in trained
+            if masks and is_astray:
                 raise unsure(index, f"the template writes this {role} turn within another")
         elif role in SYSTEM_ROLES:
             yield SYSTEM_DROPPED

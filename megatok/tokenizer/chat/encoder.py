@@ -1,6 +1,7 @@
 """The one mechanism under every conversation: check, render, audit, encode, mask."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from megatok.tokenizer.chat.audit import audit
 from megatok.tokenizer.chat.disguise import Disguise, controls_for
 from megatok.tokenizer.chat.formats import IMAGE
 from megatok.tokenizer.chat.messages import (
+    REASONING_MARKERS,
     Message,
     Parts,
     checked_messages,
@@ -171,22 +173,22 @@ class ConversationEncoder:
     ) -> tuple[list[Message], Rendering, Counter[str]]:
         def render(turns: Sequence[Message]) -> Rendering:
             whole = self.renderer.render(turns, options, prompt=prompt)
-            if masks:
-                return frames.with_blocks(self.renderer, turns, options, whole)
-            return Rendering(whole.text, {}, {})
+            return frames.with_blocks(self.renderer, turns, options, whole) if masks else whole
 
         def attempt(turns: list[Message]) -> tuple[list[Message], Rendering, Counter[str]]:
             rendering = render(turns)
-            return turns, rendering, audit(turns, rendering, render, self._controls)
+            return turns, rendering, audit(turns, rendering, render, self._controls, masks=masks)
 
         try:
             return attempt(messages)
         except TokenizationError:
             # Beside a tool call, a template may want the content absent, empty or null.
-            if not all("content" in message for message in messages):
+            if any(map(_says_nothing, messages)):
                 for blank in ("", None):
                     with suppress(TokenizationError):
-                        return attempt([{"content": blank, **message} for message in messages])
+                        return attempt(
+                            [m | {"content": blank} if _says_nothing(m) else m for m in messages]
+                        )
             raise
 
 
@@ -209,11 +211,12 @@ def renderer_for(tokenizer: Tokenizer, template: str | None) -> Renderer:
 
 
 def turn_frame(renderer: Renderer) -> str:
-    """Text that holds every token with which the template ends a turn or opens a user's."""
+    """Text that holds every token with which the template opens or ends a turn."""
     try:
-        return frames.ending(renderer, ()).between
+        frame = frames.ending(renderer, ()).between
     except TokenizationError:  # it may still serve for ids alone
-        return renderer.source
+        frame = renderer.source
+    return re.sub("|".join(REASONING_MARKERS), "", frame)  # those are the assistant's to say
 
 
 def apply_chat_template(
@@ -231,6 +234,10 @@ def apply_chat_template(
         encoder = ConversationEncoder(tokenizer, renderer_for(tokenizer, chat_template))
     rendered = encoder.render(conversation, options, prompt=add_generation_prompt, masks=False)
     return encoder.encode(rendered)[0].ids if tokenize else rendered.text
+
+
+def _says_nothing(message: Message) -> bool:
+    return "content" not in message or ("tool_calls" in message and not message["content"])
 
 
 def _markers(tokenizer: Tokenizer) -> dict[str, int]:

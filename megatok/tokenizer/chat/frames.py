@@ -1,10 +1,11 @@
 """What a template puts around an assistant's words, learnt by rendering small conversations."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from megatok.errors import TokenizationError
@@ -47,7 +48,7 @@ class Ending(NamedTuple):
     trained: str
     """What is trained after the last word."""
     between: str
-    """All that stands between an answer and the next one's block, a question included."""
+    """All that stands between one answer and the next, a question included."""
 
 
 def switches_of(options: Mapping[str, Any]) -> Switches:
@@ -59,9 +60,12 @@ def with_blocks(
     renderer: Renderer, messages: Sequence[Message], options: Mapping[str, Any], whole: Rendering
 ) -> Rendering:
     """`whole` with its blocks, for the templates whose loops do not show them too."""
-    return (
-        whole if _loops_show_turns(renderer) else _by_prefixes(renderer, messages, options, whole)
-    )
+    if not (whole.blocks and _loops_show_turns(renderer)):
+        return _by_prefixes(renderer, messages, options, whole)
+    for (earlier, (_, end)), (index, (start, _)) in pairwise(whole.blocks.items()):
+        if index < earlier or start < end:
+            raise unsure(index, "the template mixes it with another answer")
+    return whole
 
 
 @lru_cache(maxsize=16)
@@ -88,7 +92,7 @@ def _by_prefixes(
             if not (after.startswith(before) and whole.text.startswith(after)):
                 raise unsure(index, "the template rewrites the text before it")
             blocks[index] = (len(before), len(after))
-    return Rendering(whole.text, blocks, {})
+    return Rendering(whole.text, blocks, whole.tagged)
 
 
 def unsure(index: int, reason: str) -> TokenizationError:
@@ -119,7 +123,9 @@ def headers(renderer: Renderer, after_role: str | None, switches: Switches) -> t
 
 def _shared_start(one: str, other: str) -> str:
     pairs = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
-    return "".join(character for character, _ in pairs)
+    shared = "".join(character for character, _ in pairs)
+    # <think> and </think> share their first character by chance.
+    return shared if one == other else re.sub(r"<[^<>\s]*\Z", "", shared)
 
 
 def _lead_in(renderer: Renderer, role: str | None) -> list[Message]:
@@ -148,7 +154,7 @@ def _generation_prompt(renderer: Renderer, lead: list[Message], options: Mapping
 def ending(renderer: Renderer, switches: Switches) -> Ending:
     options = dict(switches)
     probe = _probe(renderer, [*_ASKED, *_ANSWERED, *_AGAIN], options)
-    text, (_, first_end), (last_start, last_end) = probe.text, probe.blocks[1], probe.blocks[3]
+    text, (_, first_end), (_, last_end) = probe.text, probe.blocks[1], probe.blocks[3]
     closing, last_closing = _around(probe, 1, _ANSWER)[1], _around(probe, 3, _LAST_ANSWER)[1]
 
     overhangs = []
@@ -160,20 +166,24 @@ def ending(renderer: Renderer, switches: Switches) -> Ending:
         last_line = opening[opening.rstrip().rfind("\n") + 1 :]
         overhangs += [last_line] if last_line.strip() and closing.endswith(last_line) else []
 
+    between = text.partition(_ANSWER)[2].partition(_LAST_ANSWER)[0]
     after = text[last_end:]
     deferred = "" if last_closing.strip() else after.removesuffix(prompt)
     trained = last_closing + deferred
     if probe.tagged:
-        trained = text[: probe.tagged.get(3, [(0, 0)])[-1][1]].partition(_LAST_ANSWER)[2]
-    return Ending(deferred, tuple(overhangs), trained, closing + text[first_end:last_start])
+        trained = text[: probe.tagged[-1][1]].partition(_LAST_ANSWER)[2]
+    return Ending(deferred, tuple(overhangs), trained, between)
 
 
 @lru_cache(maxsize=16)
 def takes_json_text(renderer: Renderer) -> bool:
     """Whether a call's arguments may be JSON text, as OpenAI has them, and not be quoted again."""
     arguments = json.dumps(_ARGUMENTS, separators=(" , ", " : "))
-    with suppress(TokenizationError):
-        return arguments in renderer.render([*_ASKED, _call(arguments)], _TOOLS).text
+    for blank in ("", None):
+        with suppress(TokenizationError):
+            call = _call(arguments) | {"content": blank}
+            if arguments in renderer.render([*_ASKED, call], _TOOLS).text:
+                return True
     return False
 
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,14 +22,20 @@ def expand_images(
     image_id: int | None,
     tags: tuple[str, str],
     num_images: int | None,
-    image_tokens: int | Sequence[int],
+    image_tokens: Any,
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_], list[Span]]:
     """Ids and mask with each placeholder repeated, and the ids of each image with its tags."""
     places: list[int] = [] if image_id is None else np.flatnonzero(ids == image_id).tolist()
-    if num_images is None and not places and isinstance(image_tokens, int):
-        return ids, mask, []
-    sizes = np.asarray(image_tokens)
-    for given in (num_images, len(sizes) if sizes.ndim else None):
+    is_each = isinstance(image_tokens, list | tuple | np.ndarray)
+    sizes: list[Any] = list(image_tokens) if is_each else [image_tokens] * len(places)
+    if not all(isinstance(size, int | np.integer) and size >= 1 for size in sizes) or (
+        sum(map(int, sizes)) > MAX_IMAGE_POSITIONS
+    ):
+        raise TokenizationError(
+            f"image_tokens is {image_tokens!r:.60}. Give whole numbers from 1, which come to at "
+            f"most {MAX_IMAGE_POSITIONS:,} in a conversation."
+        )
+    for given in (num_images, len(sizes)):
         if given not in (None, len(places)):
             raise TokenizationError(
                 f"The conversation has {len(places)} {IMAGE} placeholder(s) for {given} image(s). "
@@ -36,12 +43,6 @@ def expand_images(
             )
     if not places:
         return ids, mask, []
-    is_valid = sizes.dtype.kind in "iu" and sizes.ndim <= 1 and sizes.min() >= 1
-    if not is_valid or np.broadcast_to(sizes, len(places)).sum(dtype=float) > MAX_IMAGE_POSITIONS:
-        raise TokenizationError(
-            f"image_tokens is {image_tokens!r:.60}. Give whole numbers from 1, which come to at "
-            f"most {MAX_IMAGE_POSITIONS:,} in a conversation."
-        )
     repeats = np.ones(len(ids), np.int64)
     repeats[places] = sizes
     starts = np.concatenate([[0], repeats.cumsum()])

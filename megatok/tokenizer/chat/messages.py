@@ -9,6 +9,7 @@ Message = dict[str, Any]
 
 SYSTEM_ROLES = ("system", "developer")
 TOOL_ROLES = ("tool", "ipython", "function", "observation")
+REASONING_MARKERS = ("<think>", "</think>")
 _ROLES = dict.fromkeys((*SYSTEM_ROLES, "user", "assistant", *TOOL_ROLES))
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")

@@ -18,8 +18,8 @@ def choose_pad(
     written = renderer.source + turn_frame(renderer)
     in_use = {each for role, each in roles.items() if role != "pad" and f"{role}_token" in written}
     in_use |= {each for name, each in controls.items() if name in written or name in declared}
-    if base.unk in base.tokenize(_HARD_TO_ENCODE):  # then any answer may hold it
-        in_use.add(roles["unk"])
+    if base.unk is not None and base.unk in base.tokenize(_HARD_TO_ENCODE):
+        in_use.add(base.unk)  # any answer may hold it
     motion = base._motion_ranges()
     free = {
         each: name

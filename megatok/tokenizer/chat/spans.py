@@ -26,7 +26,7 @@ def trained_spans(
     """What the assistant says in `turns`, each up to and including its end."""
     text, blocks, tagged = rendering
     if tagged:
-        return [span for index in turns for span in tagged.get(index, ())]
+        return _tagged_in(turns, rendering)
     last = len(messages) - 1
     if prompt and last in blocks:  # some templates write the prompt within their loop
         plain = renderer.render(messages, options)
@@ -52,6 +52,14 @@ def trained_spans(
             end += len(deferred)
         spans.append((start + len(header), end))
     return spans
+
+
+def _tagged_in(turns: Sequence[int], rendering: Rendering) -> list[Span]:
+    """A span between generation tags belongs to the last answer that began before it."""
+    answers, wanted = list(rendering.blocks), set(turns)
+    starts = [start for start, _ in rendering.blocks.values()]
+    places = ((span, bisect_right(starts, span[0])) for span in rendering.tagged)
+    return [span for span, place in places if place and answers[place - 1] in wanted]
 
 
 def tokens_over(span: Span, text: str, encoding: Encoding, special_ids: frozenset[int]) -> Span:

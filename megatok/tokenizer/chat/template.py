@@ -1,10 +1,11 @@
 """Rendering a conversation as transformers does, while noting which turn wrote which text."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -21,26 +22,27 @@ from megatok.tokenizer.spellings import Span
 
 
 class Rendering(NamedTuple):
-    """The text, and what is known of its assistant turns, by their index in the conversation."""
+    """The text, and what is known of its assistant turns."""
 
     text: str
     blocks: dict[int, Span]
-    """All that the template wrote while its loop was at that turn, header included."""
-    tagged: dict[int, list[Span]]
+    """By a turn's index: all that the template wrote while its loop was there, header included."""
+    tagged: list[Span]
     """What it wrote between `{% generation %}` tags."""
 
 
-class Renderer(Protocol):
+class Renderer(ABC):
     source: str
     """The template's text, if it is known."""
 
+    @abstractmethod
     def render(
         self, messages: Sequence[Message], options: Mapping[str, Any], *, prompt: bool = False
     ) -> Rendering:
         """`prompt` asks for the generation prompt."""
 
 
-class JinjaRenderer:
+class JinjaRenderer(Renderer):
     """A Hugging Face chat template. `variables` are the names of special tokens."""
 
     def __init__(self, source: str, variables: Iterable[tuple[str, str]]) -> None:
@@ -56,25 +58,43 @@ class JinjaRenderer:
                 f"The chat template is not valid Jinja{line}: {first_line(error)} Mend it, or "
                 "give another with --chat-template."
             ) from error
+        # Some templates for vision models read content only as a list of parts.
+        self._wants_parts = False
+        if not self._shows_content():
+            self._wants_parts = True
+            self._wants_parts = self._shows_content()
+
+    def _shows_content(self) -> bool:
+        try:
+            return "Kwaz" in self.render([{"role": "user", "content": "Kwaz"}], {}).text
+        except TokenizationError:
+            return False
 
     def render(
         self, messages: Sequence[Message], options: Mapping[str, Any], *, prompt: bool = False
     ) -> Rendering:
         turns = [_Turn(message) for message in messages]
         for index, turn in enumerate(turns):
-            turn._index = index if turn["role"] == "assistant" else None
+            turn._index = index
+            if self._wants_parts and isinstance(turn.get("content"), str):
+                turn["content"] = [{"type": "text", "text": turn["content"]}]
         given = {**self._variables, **options, "messages": turns, "add_generation_prompt": prompt}
         try:
             chunks = list(self._template.generate(given))
         except Exception as error:  # a template can fail in any way that Python can
             raise _refusal(error) from error
-        return _follow(chunks)
+        text, blocks, tagged = _follow(chunks)
+        if min(blocks, default=0) < 0:  # copies of the turns: only their order tells which is which
+            answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
+            is_one_each = len(answers) == len(blocks)
+            blocks = dict(zip(answers, blocks.values(), strict=True)) if is_one_each else {}
+        return Rendering(text, blocks, tagged)
 
 
 jinja_renderer = lru_cache(maxsize=16)(JinjaRenderer)
 
 
-class CalledRenderer:
+class CalledRenderer(Renderer):
     """An object's own method. It shows no template, so nothing is known of the turns."""
 
     source = ""
@@ -89,7 +109,7 @@ class CalledRenderer:
             text = self._call([*map(dict, messages)], add_generation_prompt=prompt, **options)
         except Exception as error:
             raise _refusal(error) from error
-        return Rendering(text, {}, {})
+        return Rendering(text, {}, [])
 
 
 def _refusal(error: Exception) -> TokenizationError:
@@ -105,7 +125,7 @@ def _refusal(error: Exception) -> TokenizationError:
 
 class _Turn(dict[str, Any]):
     __slots__ = ("_index",)  # the sandbox hides names with an underscore
-    _index: int | None
+    _index: int
 
 
 class _Mark(str):
@@ -121,12 +141,12 @@ _UNTRAINED_TURN = _Mark()
 
 
 def _turn_mark(item: object) -> str:
-    if type(item) is not _Turn:
+    if not isinstance(item, dict) or "role" not in item:
         return ""
-    if item._index is None:
+    if item["role"] != "assistant":
         return _UNTRAINED_TURN
     mark = _Mark()
-    mark.turn = item._index
+    mark.turn = item._index if type(item) is _Turn else -id(item)
     return mark
 
 
@@ -156,7 +176,7 @@ class _GenerationTags(Extension):
 
 def _follow(chunks: list[str]) -> Rendering:
     blocks: dict[int, Span] = {}
-    tagged: dict[int, list[Span]] = {}
+    tagged: list[Span] = []
     outer: list[int | None] = []
     turn: int | None = None
     position = start = tag_start = 0
@@ -168,8 +188,7 @@ def _follow(chunks: list[str]) -> Rendering:
         elif chunk is _GENERATION:
             tag_start = position
         elif chunk is _END_GENERATION:
-            if turn is not None:
-                tagged.setdefault(turn, []).append((tag_start, position))
+            tagged.append((tag_start, position))
         else:
             if turn is not None and start < position:
                 blocks[turn] = (blocks[turn][0] if turn in blocks else start, position)

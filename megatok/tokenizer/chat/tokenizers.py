@@ -113,6 +113,7 @@ class ConversationTokenizer(ExtendedTokenizer):
         template_options: Mapping[str, Any] | None = None,
         num_images: int | None = None,
         image_tokens: int | Sequence[int] = 1,
+        with_mask: bool = True,
     ) -> EncodedConversation:
         """The ids of the whole rendering, and which of them are trained.
 
@@ -121,36 +122,14 @@ class ConversationTokenizer(ExtendedTokenizer):
             template_options: Variables for the template, such as `enable_thinking`.
             num_images: The number of images that come with it, to check the placeholders against.
             image_tokens: The positions that each image takes, or a number for each.
+            with_mask: Without it nothing is trained, and the template need not show its spans.
         """
-        return self._conversation(
-            conversation,
-            masks=True,
-            add_generation_prompt=add_generation_prompt,
-            last_turn_only=last_turn_only,
-            tools=tools,
-            template_options=template_options,
-            num_images=num_images,
-            image_tokens=image_tokens,
-        )
-
-    def _conversation(
-        self,
-        conversation: Conversation,
-        *,
-        masks: bool,
-        add_generation_prompt: bool,
-        last_turn_only: bool = False,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        template_options: Mapping[str, Any] | None = None,
-        num_images: int | None = None,
-        image_tokens: int | Sequence[int] = 1,
-    ) -> EncodedConversation:
         options = {**(template_options or {}), **({"tools": tools} if tools else {})}
         rendered = self._encoder.render(
             conversation,
             options,
             prompt=add_generation_prompt,
-            masks=masks,
+            masks=with_mask,
             last_turn_only=last_turn_only,
         )
         encoding, mask = self._encoder.encode(rendered)
@@ -200,9 +179,9 @@ class ConversationTokenizer(ExtendedTokenizer):
 
         `options` are those of `encode_conversation`.
         """
-        ids, mask, _, _ = self._conversation(
+        ids, mask, _, _ = self.encode_conversation(
             conversation,
-            masks=return_target,
+            with_mask=return_target,
             add_generation_prompt=add_generation_prompt,
             **options,
         )
