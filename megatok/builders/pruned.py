@@ -1,5 +1,6 @@
 """The builder of PrunedTokenizer."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,8 @@ class _Exported(msgspec.Struct):
     """The tokenizer.json that `MappedTokenizer` reads and writes."""
 
     old_to_new: list[int]
-    base: msgspec.Raw
+    base: dict[str, Any]
+    base_model: str
 
 
 def build(config: TokenizerConfig) -> Tokenizer:
@@ -35,8 +37,7 @@ def build(config: TokenizerConfig) -> Tokenizer:
         path = fetch(config.pruned_id_map, names=[id_map.FILE_NAME])
         old_to_new = id_map.from_file(read_text(path).encode(), source=str(path))
         base = build_base(config)
-    policy: Any = config.pruned_unmapped or "error"
-    return PrunedTokenizer(base, old_to_new, unmapped=policy)
+    return PrunedTokenizer(base, old_to_new, unmapped=config.pruned_unmapped)
 
 
 def _load_with_its_map(config: TokenizerConfig) -> tuple[Tokenizer, IdMap]:
@@ -50,28 +51,31 @@ def _load_with_its_map(config: TokenizerConfig) -> tuple[Tokenizer, IdMap]:
     except (ValueError, RecursionError) as error:
         raise FileError(f"{path} is damaged: {first_line(error)} Copy it again.") from error
     if "pruned_id_map" in settings:
-        old_to_new, definition = settings["pruned_id_map"], None
+        old_to_new, exported = settings["pruned_id_map"], None
     elif settings.get("tokenizer_class") == "MappedTokenizer":
         path = fetch(location, names=["tokenizer.json"], revision=revision)
         exported = saved.parse_versioned(
             read_text(path).encode(), _Exported, newest=pruned_export.FORMAT, source=str(path)
         )
-        old_to_new, definition = exported.old_to_new, bytes(exported.base)
+        old_to_new = exported.old_to_new
     else:
         raise ConfigError(f"{location} holds no id map. {_NO_MAP}")
-    return adopt_as_configured(_load_unmapped(location, revision, definition), config), old_to_new
+    return adopt_as_configured(_load_unmapped(location, revision, exported), config), old_to_new
 
 
-def _load_unmapped(location: str, revision: str | None, definition: bytes | None) -> Any:
-    import tokenizers
+def _load_unmapped(location: str, revision: str | None, exported: _Exported | None) -> Any:
     from transformers import PreTrainedTokenizerFast
 
-    source = str(Path(location).expanduser())
+    from megatok.tokenizer.mapped_tokenizer import base_definition
+
+    options = {"revision": revision}
     try:
-        given = (
-            {"tokenizer_object": tokenizers.Tokenizer.from_buffer(definition)} if definition else {}
-        )
-        return PreTrainedTokenizerFast.from_pretrained(source, revision=revision, **given)
+        with tempfile.TemporaryDirectory() as folder:
+            if exported:
+                path = Path(folder, "tokenizer.json")
+                path.write_text(base_definition(msgspec.structs.asdict(exported)), encoding="utf-8")
+                options["tokenizer_file"] = str(path)
+            return PreTrainedTokenizerFast.from_pretrained(Path(location).expanduser(), **options)
     except Exception as error:  # transformers lets the errors of every parser through
         raise FileError(
             f"Cannot load the unpruned tokenizer in {location}: {first_line(error)} Check that "

@@ -1,11 +1,14 @@
 """Loading a Hugging Face model with the head that it was saved with, and saving it whole."""
 
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
 
 from megatok.errors import FileError
 from megatok.files import first_line, is_hub_name
+
+logger = logging.getLogger("megatok")
 
 # sentence-transformers keeps its pooling and projections here. Without them it assumes a mean.
 _COMPANIONS = (
@@ -44,6 +47,8 @@ def load_model(location: str, *, revision: str | None, trust_remote_code: bool) 
             f"{location} lacks weights of a {name}, such as {missing[0]}, and random ones would be "
             "saved in their place. Correct 'architectures' in its config.json."
         )
+    if unused := sorted(report["unexpected_keys"]):
+        logger.warning("A %s has no use for %s: left out.", name, ", ".join(unused))
     return model
 
 
@@ -53,7 +58,8 @@ def save_model(model: Any, folder: Path, *, source: str, revision: str | None) -
 
     try:
         if is_hub_name(source):
-            source = snapshot_download(source, revision=revision, allow_patterns=list(_COMPANIONS))
+            patterns = ["config.json", *_COMPANIONS]  # it warns if nothing matches
+            source = snapshot_download(source, revision=revision, allow_patterns=patterns)
         model.save_pretrained(folder)
         for path in (path for pattern in _COMPANIONS for path in Path(source).glob(pattern)):
             copy = folder / path.relative_to(source)

@@ -7,6 +7,7 @@ import torch
 
 from megatok.errors import ConfigError
 from megatok.model.config_ids import remapped_settings
+from megatok.model.growth import added_ids, note_added_ids
 from megatok.tokenizer.id_map import UNMAPPED, IdMap, as_table
 from megatok.tokenizer.pruned import PrunedTokenizer
 
@@ -36,6 +37,9 @@ def prune_model(
         setattr(config, name, value)
     for name, padding_idx in padding.items():
         model.get_submodule(name).padding_idx = padding_idx
+    if grown := added_ids(model):
+        first = min(set(table[grown.start : grown.stop]) - {UNMAPPED}, default=len(groups))
+        note_added_ids(model, range(first, len(groups)))
 
 
 def _groups(old_to_new: PrunedTokenizer | IdMap, *, rows: int) -> tuple[list[int], list[list[int]]]:

@@ -15,6 +15,11 @@ from transformers import PreTrainedTokenizerFast
 FORMAT = 1
 
 
+def base_definition(stored: dict[str, Any]) -> str:
+    """The unmapped tokenizer.json. Its model stays text, as parsing it would round its scores."""
+    return f'{{"model": {stored["base_model"]}, {json.dumps(stored["base"])[1:]}'
+
+
 class MappedEncoding:
     """A `tokenizers.Encoding` in the new ids. Positions and offsets are the base's."""
 
@@ -47,7 +52,7 @@ class MappedBackend:
         stored = json.loads(content)
         if stored.get("format") != FORMAT:
             raise ValueError(f"This is no mapped tokenizer.json of format {FORMAT}.")
-        self.base: Any = Tokenizer.from_str(json.dumps(stored.pop("base")))
+        self.base: Any = Tokenizer.from_str(base_definition(stored))
         self.old_to_new: list[int] = stored.pop("old_to_new")
         self.representatives: list[int] = stored.pop("representatives")
         self._header = stored
@@ -69,6 +74,7 @@ class MappedBackend:
     def to_str(self) -> str:
         base = json.loads(self.base.to_str()) | {"truncation": None, "padding": None}
         maps = {"old_to_new": self.old_to_new, "representatives": self.representatives}
+        del base["model"]
         return json.dumps({**self._header, **maps, "base": base})
 
     def save(self, path: str) -> None:

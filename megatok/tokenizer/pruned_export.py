@@ -27,24 +27,28 @@ def exported_files(tokenizer: "PrunedTokenizer") -> dict[str, bytes]:
     if form is None or resplits:
         # With no file at all, transformers would make up a vocabulary from a model's config.
         refusal = {"version": _NEEDS_MEGATOK, "added_tokens": []}
-        return {"tokenizer.json": msgspec.json.encode(refusal)}
+        return {"tokenizer.json": msgspec.json.encode(refusal), "tokenizer_config.json": b"{}"}
     definition, settings = form
     if standard := _standard_definition(tokenizer, definition):
         return tokenizer_json.folder_files(tokenizer, standard, settings)
+    parts = msgspec.json.decode(tokenizer_json.encode(definition), type=dict[str, msgspec.Raw])
+    model = bytes(parts.pop("model")).decode()
     wrapped = {
         "version": _NEEDS_ITS_CLASS,
         "added_tokens": [],
         "format": FORMAT,
         "old_to_new": tokenizer.old_to_new,
         "representatives": tokenizer.representatives,
-        "base": definition,
+        "base": parts,
+        "base_model": model,  # as text, so that no parser rounds a unigram score
     }
     settings |= {
         "tokenizer_class": "MappedTokenizer",
         "auto_map": {"AutoTokenizer": [f"{_MODULE}.MappedTokenizer"] * 2},
     }
+    files = tokenizer_json.folder_files(tokenizer, msgspec.json.encode(wrapped), settings)
     source = resources.files("megatok.tokenizer").joinpath(f"{_MODULE}.py").read_bytes()
-    return {f"{_MODULE}.py": source} | tokenizer_json.folder_files(tokenizer, wrapped, settings)
+    return {f"{_MODULE}.py": source} | files
 
 
 def _standard_definition(tokenizer: "PrunedTokenizer", definition: Definition) -> bytes | None:
@@ -59,7 +63,7 @@ def _standard_definition(tokenizer: "PrunedTokenizer", definition: Definition) -
         or {tokenizer.old_to_new[old] for old in dropped} != {tokenizer.unk}
     ):
         return None
-    standard = msgspec.json.encode(renumbered(definition, new_ids))
+    standard = tokenizer_json.encode(renumbered(definition, new_ids))
     # The library gives added tokens that its model lacks the next ids, whatever the file says.
     loaded = HuggingFaceTokenizer(definition=standard, roles={})
     added = {token["content"]: new_ids[token["id"]] for token in definition["added_tokens"]}

@@ -4,22 +4,18 @@ Two things hold for the result. A text that the base encoded without its unknown
 encodes without it. A text whose base tokens were all kept is split exactly as before.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-import msgspec
-
 from megatok.errors import ConfigError
+from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.huggingface import HuggingFaceTokenizer
+from megatok.tokenizer.huggingface import BYTE_TOKEN, HuggingFaceTokenizer
 from megatok.tokenizer.id_map import UNMAPPED
 from megatok.tokenizer.renumbering import inserted_ids, merges_of, renumbered, standard_form
 from megatok.tokenizer.tokenizer_json import Definition
-
-_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Pruning(NamedTuple):
@@ -56,7 +52,7 @@ class Pruner:
 
         alphabet = {*_ALPHABETS[model["type"]](model), model.get("unk_token")}
         if model.get("byte_fallback"):
-            alphabet.update(filter(_BYTE_TOKEN.fullmatch, self._ids))
+            alphabet.update(filter(BYTE_TOKEN.fullmatch, self._ids))
         required = {self._ids[token] for token in alphabet if token in self._ids}
         required.update(token["id"] for token in self._definition["added_tokens"])
         required.update(base.special_ids, inserted_ids(self._definition), keep)
@@ -84,7 +80,7 @@ class Pruner:
         base = self._base
         roles = {role: new_ids[old] for role, old in base.roles.named().items()}
         tokenizer = HuggingFaceTokenizer(
-            definition=msgspec.json.encode(renumbered(self._definition, new_ids)),
+            definition=tokenizer_json.encode(renumbered(self._definition, new_ids)),
             roles={**roles, "additional": [new_ids[old] for old in base.roles.additional]},
             parse_special=not self._settings["split_special_tokens"],
             config=self._settings,

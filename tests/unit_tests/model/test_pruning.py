@@ -6,6 +6,7 @@ import transformers as hf
 
 from megatok.errors import ConfigError
 from megatok.model import prune_model
+from megatok.model.growth import added_ids, note_added_ids
 from megatok.tokenizer import PrunedTokenizer
 from tests.pruning import MAP, word_tokenizer
 
@@ -125,3 +126,10 @@ def test_a_token_without_a_row_is_refused():
     model = tiny("gpt2", vocab_size=5, bos_token_id=0, eos_token_id=0)
     with pytest.raises(ConfigError, match=r"'fish'.*only 5 rows"):
         prune_model(model, PrunedTokenizer(word_tokenizer(), MAP))
+
+
+def test_the_note_of_grown_rows_follows_the_map():
+    model = tiny("gpt2")
+    note_added_ids(model, range(13, 16))
+    prune_model(model, {0: 0, 1: 1, 14: 2, 15: 3})
+    assert added_ids(model) == range(2, 4)

@@ -166,8 +166,10 @@ def test_a_role_that_the_map_lacks_is_absent_but_every_text_keeps_its_frame():
         PrunedTokenizer(tokenizer("bert"), {100: 0, 101: 1}, unmapped="unknown")
 
 
-def test_tokens_added_later_follow_the_new_ids(tmp_path):
-    tok = ExtendedTokenizer(PrunedTokenizer(word_tokenizer(), MAP), tokens=["<new>", "dog"])
+@pytest.mark.parametrize("policy", ["error", "resplit"])
+def test_tokens_added_later_follow_the_new_ids(policy):
+    base = PrunedTokenizer(word_tokenizer(), MAP, unmapped=policy)
+    tok = ExtendedTokenizer(base, tokens=["<new>", "dog"])
     assert tok.tokenize("cats <new> dog fish") == [2, 4, 5, 3]
     assert "tokenizer_config.json" not in tok.huggingface_files()
 

@@ -1,3 +1,4 @@
+import json
 import pickle
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from transformers import AutoTokenizer, BertConfig
 
 from megatok import build_tokenizer
 from megatok.tokenizer import PrunedTokenizer
+from megatok.tokenizer.true_pruning import Pruner
 from tests.pruning import MAP, TEXTS, WORDS, specials_first, word_tokenizer
-from tests.vocabularies import BERT, tokenizer
+from tests.vocabularies import BERT, SMOLLM2, tokenizer
 
 
 def exported(tok, folder):
@@ -129,11 +131,41 @@ def test_the_shipped_class_saves_itself_whole(shipped, tmp_path):
         assert dict(each("a", "b")) == expected
 
 
+def test_the_shipped_class_renders_a_chat_in_the_new_ids(tmp_path):
+    base = tokenizer("smollm2")
+    moved = specials_first(base, together=2)
+    chat = [{"role": "user", "content": "Hello there"}]
+    old_ids = AutoTokenizer.from_pretrained(SMOLLM2).apply_chat_template(chat, return_dict=False)
+    loaded = exported(PrunedTokenizer(base, moved), tmp_path)
+    ids = loaded.apply_chat_template(chat, return_dict=False, return_tensors="pt")
+    assert ids.tolist() == [[moved[old] for old in old_ids]]
+
+
 def test_saving_with_a_prefix_works(shipped, tmp_path):
     paths = [Path(path) for path in shipped.save_pretrained(tmp_path, filename_prefix="v2")]
     assert tmp_path / "v2-tokenizer.json" in paths
     assert "auto_map" in (tmp_path / "v2-tokenizer_config.json").read_text()
     assert (tmp_path / "mapped_tokenizer.py").exists()
+
+
+def test_unigram_scores_stay_exact_since_their_last_bit_breaks_ties(tmp_path):
+    def scores(library):
+        return dict(json.loads(library.to_str())["model"]["vocab"])
+
+    t5 = tokenizer("t5")
+    expected = scores(tokenizers.Tokenizer.from_buffer(t5.definition))
+    cut = Pruner(t5, target_size=8000).prune([0] * t5.vocab_size).tokenizer
+    assert scores(exported(cut, tmp_path / "cut").backend_tokenizer).items() < expected.items()
+    moved = exported(PrunedTokenizer(t5, specials_first(t5)), tmp_path / "moved")
+    assert scores(moved.backend_tokenizer) == expected
+
+    merged = PrunedTokenizer(t5, specials_first(t5, together=2))
+    exported(merged, tmp_path / "merged").save_pretrained(tmp_path / "again")
+    again = AutoTokenizer.from_pretrained(tmp_path / "again", trust_remote_code=True)
+    assert scores(again.backend_tokenizer.base) == expected
+    options = {"tokenizer_type": "PrunedTokenizer", "tokenizer_model": tmp_path / "again"}
+    ours = build_tokenizer(options)
+    assert scores(tokenizers.Tokenizer.from_buffer(ours.base.definition)) == expected
 
 
 LOADERS = {
