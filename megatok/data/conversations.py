@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megatok.data.samples import Sample
 from megatok.errors import ConfigError, RecordError
@@ -80,7 +81,7 @@ class ConversationSamples:
         ids, mask, images, template_notes = self.encode(tokenizer, record)
         notes.update(template_notes)
         eod = tokenizer.eod if self.append_eod else None
-        if eod is not None and mask[-1:].any() and ids[-1] != eod:
+        if eod is not None and mask[-1:].any() and not _ends_with(eod, ids, tokenizer):
             ids, mask = np.append(ids, eod), np.append(mask, True)
         limit = self.max_length
         is_too_long = limit is not None and len(ids) > limit
@@ -118,6 +119,12 @@ def _conversational(tokenizer: Tokenizer) -> ConversationTokenizer:
             "MultimodalTokenizer for images."
         )
     return tokenizer
+
+
+def _ends_with(token_id: int, ids: NDArray[np.int64], tokenizer: Tokenizer) -> bool:
+    """Whether nothing but whitespace follows the last `token_id`."""
+    places = np.flatnonzero(ids == token_id)
+    return len(places) > 0 and not tokenizer.detokenize(ids[places[-1] + 1 :]).strip()
 
 
 def _messages_of(record: Mapping[str, Any]) -> list[Any]:

@@ -60,6 +60,8 @@ def with_blocks(
     renderer: Renderer, messages: Sequence[Message], options: Mapping[str, Any], whole: Rendering
 ) -> Rendering:
     """`whole` with its blocks, for the templates whose loops do not show them too."""
+    if all(message["role"] != "assistant" for message in messages):
+        return whole
     if not (whole.blocks and _loops_show_turns(renderer)):
         return _by_prefixes(renderer, messages, options, whole)
     for (earlier, (_, end)), (index, (start, _)) in pairwise(whole.blocks.items()):

@@ -92,7 +92,12 @@ def test_the_length_policy(options, samples, note):
     assert found == (samples, {note: 1} if note else {})
 
 
-@pytest.mark.parametrize("conversation", [turns("Q"), turns("", "A"), turns("", "")])
+def test_no_second_eod_is_appended():
+    samples, _ = _samples(PLAIN, {"messages": turns("q", "a<eod>\n")}, append_eod=True)
+    assert samples == [("qa<eod>\n", ["a<eod>\n"])]
+
+
+@pytest.mark.parametrize("conversation", [turns("Q") * 300, turns("", "A"), turns("", "")])
 def test_a_sample_without_a_trained_label_is_left_out(conversation):
     assert _samples(PLAIN, {"messages": conversation}) == (
         [],

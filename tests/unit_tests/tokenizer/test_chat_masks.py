@@ -1,8 +1,13 @@
 """What is trained, on real vocabularies and for templates of every common build."""
 
+from functools import cache, partial
+
 import pytest
+import sentencepiece
 from hypothesis import example, given
 from hypothesis import strategies as st
+from llama_models.llama3.tokenizer import Tokenizer as Llama3
+from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -22,7 +27,7 @@ from tests.chat_templates import (
     trained_runs,
     turns,
 )
-from tests.vocabularies import SMOLLM2, tokenizer
+from tests.vocabularies import MISTRAL_MODEL, SMOLLM2, TEKKEN, tokenizer
 
 KINDS = {"chatml": CHATML, "llama3": LLAMA3, "mistral": MISTRAL, "reasoning": REASONING}
 AWKWARD = st.lists(
@@ -85,6 +90,28 @@ def test_ids_equal_those_of_transformers_with_the_models_own_template(reference,
         turns(*texts), add_generation_prompt=prompt, return_dict=False
     )
     assert chat("smollm2").tokenize_conversation(turns(*texts), False, prompt).tolist() == expected
+
+
+@cache
+def _makers_encoder(vocabulary):
+    if vocabulary == "mistral":
+        return sentencepiece.SentencePieceProcessor(model_file=MISTRAL_MODEL).encode
+    maker = Tekkenizer.from_file(TEKKEN) if vocabulary == "tekken" else Llama3.get_instance()
+    return partial(maker.encode, bos=False, eos=False)
+
+
+@pytest.mark.parametrize("vocabulary", ["mistral", "llama3", "tekken"])
+@given(texts=st.tuples(*[AWKWARD] * 4))
+def test_ids_equal_those_of_the_makers_library(vocabulary, texts):
+    tok, encode = _mistral_format(vocabulary), _makers_encoder(vocabulary)
+    first, second = (encode(f"[INST] {q}[/INST] {a}") for q, a in (texts[:2], texts[2:]))
+    ids = tok.tokenize_conversation(turns(*texts), False, False)
+    assert ids.tolist() == [tok.bos, *first, tok.eos, *second, tok.eos]
+
+
+@cache
+def _mistral_format(vocabulary):
+    return SFTTokenizer(tokenizer(vocabulary), "mistral")
 
 
 @pytest.mark.parametrize(
