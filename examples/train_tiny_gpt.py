@@ -25,7 +25,7 @@ with warnings.catch_warnings(action="ignore"):  # about GPU libraries that this 
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.transformer import TransformerConfig
 
-SEQUENCE_LENGTH, BATCH_SIZE, SEED = 64, 8, 0
+SEQUENCE_LENGTH, BATCH_SIZE, SEED = 40, 16, 0
 
 
 def parse_args() -> argparse.Namespace:
@@ -84,6 +84,7 @@ def build_model(tok: megatok.Tokenizer) -> GPTModel:
         num_layers=2,
         hidden_size=64,
         num_attention_heads=4,
+        init_method_std=0.04,
         hidden_dropout=0,
         attention_dropout=0,
         tensor_model_parallel_size=layout.tensor_parallel_size,
@@ -94,7 +95,6 @@ def build_model(tok: megatok.Tokenizer) -> GPTModel:
         get_gpt_layer_local_spec(),
         vocab_size=layout.padded_size,
         max_sequence_length=SEQUENCE_LENGTH,
-        position_embedding_type="rope",
     )
     # From here on, padding ids take no part in the loss and cannot be sampled.
     model.output_layer.register_forward_hook(

@@ -1,13 +1,12 @@
 """What Megatron's FIM dataset and inference servers expect to find under `tokenizer._tokenizer`."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatok.errors import ConfigError, TokenizationError
-from megatok.files import first_line
+from megatok.errors import TokenizationError
 from megatok.tokenizer.decoding import Ids
 
 if TYPE_CHECKING:
@@ -51,33 +50,10 @@ class MegatronView:
         with tempfile.TemporaryDirectory() as folder:
             for name in files.keys() & {"tokenizer.json", "tokenizer_config.json"}:
                 Path(folder, name).write_bytes(files[name])
-            # Servers hand it rendered templates, whose control tokens must be parsed.
-            return PreTrainedTokenizerFast.from_pretrained(
+            # Around images, servers hand it rendered text, whose control tokens must be parsed.
+            inner = PreTrainedTokenizerFast.from_pretrained(
                 folder, split_special_tokens=False, chat_template=self._owner.chat_template
             )
-
-    def apply_chat_template(
-        self,
-        conversation: Sequence[Mapping[str, Any]],
-        chat_template: str | None = None,
-        *,
-        tokenize: bool = True,
-        **options: Any,
-    ) -> str | list[int]:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        owner = self._owner
-        template = chat_template or owner.chat_template
-        if template is None:
-            raise ConfigError("This tokenizer has no chat template. Give one with --chat-template.")
-        roles = {f"{role}_token": owner.inv_vocab.get(i) for role, i in owner.roles.named().items()}
-        try:
-            rendered, _ = render_jinja_template(
-                [conversation], chat_template=template, **(roles | options)
-            )
-        except Exception as error:  # a template can raise anything
-            raise TokenizationError(
-                f"The chat template refused this conversation: {first_line(error)}"
-            ) from error
-        text: str = rendered[0]
-        return owner.encode_spans(text, literal=[]).ids if tokenize else text
+        # Servers prefer this object for prompts too, and those must be the ones of training.
+        inner.apply_chat_template = self._owner.apply_chat_template
+        return inner

@@ -45,7 +45,7 @@ def _samples(rank, module, dataset, config, options):
 
 
 def _gpt_samples(dataset, ranks=1, **options):
-    options = {"sequence_length": 32, **GPT, **options}
+    options = {"sequence_length": 32, "create_attention_mask": False, **GPT, **options}
     return run_ranks(_samples, ranks, "gpt_dataset", dataset, "GPTDatasetConfig", options)
 
 

@@ -80,6 +80,21 @@ def test_other_ranks_need_give_no_options():
     assert _build_on_ranks(NULL, {}) == [1152, 1152]
 
 
+def _build_and_tokenize(rank, options, text):
+    tok = build_on_all_ranks({} if rank else options)
+    return tok.tokenize(text), tok.layout
+
+
+def test_a_wrapper_travels_with_its_base():
+    options = {"tokenizer_type": "MotionTokenizer", "base_tokenizer_type": "ByteLevelTokenizer"}
+    options |= {"motion_codebook_size": 8}
+    alone, text = build_tokenizer(options), "a<motion_7>"
+    assert (
+        run_ranks(_build_and_tokenize, 2, options, text)
+        == [(alone.tokenize(text), alone.layout)] * 2
+    )
+
+
 @pytest.mark.parametrize("world_size", [2, 4])
 def test_the_readers_error_reaches_every_rank(world_size, tmp_path):
     damaged = tmp_path / "tokenizer.model"
