@@ -2,6 +2,8 @@ import os
 
 from hypothesis import HealthCheck, settings
 
+from tests.corpora import small_pieces  # noqa: F401 - a fixture
+
 settings.register_profile(
     "seeded",
     derandomize=True,

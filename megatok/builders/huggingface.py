@@ -6,7 +6,6 @@ from typing import Any
 from megatok.builders.build import reading
 from megatok.builders.compat import compat_of
 from megatok.builders.config import TokenizerConfig
-from megatok.errors import ConfigError
 from megatok.files import fetch, is_hub_name, is_url, read_text
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer
@@ -15,13 +14,7 @@ from megatok.tokenizer.huggingface import HuggingFaceTokenizer
 
 
 def build(config: TokenizerConfig) -> Tokenizer:
-    loaded = _load(config)
-    if "pruned_id_map" in loaded.init_kwargs and not hasattr(loaded, "set_id_map"):
-        raise ConfigError(
-            f"{config.tokenizer_model} holds a pruned_id_map, which HuggingFaceTokenizer would "
-            "ignore. Use --tokenizer-type PrunedTokenizer."
-        )
-    return with_special_tokens(adopt_as_configured(loaded, config), config)
+    return with_special_tokens(adopt_as_configured(_load(config), config), config)
 
 
 def adopt_as_configured(loaded: Any, config: TokenizerConfig) -> Tokenizer:

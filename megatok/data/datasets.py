@@ -30,7 +30,7 @@ class Dataset(NamedTuple):
         if dataset.manifest and dataset.manifest.counts.tokens != dataset.sections.tokens.size:
             raise MismatchError(
                 f"{prefix}.json counts {dataset.manifest.counts.tokens:,} tokens, but the .bin "
-                f"holds {dataset.sections.tokens.size:,}. If another tool wrote it, delete the .json."
+                f"holds {dataset.sections.tokens.size:,}. If stale, delete the .json."
             )
         return dataset
 

@@ -193,8 +193,9 @@ class Spool:
         self._digest = _digest_of(path)
 
     def append(self, content: bytes | NDArray[Any]) -> None:
-        self.size += self.file.write(content)
-        self._digest.update(content)
+        buffer = content if isinstance(content, bytes) else content.data
+        self.size += self.file.write(buffer)
+        self._digest.update(buffer)
 
     def mark(self) -> tuple[int, str]:
         """The size and checksum so far."""

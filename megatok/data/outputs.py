@@ -1,6 +1,5 @@
 """The datasets that a run writes: their names, their running counts and their manifests."""
 
-import dataclasses
 import json
 import os
 import re
@@ -66,7 +65,7 @@ def outputs_of(worker: Worker, prefix: str, shard: tuple[int, int] | None) -> li
                 suffix=list(tokenizer.suffix),
                 append_eod=worker.append_eod,
                 key=key,
-                sentences=worker.sentences and dataclasses.asdict(worker.sentences),
+                sentences=msgspec.to_builtins(worker.sentences),
             ),
         )
         for key in worker.reading.json_keys

@@ -3,11 +3,11 @@
 import os
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 from megatok.errors import MegatokError, TokenizationError
@@ -150,11 +150,27 @@ class Tokenizer(ABC):
         }
 
     def _encode_plain_spans(self, text: str, place: Place) -> Encoding:
-        """This default is right for backends that neither normalise nor add a prefix."""
+        """This default is exact if the ids decode to the very text, and a close guess if not."""
+        import numpy as np
+
         ids = self._encode_plain(text)
-        starts = Stream(self._piece_of).align(ids, text, frozenset())
-        ends = [*starts[1:], len(text)]
-        return Encoding(ids, [(a, max(b, a + 1)) for a, b in zip(starts, ends, strict=False)])
+        pieces = list(map(self._opening_bytes, ids))
+        content = text.encode()
+        if b"".join(pieces) != content:
+            firsts = Stream(self._piece_of).align(ids, text, frozenset())
+            lasts = map(max, [*firsts[1:], len(text)], (first + 1 for first in firsts))
+            return Encoding(ids, list(zip(firsts, lasts, strict=False)))
+        lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
+        ends = lengths.cumsum()
+        starts = ends - lengths
+        if not text.isascii():  # from bytes to the characters that they are part of
+            characters = (np.frombuffer(content, np.uint8) & 0xC0 != 0x80).cumsum()
+            starts, ends = characters[starts] - 1, characters[ends - 1]
+        return Encoding(ids, list(zip(starts.tolist(), ends.tolist(), strict=True)))
+
+    @cached_property
+    def _opening_bytes(self) -> Callable[[int], bytes]:
+        return cache(lambda token_id: (self._piece_of(token_id) or Piece.plain(b"")).opening)
 
     def _motion_ranges(self) -> tuple[range, ...]:
         return ()
@@ -372,7 +388,9 @@ class Tokenizer(ABC):
         **options: Any,
     ) -> str | list[int]:
         """The ids of a prompt, or with `tokenize=False` its text. Options reach the template."""
-        return self._tokenizer.apply_chat_template(conversation, chat_template, **options)
+        from megatok.tokenizer.chat.encoder import apply_chat_template
+
+        return apply_chat_template(self, conversation, chat_template=chat_template, **options)
 
     @property
     def eos_id(self) -> int | None:

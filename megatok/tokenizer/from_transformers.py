@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
-from megatok.errors import FileError
+from megatok.errors import ConfigError, FileError
 from megatok.files import cache_folder, first_line, is_hub_name, read_bytes, write_atomically
+from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
 
@@ -31,13 +32,21 @@ def load_transformers(
         raise FileError(f"There is no folder {location}. Give a folder or a Hub name.")
 
     from transformers import AutoTokenizer
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
     is_hub = is_hub_name(location)
     try:
         source = _whole_snapshot(location, revision) if is_hub else None
+        if "pruned_id_map" in get_tokenizer_config(source or location, revision=revision):
+            raise ConfigError(
+                f"{location} holds a pruned_id_map, which HuggingFaceTokenizer would ignore or "
+                "apply only in part. Use --tokenizer-type PrunedTokenizer."
+            )
         loaded = AutoTokenizer.from_pretrained(
             source or location, revision=revision, trust_remote_code=trust_remote_code, **options
         )
+    except ConfigError:
+        raise
     except Exception as error:  # transformers lets the errors of every parser through
         raise FileError(
             f"transformers cannot load a tokenizer from {location}: {first_line(error)} Check the "
@@ -127,7 +136,7 @@ def _as_definition(
     if not add_special_tokens:
         definition["post_processor"] = None
     tokenizer = HuggingFaceTokenizer(
-        definition=msgspec.json.encode(definition),
+        definition=tokenizer_json.encode(definition),
         roles=roles,
         parse_special=parse_special,
         config={name: getattr(loaded, name) for name in _EXPORTED},

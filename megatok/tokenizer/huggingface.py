@@ -43,11 +43,11 @@ class HuggingFaceTokenizer(Tokenizer):
     ) -> None:
         self.definition = definition
         self.config = dict(config or {})
-        self._library = library = _load(definition, parse_special=parse_special)
+        library, self._ids = _load(definition, parse_special=parse_special)
+        self._library = library
         self._variants: dict[tuple[bool, bool], Any] = {}
         prefix, suffix = _edges(library)
         library.post_processor = None  # it would also trim spaces off the offsets
-        self._ids: dict[str, int] = library.get_vocab(with_added_tokens=True)
         added = library.get_added_tokens_decoder()
         super().__init__(
             vocab_size=max(self._ids.values(), default=-1) + 1,
@@ -106,7 +106,7 @@ class HuggingFaceTokenizer(Tokenizer):
             definition = self.definition
             if key[1]:
                 definition = _FIRST_WORD_ONLY.sub(b'"prepend_scheme":"never"', definition)
-            library = self._variants[key] = _load(definition, parse_special=parse_special)
+            library = self._variants[key] = _load(definition, parse_special=parse_special)[0]
             library.post_processor = None
         encoding = library.encode(text)
         return Encoding(encoding.ids, encoding.offsets)
@@ -141,6 +141,10 @@ class HuggingFaceTokenizer(Tokenizer):
         return token.encode() if token in self.markers else tokenizer_json.unspell_bytes(token)
 
     def meanings(self) -> list[bytes]:
+        return list(self._meanings)
+
+    @cached_property
+    def _meanings(self) -> list[bytes]:
         if "ByteLevel" not in self._decoders:
             return super().meanings()
         tokens = (self.inv_vocab.get(token_id, "") for token_id in range(self.vocab_size))
@@ -215,7 +219,8 @@ def _hides(text: str, span: Span, literal: Sequence[Span]) -> bool:
     return bool(within(literal, start, start + len(found.strip())))
 
 
-def _load(definition: bytes, *, parse_special: bool) -> Any:
+def _load(definition: bytes, *, parse_special: bool) -> tuple[Any, dict[str, int]]:
+    """The library's tokenizer, and its vocabulary."""
     import tokenizers
 
     try:
@@ -224,11 +229,22 @@ def _load(definition: bytes, *, parse_special: bool) -> Any:
         raise
     except BaseException as error:  # it raises bare Exceptions, and panics
         raise FileError(f"it is cut short, or no tokenizer.json: {first_line(error)}") from error
+    ids = library.get_vocab(with_added_tokens=True)
+    if isinstance(library.model, tokenizers.models.Unigram):
+        # Built again, for exact scores (see unigram_scores.py). Also, such a model would find
+        # control tokens in text by itself; with a space in their names it cannot.
+        model = msgspec.json.decode(definition)["model"]
+        vocab = [(token, float(score)) for token, score in model["vocab"]]
+        for token_id, token in library.get_added_tokens_decoder().items():
+            if token.special and not parse_special and token_id < len(vocab):
+                vocab[token_id] = (f"{token.content} ", vocab[token_id][1])
+        fallback = model.get("byte_fallback", False)
+        library.model = tokenizers.models.Unigram(vocab, model.get("unk_id"), fallback)
     # Settings left over from a model's fine-tuning would cut or pad every document.
     library.no_truncation()
     library.no_padding()
     library.encode_special_tokens = not parse_special
-    return library
+    return library, ids
 
 
 def _edges(library: Any) -> tuple[list[int], list[int]]:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from megatok.tokenizer.unigram_scores import with_exact_digits
+
 if TYPE_CHECKING:
     from megatok.tokenizer.base import Tokenizer
 
@@ -112,6 +114,12 @@ def template(
     }
 
 
+def encode(definition: Definition) -> bytes:
+    if definition["model"].get("type") == "Unigram":
+        definition = definition | {"model": with_exact_digits(definition["model"])}
+    return msgspec.json.encode(definition)
+
+
 def folder_files(
     tokenizer: "Tokenizer", definition: Definition | bytes, config: Definition | None = None
 ) -> dict[str, bytes]:
@@ -127,7 +135,7 @@ def folder_files(
             derived[f"{role}_token"] = tokenizer.inv_vocab[token_id]
     if tokenizer.chat_template:
         derived["chat_template"] = tokenizer.chat_template
-    encoded = definition if isinstance(definition, bytes) else msgspec.json.encode(definition)
+    encoded = definition if isinstance(definition, bytes) else encode(definition)
     return {
         "tokenizer.json": encoded,
         "tokenizer_config.json": msgspec.json.format(msgspec.json.encode(derived | (config or {}))),

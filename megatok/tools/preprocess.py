@@ -58,6 +58,8 @@ def run(args: argparse.Namespace) -> None:
     formats = [found for flags in _SAMPLE_FLAGS if (found := flags.sample_format(args))]
     if len(formats) > 1:
         raise ConfigError("--conversations and --motion read different records. Give only one.")
+    if formats and getattr(formats[0], "append_eod", False):
+        args.append_eod = False  # the format appends it, and decides whether it is trained
     if args.find_optimal_num_workers or args.max_documents:
         logger.warning("The search for a number of workers is ignored: the whole input is written.")
     if args.vocab_extra_ids:

@@ -12,14 +12,16 @@ from itertools import compress
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megatok.data.engines.choice import route_for
 from megatok.data.engines.probe import PROBES
-from megatok.data.engines.route import Encoded, NoRouteError
+from megatok.data.engines.route import Encoded, NoRouteError, Route
 from megatok.data.engines.suspects import CodePoints
 from megatok.errors import MismatchError
 from megatok.files import first_line
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.description import Description
 from megatok.tokenizer.spellings import Spellings
 
 CONTROL_NOTE = "texts that spell out a control token"
@@ -60,7 +62,7 @@ class EngineEncoder(ReferenceEncoder):
         self.route = route_for(description)
         assert description
         self.name = self.route.name
-        self._id_map = None if description.id_map is None else np.array([*description.id_map, -1])
+        self._id_map = _id_map(description, self.route, tokenizer.vocab_size)
         routed = description.markers | self.route.spellings
         self._routed = Spellings(routed)
         self._noteworthy = Spellings(routed | tokenizer.control_tokens().keys())
@@ -111,13 +113,10 @@ class EngineEncoder(ReferenceEncoder):
             raise EngineMismatchError(f"{self.name} failed: {first_line(error)}") from error
         if len(lengths) != len(texts) or lengths.sum() != len(ids):
             raise EngineMismatchError(f"{self.name} answered for other texts than it was given.")
-        unusable = np.empty(0, np.int64)
-        if self.route.placeholders_from is not None:
-            unusable = np.flatnonzero(ids >= self.route.placeholders_from)
         if self._id_map is not None:
             ids = self._id_map.take(ids, mode="clip")
-            unusable = np.append(unusable, np.flatnonzero(ids < 0))
-        suspects.update(np.searchsorted(np.cumsum(lengths), unusable, "right").tolist())
+            unusable = np.flatnonzero(ids < 0)
+            suspects.update(np.searchsorted(np.cumsum(lengths), unusable, "right").tolist())
         return self._with_reference(Encoded(ids, lengths), texts, sorted(suspects))
 
     def _with_reference(self, encoded: Encoded, texts: list[str], indices: list[int]) -> Encoded:
@@ -171,6 +170,16 @@ def choose_encoder(tokenizer: Tokenizer, *, refusal: str | None) -> ReferenceEnc
         except NoRouteError as error:
             refusal = str(error)
     return ReferenceEncoder(tokenizer, refusal)
+
+
+def _id_map(description: Description, route: Route, size: int) -> NDArray[np.int32] | None:
+    """From the engine's ids to the tokenizer's, with -1 for those that cannot be used."""
+    if description.id_map is None and not route.distrusted_ids:
+        return None
+    given = range(size) if description.id_map is None else description.id_map
+    table = np.append(given, -1).astype(np.int32)  # the last entry serves all higher ids
+    table.put(list(route.distrusted_ids), -1, mode="clip")
+    return table
 
 
 def _resident_bytes() -> int:

@@ -3,7 +3,6 @@
 Only its encoder is used. Its file readers stop at a bad line and report success.
 """
 
-import tempfile
 import unicodedata
 from contextlib import suppress
 from functools import partial
@@ -13,7 +12,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from megatok.data.engines.route import Encoded, Engine, NoRouteError, Route
+from megatok.data.engines.route import Encoded, Engine, NoRouteError, Route, temporary_file
 from megatok.errors import FileError
 from megatok.files import cache_folder, write_atomically
 from megatok.tokenizer import tokenizer_json
@@ -92,7 +91,7 @@ def for_byte_level_bpe(definition: Definition) -> Route:
         load=partial(_load_definition, msgspec.json.encode(plain)),
         suspects=["unsettled", *(["numeric"] if splits_digits else [])],
         is_suspect=_is_not_nfc if normalizers else None,
-        placeholders_from=size if missing else None,
+        distrusted_ids=range(size, size + len(missing)),
     )
 
 
@@ -129,13 +128,8 @@ def _load_definition(definition: bytes, first_id: int = 0) -> Engine:
 
 
 def _load_ranks(table: RankTable) -> Engine:
-    try:
-        with tempfile.NamedTemporaryFile() as file:
-            file.write(write_rank_lines(table.tokens))
-            file.flush()
-            return _engine(_library().from_tiktoken(file.name, "nemotron"), table.first_id)
-    except OSError as error:
-        raise NoRouteError(f"it needs a temporary file: {error}") from error
+    with temporary_file(write_rank_lines(table.tokens)) as path:
+        return _engine(_library().from_tiktoken(path, "nemotron"), table.first_id)
 
 
 def _load_ranks_as_merges(table: RankTable) -> Engine:

@@ -1,4 +1,4 @@
-"""Texts on which encoders tend to part ways. An engine must get them all right before it is used."""
+"""Texts on which encoders tend to part ways. An engine must get all right to be used."""
 
 PROBES = [
     "",

@@ -1,6 +1,8 @@
 """What an engine is to the rest of the pipeline."""
 
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -40,5 +42,14 @@ class Route:
     """Strings that do the same."""
     is_suspect: Callable[[str], object] | None = None
     """A test for what neither of those can express."""
-    placeholders_from: int | None = None
-    """Ids from here on stand for nothing: a text that gets one goes to the reference."""
+    distrusted_ids: Sequence[int] = ()
+    """A text for which the engine gives one of these goes to the reference after all."""
+
+
+@contextmanager
+def temporary_file(content: bytes) -> Iterator[str]:
+    """For the engines that load only from a path."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(content)
+        file.flush()
+        yield file.name

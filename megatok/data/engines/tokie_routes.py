@@ -1,6 +1,86 @@
-from megatok.data.engines.route import NoRouteError, Route
+"""The tokenizers that tokie can stand in for: those of BERT's kind, and of T5's and XLM-R's."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache, partial
+
+from megatok.data.engines.route import Encoded, Engine, NoRouteError, Route, temporary_file
+from megatok.tokenizer import tokenizer_json, unigram_scores, wordpiece
+from megatok.tokenizer.huggingface import stages
 from megatok.tokenizer.tokenizer_json import Definition
+
+_SPACE = "\u2581"
+_METASPACE = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "always", "split": True}
+# SentencePiece's default normalisation, nmt_nfkc, as T5 and XLM-R carry it.
+_SWEPT_CHARSMAP = "ce10d747170c5e102c99b841d1cdea976d54405ebc44791f9c3636741a894d8f"
 
 
 def for_definition(definition: Definition) -> Route:
+    if any(token["normalized"] for token in definition["added_tokens"]):
+        raise NoRouteError("it has added tokens that are matched only after normalising")
+    match definition["model"].get("type"):
+        case "WordPiece":
+            return _for_wordpiece(definition)
+        case "Unigram":
+            return _for_unigram(definition)
     raise NoRouteError("no engine is known to agree on this model")
+
+
+def bert_variant(*, lower_case: bool, original: bool) -> str:
+    """The name of the variant's code points in suspects.json."""
+    return f"{'original' if original else 'standard'}-bert-{'un' * lower_case}cased"
+
+
+def bert_engine(model: Definition, *, lower_case: bool) -> Engine:
+    steps = wordpiece.standard_stages(lower_case=lower_case)
+    return _load(tokenizer_json.encode(tokenizer_json.define(model, specials={}, **steps)))
+
+
+def _for_wordpiece(definition: Definition) -> Route:
+    model = definition["model"]
+    if (model["continuing_subword_prefix"], model["unk_token"]) != ("##", "[UNK]"):
+        raise NoRouteError("this WordPiece model spells its tokens in another way than BERT")
+    for original, stages_of in enumerate((wordpiece.standard_stages, wordpiece.original_stages)):
+        for lower_case in (False, True):
+            if stages_of(lower_case=lower_case).items() <= definition.items():
+                return Route(
+                    name="tokie",
+                    load=partial(bert_engine, model, lower_case=lower_case),
+                    suspects=[
+                        "unsettled",
+                        bert_variant(lower_case=lower_case, original=bool(original)),
+                    ],
+                )
+    raise NoRouteError("no engine is known to agree on this normalizer and pre-tokenizer")
+
+
+def _for_unigram(definition: Definition) -> Route:
+    model, normalizers = definition["model"], list(stages(definition["normalizer"]))
+    charsmap = normalizers[0].get("precompiled_charsmap", "") if len(normalizers) == 1 else ""
+    if (
+        hashlib.sha256(charsmap.encode()).hexdigest() != _SWEPT_CHARSMAP
+        or list(stages(definition["pre_tokenizer"])) != [{"type": "WhitespaceSplit"}, _METASPACE]
+        or model.get("byte_fallback")
+    ):
+        raise NoRouteError("no engine is known to agree on this normalizer and pre-tokenizer")
+    vocab, survives = model["vocab"], cache(unigram_scores.survives_json)
+    spaces = [token_id for token_id, (token, _) in enumerate(vocab) if token == _SPACE]
+    controls = {token["id"] for token in definition["added_tokens"]} - {model["unk_id"]}
+    inexact = (token_id for token_id, (_, score) in enumerate(vocab) if not survives(score))
+    content = tokenizer_json.encode(definition | {"added_tokens": [], "post_processor": None})
+    return Route(
+        name="tokie",
+        # For a text that normalises to nothing, tokie gives a lone space.
+        load=partial(_load, content, lambda ids: [len(vocab)] if ids == spaces else ids),
+        suspects=["unsettled"],
+        spellings=frozenset(token["content"] for token in definition["added_tokens"]),
+        distrusted_ids=[len(vocab), *controls, *inexact],
+    )
+
+
+def _load(definition: bytes, mark: Callable[[list[int]], list[int]] = lambda ids: ids) -> Engine:
+    import tokie
+
+    with temporary_file(definition) as path:
+        encode = tokie.Tokenizer.from_json(path).encode
+    return lambda texts: Encoded.of([mark(encode(text, False).ids) for text in texts])

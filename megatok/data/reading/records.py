@@ -66,7 +66,7 @@ def parse_json(
     sizes = [len(value) for value in values if value is not None]
     block = Block(extent, sum(sizes) + len(sizes))
     block.all_keys = lambda position: _keys(values[positions.index(position)] or b"")
-    decode = _decoder(tuple(reading.columns)).decode
+    decode: Callable[[Any], Record] = _decoder(tuple(reading.columns)).decode
     if len(sizes) == len(values) and max(sizes, default=0) <= reading.max_document_bytes:
         try:
             block.records, block.positions = list(map(decode, values)), positions

@@ -73,7 +73,7 @@ def find_sources(inputs: Inputs) -> list[Source]:
     if not names:
         raise ConfigError("No input is given. Name a file, a folder, a glob, a URL or '-'.")
     sources = []
-    for name in map(os.fspath, names):
+    for name in (os.fspath(name) for name in names):
         if not (found := _expand(name)):
             raise FileError(f"There is no input file at {name}. Check the path or pattern.")
         sources += found

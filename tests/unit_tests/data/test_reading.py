@@ -1,0 +1,281 @@
+"""Inputs as people have them give the clean file's documents; damaged ones give an error."""
+
+import bz2
+import codecs
+import gzip
+import io
+import json
+import lzma
+import tracemalloc
+import zipfile
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatok import MegatokError
+from megatok.data import preprocess
+from megatok.data.counting import read_texts
+from megatok.data.reading import streams
+from megatok.data.reading.json_values import split_values
+from tests.corpora import byte_texts, jsonl, sentences, write
+from tests.vocabularies import tokenizer
+
+TEXTS = [*sentences(60), "line\u2028separator and \x85, [brackets] {braces}, \\"]
+CLEAN = jsonl(TEXTS).encode()
+RECORDS = [{"text": text, "meta": {"n": [1, 2]}} for text in TEXTS]
+
+
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
+def parquet(columns, **options):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), file, **options)
+    return file.getvalue()
+
+
+COMPRESSORS = {"gz": gzip.compress, "zst": zstd, "xz": lzma.compress, "bz2": bz2.compress}
+FORMS = {
+    "bom.jsonl": codecs.BOM_UTF8 + CLEAN,
+    "joined-with-boms.jsonl": CLEAN.replace(b"\n{", b"\n" + codecs.BOM_UTF8 + b"{"),
+    "crlf.jsonl": CLEAN.replace(b"\n", b"\r\n"),
+    "cr.jsonl": CLEAN.replace(b"\n", b"\r"),
+    "blank-lines.jsonl": b"\n \n" + CLEAN.replace(b"\n", b"\n\r\n\t\n"),
+    "no-final-newline.jsonl": CLEAN[:-1],
+    "ctrl-z.jsonl": CLEAN + b"\x1a",
+    "utf-16.jsonl": CLEAN.decode().replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be.jsonl": codecs.BOM_UTF16_BE + CLEAN.decode().encode("utf-16-be"),
+    "utf-32.jsonl": CLEAN.decode().encode("utf-32"),
+    "escaped.jsonl": "".join(json.dumps(record) + "\n" for record in RECORDS),
+    "nan.jsonl": CLEAN.replace(b'{"text"', b'{"score": NaN, "n": 1e999, "text": 0, "text"'),
+    "array.json": json.dumps(RECORDS),
+    "indented-array.json": json.dumps(RECORDS, indent=2, ensure_ascii=False),
+    "utf-16-array.json": json.dumps(RECORDS, indent=2).encode("utf-16"),
+    "pretty-objects.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "json-named.txt": CLEAN,
+    "compressed-without-saying-so": gzip.compress(CLEAN),
+    "rows.parquet": parquet({"id": range(len(TEXTS)), "text": TEXTS}, row_group_size=7),
+    "one-large-group.parquet": parquet({"pad": [f"{n:0999}" for n in range(61)], "text": TEXTS}),
+    "binary.parquet": parquet({"text": [text.encode() for text in TEXTS]}),
+    **{f"one.jsonl.{suffix}": pack(CLEAN) for suffix, pack in COMPRESSORS.items()},
+    **{f"two.jsonl.{s}": pack(CLEAN[:999]) + pack(CLEAN[999:]) for s, pack in COMPRESSORS.items()},
+}
+
+
+def run(inputs, folder, **options):
+    return preprocess(inputs, folder / "out/o", tokenizer("bytes"), **{"workers": 1, **options})
+
+
+def texts_in(inputs, folder, **options):
+    return byte_texts(run(inputs, folder, **options).prefixes[0])
+
+
+def skipped(summary):
+    return [json.loads(line) for line in summary.skipped_file.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_clean_documents(name, tmp_path, small_pieces):
+    assert texts_in(write(tmp_path / name, FORMS[name]), tmp_path) == TEXTS
+
+
+@given(
+    texts=st.lists(st.text(max_size=20)),
+    piece_bytes=st.integers(1, 60),
+    ending=st.sampled_from(["\n", "\r\n", "\n\n"]),
+    pack=st.sampled_from([bytes, gzip.compress]),
+)
+def test_no_cut_loses_or_repeats_a_line(texts, piece_bytes, ending, pack, tmp_path):
+    corpus = write(tmp_path / "in", pack(jsonl(texts).replace("\n", ending).rstrip().encode()))
+    assert [
+        text for block in read_texts(corpus, piece_bytes=piece_bytes) for text in block
+    ] == texts
+
+
+@given(
+    values=st.lists(
+        st.recursive(
+            st.text('a"\\,]}[{é') | st.integers(), lambda inner: st.lists(inner, max_size=3)
+        )
+    ),
+    step=st.integers(1, 9),
+)
+def test_an_array_is_split_alike_wherever_its_chunks_end(values, step):
+    content = json.dumps(values, indent=1).encode()
+    chunks = (content[start : start + step] for start in range(0, len(content), step))
+    found = split_values(chunks, in_array=True, max_bytes=len(content), name="in")
+    assert list(map(json.loads, found)) == values
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_a_read_only_folder_is_read_in_place_in_sorted_order(workers, tmp_path, caplog):
+    folder = tmp_path / "in"
+    for name in ("e.jsonl.gz", "a.jsonl.gz", "sub/c.jsonl.gz"):
+        write(folder / name, gzip.compress(jsonl([name]).encode()))
+    for name in ("d.parquet", "b.parquet"):
+        write(folder / name, parquet({"text": [name]}))
+    for name in ("README.md", ".DS_Store", "_SUCCESS", ".git/config.json"):
+        write(folder / name, "not data")
+    before = sorted(folder.rglob("*"))
+    folder.chmod(0o555)
+    expected = ["a.jsonl.gz", "b.parquet", "d.parquet", "e.jsonl.gz", "sub/c.jsonl.gz"]
+    assert texts_in(folder, tmp_path, workers=workers) == expected
+    assert sorted(folder.rglob("*")) == before
+    assert "README.md" in caplog.text
+    assert texts_in([f"{folder}/*.parquet", folder / "a.jsonl.gz"], tmp_path) == [
+        "b.parquet",
+        "d.parquet",
+        "a.jsonl.gz",
+    ]
+
+
+def test_our_own_output_is_not_taken_for_input(tmp_path):
+    write(tmp_path / "in.jsonl", jsonl(["once"]))
+    assert texts_in(tmp_path, tmp_path) == texts_in(tmp_path, tmp_path) == ["once"]
+
+
+def test_a_text_file_is_one_document(tmp_path):
+    write(tmp_path / "in/a.txt", codecs.BOM_UTF8 + "Мир\r\nend\r\n".encode())
+    write(tmp_path / "in/b.txt.gz", gzip.compress("[1] packed".encode("utf-16")))
+    write(tmp_path / "in/c.md", "")
+    assert texts_in(tmp_path / "in", tmp_path) == ["Мир\nend\n", "[1] packed", ""]
+
+
+def test_s3_is_read_by_folder_glob_and_name(tmp_path, monkeypatch, small_pieces):
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
+        s3 = s3fs.S3FileSystem()
+        s3.mkdir("bucket")
+        for name in ("crlf.jsonl", "one.jsonl.zst", "rows.parquet"):
+            s3.pipe(f"bucket/web/{name}", FORMS[name])
+        assert texts_in("s3://bucket/web", tmp_path, workers=2) == TEXTS * 3
+        assert (
+            texts_in(["s3://bucket/web/*.zst", "s3://bucket/web/crlf.jsonl"], tmp_path) == TEXTS * 2
+        )
+        with pytest.raises(MegatokError, match="no input file at s3://bucket/none"):
+            run("s3://bucket/none", tmp_path)
+    finally:
+        server.stop()
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_another_encoding_needs_the_flag(encoding, tmp_path):
+    corpus = write(tmp_path / "in.jsonl", jsonl(["plain", "café"]).encode(encoding))
+    with pytest.raises(MegatokError, match="--encoding"):
+        run(corpus, tmp_path)
+    assert texts_in(corpus, tmp_path, encoding=encoding) == ["plain", "café"]
+
+
+BAD_LINES = {
+    '{"text": null}': "holds null",
+    '{"text": 5}': "holds 5",
+    '{"text": ["a", {}]}': "holds {}",
+    '{"body": "a", "id": 1}': r"no key 'text'; the keys there are \['body', 'id'\]",
+    '{"text": "cut': "not valid JSON",
+    '{"text": "a"} {"text": "b"}': "not valid JSON",
+    '["a"]': "expected an object",
+    '{"text": ' + "[" * 9000: "nested too deeply",
+    json.dumps({"text": "x" * 30_000}): "over 10,000 bytes",
+}
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("line", BAD_LINES, ids=lambda line: line[:20])
+def test_a_bad_line_stops_the_run_or_is_listed(line, pack, tmp_path, small_pieces):
+    content = jsonl(TEXTS[:40]) + "\n" + line + "\n" + jsonl(TEXTS[40:])
+    corpus = write(tmp_path / "in.jsonl", pack(content.encode()))
+    with pytest.raises(MegatokError, match=rf"in\.jsonl, line 42: .*{BAD_LINES[line]}"):
+        run(corpus, tmp_path, max_document_bytes=10_000)
+    assert list(tmp_path.glob("out/o_*")) == []
+
+    summary = run(corpus, tmp_path, max_document_bytes=10_000, on_bad_record="skip")
+    counts = summary.manifests[0].counts
+    assert byte_texts(summary.prefixes[0]) == TEXTS
+    assert (counts.records, counts.written, counts.empty, counts.skipped) == (62, 61, 0, 1)
+    assert [(each["file"], each["line"]) for each in skipped(summary)] == [(str(corpus), 42)]
+
+
+def test_shards_name_lines_and_rows_of_the_whole_file(tmp_path):
+    values = [None if number % 10 == 0 else "x" * number for number in range(1, 101)]
+    files = {"line": jsonl(values), "row": parquet({"text": values}, row_group_size=10)}
+    for unit, content in files.items():
+        corpus = write(tmp_path / unit, content)
+        runs = (run(corpus, tmp_path, shard=(i, 3), on_bad_record="skip") for i in range(3))
+        assert [each[unit] for summary in runs for each in skipped(summary)] == [
+            *range(10, 101, 10)
+        ]
+
+
+def test_a_record_is_skipped_for_all_keys(tmp_path):
+    lines = '{"a": "1", "b": "2"}\n{"a": "3"}\n{"a": "4", "b": "x"}\n{"a": "5", "b": "6"}\n'
+    corpus = write(tmp_path / "in.jsonl", lines)
+    options = {"json_keys": ["a", "b"], "on_bad_record": "skip"}
+    summary = preprocess(corpus, tmp_path / "o", tokenizer("null"), **options)
+    assert list(map(byte_texts, summary.prefixes)) == [["\1", "\5"], ["\2", "\6"]]
+    assert [each["line"] for each in skipped(summary)] == [2, 3]
+
+
+def test_a_clean_run_removes_an_earlier_list_of_skipped_records(tmp_path):
+    listing = run(write(tmp_path / "a", jsonl([None])), tmp_path, on_bad_record="skip").skipped_file
+    assert listing.exists()
+    assert run(write(tmp_path / "a", jsonl(["b"])), tmp_path).skipped_file is None
+    assert not listing.exists()
+
+
+def flip(content, place):
+    return content[:place] + bytes([content[place] ^ 0x55]) + content[place + 1 :]
+
+
+def zipped(content):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("a.jsonl", content)
+    return file.getvalue()
+
+
+DAMAGED = {
+    **{f"cut.jsonl.{suffix}": pack(CLEAN)[:-9] for suffix, pack in COMPRESSORS.items()},
+    **{f"later.jsonl.{s}": pack(CLEAN) + flip(pack(CLEAN), 1) for s, pack in COMPRESSORS.items()},
+    "flipped.jsonl.gz": flip(gzip.compress(CLEAN), 300),
+    "empty.jsonl.gz": b"",
+    "cut.parquet": FORMS["rows.parquet"][:-20],
+    "cut.json": FORMS["array.json"][:-1],
+    "cut-utf-16.jsonl": FORMS["utf-16.jsonl"][:-1],
+    "archive.zip": zipped(CLEAN),
+    "pointer.jsonl": "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
+}
+
+
+@pytest.mark.parametrize("name", DAMAGED)
+def test_a_damaged_file_is_an_error_even_when_skipping(name, tmp_path):
+    with pytest.raises(MegatokError, match=name):
+        run(write(tmp_path / name, DAMAGED[name]), tmp_path, on_bad_record="skip")
+    assert list(tmp_path.glob("out/o_*")) == []
+
+
+@pytest.mark.parametrize("form", ["plain", "gzip", "array"])
+def test_an_overlong_record_is_passed_over_without_being_held(form, tmp_path):
+    values = ["before", "x" * (100 * streams.CHUNK_BYTES), "after"]
+    content = json.dumps([{"text": v} for v in values]) if form == "array" else jsonl(values)
+    corpus = write(
+        tmp_path / "in", gzip.compress(content.encode(), 1) if form == "gzip" else content
+    )
+    tracemalloc.start()
+    try:
+        blocks = list(read_texts(corpus, max_document_bytes=1000, on_bad_record="skip"))
+        held = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert [text for block in blocks for text in block] == ["before", "after"]
+    assert held < len(values[1]) / 2
