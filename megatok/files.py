@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import secrets
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from megatok.errors import FileError
 
 MAX_FILE_BYTES = 1 << 30  # the largest real vocabularies take some 35 MB
 CONNECT_SECONDS, READ_SECONDS, LOCK_SECONDS = 10, 60, 600
-DOWNLOAD_ATTEMPTS = 4
+DOWNLOAD_ATTEMPTS, RETRY_SECONDS = 4, 0.25
 _RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(?:/[\w.-]+)?)(?:/(?P<file>.+))?", re.ASCII)
 
@@ -159,8 +160,6 @@ def _download(location: str) -> Path:
 
 
 def _download_with_retries(url: str, path: Path, sha256: str | None) -> None:
-    import time
-
     import requests
 
     # urllib3's own retries stop at the headers; a body that breaks off needs another try too.
@@ -176,7 +175,7 @@ def _download_with_retries(url: str, path: Path, sha256: str | None) -> None:
                 raise FileError(
                     f"Cannot download {url}: {first_line(error)} Check the URL, or give a path."
                 ) from error
-            time.sleep(0.25 * 2**attempt)
+            time.sleep(RETRY_SECONDS * 2**attempt)
 
 
 def _store(chunks: Iterator[bytes], url: str, path: Path, sha256: str | None) -> None:

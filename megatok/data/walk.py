@@ -14,6 +14,8 @@ from megatok.data.reading.plan import Share, plan
 from megatok.data.worker import Result
 from megatok.errors import FileError, RecordError
 
+PIECES_AHEAD = 4  # enough that one slow piece does not leave the other workers idle
+
 
 class Progress(NamedTuple):
     done_bytes: int
@@ -83,14 +85,14 @@ class Walk:
                 raise FileError(f"{share.source} changed during the run. Start the run again.")
 
     def _submitted(self, executor: Executor) -> Iterator[tuple[int, Piece, Future[Result]]]:
-        """Runs ahead by two pieces a worker and no further, which is what bounds memory."""
+        """Runs ahead by a few pieces a worker and no further, which is what bounds memory."""
         pending: deque[tuple[int, Piece, Future[Result]]] = deque()
         first, done = self.place.share, self.place.pieces
         for number in range(first, len(self.shares)):
             pieces = plan(self.shares[number], self.reading)
             for piece in islice(pieces, done if number == first else 0, None):
                 pending.append((number, piece, executor.submit(piece)))
-                while len(pending) > 2 * executor.parallelism:
+                while len(pending) > PIECES_AHEAD * executor.parallelism:
                     yield pending.popleft()
         while pending:
             yield pending.popleft()

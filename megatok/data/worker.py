@@ -146,7 +146,8 @@ def lay_out(
     if eod is not None:
         inserted.append((starts[last] + bare[last], eod))
 
-    ids = encoded.ids.astype(dtype_for(tokenizer.vocab_size))
+    ids, dtype = encoded.ids, dtype_for(tokenizer.vocab_size)
+    ids = ids.view(dtype) if ids.itemsize == dtype.itemsize else ids.astype(dtype)
     if not inserted:
         return Documents(ids, lengths, sizes)
     tokens = np.empty(lengths.sum(), ids.dtype)

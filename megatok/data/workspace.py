@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -127,6 +128,8 @@ class Workspace:
     def _save(self, name: str, content: bytes) -> None:
         for spool in list(self._spools.values()):
             os.fsync(spool.file.fileno())
+            if sys.platform == "linux":  # or terabytes of output would churn through the page cache
+                os.posix_fadvise(spool.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         with write_atomically(self.folder / name) as file:
             file.write(content)
 

@@ -25,7 +25,7 @@ from megatok.tokenizer.tokenizer_json import Definition
 
 QWEN2_PATTERN = PATTERNS["llama3"].replace("{1,3}", "")
 _SPLIT_PATTERNS = (PATTERNS["v2"], PATTERNS["llama3"], QWEN2_PATTERN)
-_TIKTOKEN_SAFE_CHARACTERS = 900_000  # its regex engine gives up on a run of a million
+_LONG_RUN = 250_000
 _ALPHABET = tokenizer_json.spell_bytes(bytes(range(256)))
 
 
@@ -36,12 +36,13 @@ def for_ranks(table: RankTable) -> Route:
         load = partial(_load_ranks_as_merges, table)
     else:
         raise NoRouteError("gigatoken does not have this split pattern")
-    return Route(
-        name="gigatoken",
-        load=load,
-        suspects=["unsettled"],
-        # Whether such a text is an error must not depend on the engine.
-        is_suspect=lambda text: len(text) > _TIKTOKEN_SAFE_CHARACTERS,
+    return Route(name="gigatoken", load=load, suspects=["unsettled"], is_suspect=_has_long_blank)
+
+
+def _has_long_blank(text: str) -> bool:
+    """tiktoken fails on a million spaces, and whether a text is bad must not depend on engines."""
+    return len(text) > _LONG_RUN and any(
+        text[start : start + _LONG_RUN].isspace() for start in range(0, len(text), _LONG_RUN)
     )
 
 
@@ -118,7 +119,9 @@ def _engine(tokenizer: Any, first_id: int = 0) -> Engine:
     def encode(texts: list[str]) -> Encoded:
         layout = tokenizer.encode_batch(texts, parallel=False).layout
         ids = layout.content.data
-        return Encoded(ids + first_id if first_id else ids, np.diff(layout.offsets.data))
+        if first_id:
+            ids += first_id
+        return Encoded(ids, np.diff(layout.offsets.data))
 
     return encode
 

@@ -4,7 +4,9 @@ A piece of a plain or Parquet file names a range, which the worker reads. What m
 its start, such as an archive, is read by the driver, and its pieces carry their content.
 """
 
+import io
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, ClassVar
 
@@ -32,14 +34,13 @@ class Piece(ABC):
 
 
 def split_lines(content: bytes) -> list[bytes]:
+    """With their line ends, since the fastest way to split keeps them."""
     if b"\r" in content:  # like Megatron, take a lone CR for a line's end
-        return content.splitlines()
-    lines = content.split(b"\n")  # several times faster
-    return lines if lines[-1] else lines[:-1]
+        return content.splitlines(keepends=True)
+    return io.BytesIO(content).readlines()
 
 
-def _parse_lines(content: bytes, overlong: bool, reading: Reading) -> Block:
-    lines = [*split_lines(content), *([None] if overlong else [])]
+def _parse_lines(lines: Sequence[bytes | None], reading: Reading) -> Block:
     return parse_json(lines, reading, positions=range(len(lines)), extent=len(lines))
 
 
@@ -57,11 +58,13 @@ class LineRange(Piece):
             content = file.read(wanted)
             if len(content) < wanted:
                 raise FileError(f"{self.source} has shrunk during the run. Start the run again.")
-            if content.endswith(b"\n"):
-                return _parse_lines(content, False, reading)
-            whole, newline, begun = content.rpartition(b"\n")
-            last = _finish_line(file, begun, reading.max_document_bytes + len(b"\r"))
-        return _parse_lines(b"".join((whole, newline, last or b"")), last is None, reading)
+            lines: list[bytes | None] = [*split_lines(content)]
+            if not content.endswith(b"\n"):
+                last = _finish_line(
+                    file, lines.pop() or b"", reading.max_document_bytes + len(b"\r")
+                )
+                lines += [None] if last is None else split_lines(last)
+        return _parse_lines(lines, reading)
 
     def _seek_first_line(self, file: BinaryIO) -> bool:
         position = self.start
@@ -92,7 +95,7 @@ def _finish_line(file: BinaryIO, begun: bytes, max_bytes: int) -> bytes | None:
     parts, size = [begun], len(begun)
     while size <= max_bytes:
         part, newline, _ = file.read(HEAD_BYTES).partition(b"\n")
-        parts.append(part)
+        parts += (part, newline)
         size += len(part)
         if newline or not part:
             return b"".join(parts)
@@ -106,7 +109,7 @@ class Lines(Piece):
     """Whether one more line follows, which was too long to keep."""
 
     def read(self, reading: Reading) -> Block:
-        return _parse_lines(self.content, self.overlong, reading)
+        return _parse_lines([*split_lines(self.content), *[None] * self.overlong], reading)
 
 
 @dataclass(frozen=True)

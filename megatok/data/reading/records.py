@@ -64,7 +64,7 @@ def parse_json(
 ) -> Block:
     """`values` are lines or array elements. None stands for one that was too long to read."""
     sizes = [len(value) for value in values if value is not None]
-    block = Block(extent, sum(sizes) + len(sizes))
+    block = Block(extent, sum(sizes))
     block.all_keys = lambda position: _keys(values[positions.index(position)] or b"")
     decode: Callable[[Any], Record] = _decoder(tuple(reading.columns)).decode
     if len(sizes) == len(values) and max(sizes, default=0) <= reading.max_document_bytes:
@@ -76,7 +76,7 @@ def parse_json(
             return block
     kept = {}
     for position, value in zip(positions, values, strict=True):
-        if value is None or len(value) > reading.max_document_bytes:
+        if value is None or len(value.rstrip(b"\r\n")) > reading.max_document_bytes:
             block.bad[position] = too_long(reading)
         elif value := value.removeprefix(codecs.BOM_UTF8).strip(_NOTHING):
             try:
