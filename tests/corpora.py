@@ -9,20 +9,8 @@ import pytest
 
 from megatok.data import IndexedReader, pipeline
 
-WORDS = [
-    "the",
-    "river",
-    "bends;",
-    "12,345",
-    "boats\n\tМир",
-    "猫",
-    "🦊",
-    "café",
-    "don't",
-    "x=y+1",
-    '"quoted"',
-    "back\\slash",
-]
+WORDS = ["the", "river", "bends;", "12,345", "boats\n\tМир", "猫", "🦊", "café", "don't", "x=y+1"]
+WORDS += ['"quoted"', "back\\slash"]
 
 
 def sentences(count, *, seed=0, words=30):

@@ -151,9 +151,11 @@ class Tokenizer(ABC):
 
     def _encode_plain_spans(self, text: str, place: Place) -> Encoding:
         """This default is exact if the ids decode to the very text, and a close guess if not."""
+        return self._with_spans(self._encode_plain(text), text)
+
+    def _with_spans(self, ids: list[int], text: str) -> Encoding:
         import numpy as np
 
-        ids = self._encode_plain(text)
         pieces = list(map(self._opening_bytes, ids))
         content = text.encode()
         if b"".join(pieces) != content:

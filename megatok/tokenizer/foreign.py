@@ -16,6 +16,7 @@ from megatok.tokenizer.base import Encoding, Place, Roles, Tokenizer
 from megatok.tokenizer.decoding import Piece, as_id_list
 from megatok.tokenizer.from_transformers import PROBES, adopt, load_transformers
 from megatok.tokenizer.spellings import Span
+from megatok.tokenizer.text import replace_surrogates
 from megatok.tokenizer.tokenizer_json import unspell_bytes
 
 _MAX_IDS_PER_CHARACTER_RUN = 64
@@ -84,6 +85,16 @@ class ForeignTokenizer(Tokenizer):
 
     def _encode_plain(self, text: str) -> list[int]:
         return self._call(text, parse_special=not self._all_markers.occur_in(text))
+
+    def encode_spans(
+        self, text: str, *, literal: Sequence[Span] | None = None, place: Place = Place.WHOLE
+    ) -> Encoding:
+        if literal:
+            return super().encode_spans(text, literal=literal, place=place)
+        # In one call, since its markers may swallow the spaces around them.
+        text = replace_surrogates(text)
+        ids = self._call(text, parse_special=self.parse_special or literal is not None)
+        return self._with_spans(ids, text)
 
     def _piece(self, token_id: int) -> Piece:
         token = self.wrapped.convert_ids_to_tokens(token_id)

@@ -80,8 +80,10 @@ def from_ranks(
         if token[:cut] in vocab and token[cut:] in vocab
     ]
     steps = [*([split_on(pattern)] if pattern else []), byte_level(use_regex=False)]
+    # Without a pattern, a whole text is one word, and could be taken for a special token.
+    model = {"type": "BPE", "ignore_merges": pattern is not None, "merges": merges}
     return define(
-        {"type": "BPE", "ignore_merges": True, "vocab": vocab | dict(specials), "merges": merges},
+        model | {"vocab": vocab | dict(specials)},
         specials=specials,
         pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
         decoder=byte_level(use_regex=False),

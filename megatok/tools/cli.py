@@ -6,7 +6,8 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from megatok.errors import MegatokError
 
@@ -29,9 +30,11 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else list(argv)
     args = _parser(chosen=argv[0] if argv else None).parse_args(argv)
-    _log_to_stderr()
+    # transformers advises installing torch, which tokenizers do not need.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
-        status: int | None = args.run(args)
+        with _logging_to_stderr():
+            status: int | None = args.run(args)
         sys.stdout.flush()
     except MegatokError as error:
         from megatok.tools.terminal import printable
@@ -66,13 +69,17 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def _log_to_stderr() -> None:
-    logger = logging.getLogger("megatok")
-    if not logger.handlers:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("megatok: %(message)s"))
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
-    # transformers advises installing torch, which tokenizers do not need.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    """The root logger is left alone: under `launch` it is Megatron's to set up."""
+    logger, handler = logging.getLogger("megatok"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("megatok: %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
+        logger.propagate = True

@@ -103,6 +103,8 @@ def _print_summary(summary: Summary) -> None:
         rows.append(("resumed", f"after {summary.resumed_records:,} records"))
     first, megabytes = summary.manifests[0], summary.input_bytes / 1e6
     use = "after each document" if first.policy and first.policy.append_eod else "not appended"
+    if first.content != "text":
+        use = "where the format puts it"
     speed = f"{megabytes / summary.seconds:,.1f} MB/s"
     rows += [
         ("eod", "none" if first.tokenizer.eod is None else f"{first.tokenizer.eod}, {use}"),

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help += " (default: %(default)s)"
         parser.add_argument(flag, type=int, default=default, metavar="N", help=help)
 
-    parser.add_argument("--task", required=True, choices=TASKS)
+    parser.add_argument("--task", required=True, choices=TASKS, help="the task to sample")
     number("--samples", 3, "how many samples")
     number("--min-length", 10, "the least length; for addition, in digits")
     number("--max-length", 20, "the greatest length")

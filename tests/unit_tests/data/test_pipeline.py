@@ -13,6 +13,7 @@ from megatok.data import IndexedReader, preprocess
 from megatok.data.engines.encoder import CONTROL_NOTE
 from megatok.data.merge import merge
 from megatok.data.reading.records import SURROGATES_NOTE
+from megatok.data.walk import PIECES_AHEAD
 from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, write
 from tests.vocabularies import tokenizer
 
@@ -188,7 +189,7 @@ def test_the_reader_stays_a_fixed_number_of_pieces_ahead_of_a_slow_writer(tmp_pa
             progress=lambda progress: leads.append(len(submitted) - len(leads)),
         )
     assert len(leads) > 100
-    assert max(leads) == 5
+    assert max(leads) == 2 * PIECES_AHEAD + 1
     assert multiprocessing.active_children() == []
 
 
