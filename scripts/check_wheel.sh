@@ -1,0 +1,19 @@
+#!/bin/sh
+# Builds the sdist and from it the wheel, installs that in a new environment, and runs the main job.
+# Usage, from the repository root: check_wheel.sh PYTHON_WITH_BUILD
+set -eu
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+"$1" -m build --outdir "$scratch/dist" . >"$scratch/log" 2>&1 || { cat "$scratch/log"; exit 1; }
+"$1" -m venv "$scratch/venv"
+cp examples/corpus.jsonl "$scratch"
+cd "$scratch"
+venv/bin/pip install --quiet --no-compile dist/*.whl
+venv/bin/python -c 'import importlib.util as u, sys; sys.exit(u.find_spec("torch") and "got torch")'
+
+tokenizer="--tokenizer-type HuggingFaceTokenizer --tokenizer-model openai-community/gpt2"
+venv/bin/megatok preprocess --input corpus.jsonl --output-prefix web --append-eod $tokenizer >summary
+cat summary
+grep -q "^engine *gigatoken" summary
+venv/bin/megatok verify web_text_document $tokenizer
