@@ -1,0 +1,67 @@
+"""Files that earlier releases wrote. They are never regenerated, and must always open."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from megatok import MegatokError, build_tokenizer
+from megatok.data import IndexedReader
+from megatok.data.datasets import Dataset
+from megatok.data.verify import verify
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+
+# A text, its ids and eod, worked out from each vocabulary by the rules of its type.
+TOKENIZERS = {
+    "bert": ("AB a", [5, 6, 5], 8),
+    "bytes": ("é", [195, 169], 256),
+    "character": ("cab?", [7, 5, 6, 0], 3),
+    "gpt2": ("ab a", [256, 32, 97], 257),
+    "motion": ("a<motion_3>", [97, 259 + 2 + 3], 256),
+    "multimodal": ("a<image>", [97, 259], 256),
+    "null": ("1 23", [1, 23], 99),
+    "null-multimodal": ("1 23", [1, 23], 99),
+    "pruned": ("abc", [0, 0, 2], 1),
+    "sentencepiece": ("ab<EOD>", [5, 3, 4, 8], 8),
+    "sft": ("ab", [97, 98], 256),
+    "symbolic": ("V1 #0", [1, 26], 32),
+    "tiktoken": ("ab a", [3 + 256, 3 + 32, 3 + 97], 2),
+}
+
+
+def stored(name):
+    return build_tokenizer({"tokenizer_model": FORMAT_1 / name})
+
+
+def test_every_stored_tokenizer_is_checked():
+    assert sorted(path.parent.name for path in FORMAT_1.glob("*/megatok.json")) == list(TOKENIZERS)
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_a_stored_tokenizer_opens_with_its_ids_and_fingerprint(name):
+    text, ids, eod = TOKENIZERS[name]
+    tok, index = stored(name), json.loads((FORMAT_1 / name / "megatok.json").read_text())
+    assert (tok.tokenize(text), tok.eod, tok.fingerprint) == (ids, eod, index["fingerprint"])
+
+
+@pytest.mark.parametrize(
+    ("name", "tokenizer", "sequences"),
+    [
+        ("small_text_document", "bytes", [[97, 98, 256], [99], [100, 256]]),
+        ("small_conversations_ids", "sft", [[97, 98]]),
+        ("small_conversations_mask", "sft", [[0, 1]]),
+    ],
+)
+def test_a_stored_dataset_opens_and_verifies(name, tokenizer, sequences):
+    prefix = str(FORMAT_1 / "data" / name)
+    assert [row.tolist() for row in IndexedReader(prefix)] == sequences
+    assert {"checksums", "tokenizer"} <= set(verify(Dataset.at(prefix), stored(tokenizer)))
+
+
+def test_a_manifest_of_a_later_format_is_refused(tmp_path):
+    shutil.copytree(FORMAT_1 / "data", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "small_text_document.json").write_text('{"format": 2, "counts": "anew"}')
+    with pytest.raises(MegatokError, match=r"format version 2.*Upgrade megatok"):
+        Dataset.at(str(tmp_path / "small_text_document"))
