@@ -79,7 +79,7 @@ class Bench:
 
     def megatok(self, name: str, *flags: str) -> Tool:
         fixed = ["--tokenizer-model", self.saved(name), "--output-prefix", self.output / "o"]
-        fixed += ["--append-eod", "--workers", str(WORKERS), *flags]
+        fixed += ["--workers", str(WORKERS), *flags, *["--append-eod"] * (name != "bert")]
         return lambda inputs: [*MEGATOK, "preprocess", *fixed, "--input", *inputs]
 
     def peer(self, tool: str, name: str) -> Tool:

@@ -38,7 +38,7 @@ def seconds(command: Command, output: Path) -> float:
 
 
 def peak_megabytes(command: Command, output: Path) -> float:
-    """The proportional set size of all its processes. Sampling that costs time, so it runs apart."""
+    """The proportional set size of all its processes. Sampling costs time, so it runs apart."""
     process, peak = _start(command, output), 0
     while process.poll() is None:
         with suppress(psutil.Error):

@@ -62,7 +62,7 @@ def test_a_lasting_fault_is_an_error_and_leaves_no_file(faults, server, tmp_path
     with pytest.raises(MegatokError, match="Cannot download http://127"):
         files.fetch(server.url)
     assert server.requests == len(faults)
-    assert [path for path in tmp_path.rglob("*model*")] == []
+    assert list(tmp_path.rglob("*model*")) == []
 
 
 def test_a_pinned_hash_is_checked(server, tmp_path):
