@@ -6,12 +6,12 @@ import re
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import urldefrag, urlsplit
 
-from megatok.errors import FileError
+from megatok.errors import FileError, MegatokError
 
 MAX_FILE_BYTES = 1 << 30  # the largest real vocabularies take some 35 MB
 CONNECT_SECONDS, READ_SECONDS, LOCK_SECONDS = 10, 60, 600
@@ -36,7 +36,7 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
             raise
         raise FileError(f"Cannot write {path}: {error.strerror}.") from error
     finally:
-        if partial.exists():
+        with suppress(OSError):
             partial.unlink()
 
 
@@ -79,9 +79,15 @@ def is_url(location: str) -> bool:
     return location.startswith(("http://", "https://"))
 
 
+def existing_path(location: str | os.PathLike[str]) -> Path | None:
+    """`location` with `~` expanded, if something is there. Unlike pathlib, this never raises."""
+    path = os.path.expanduser(location)  # noqa: PTH111
+    return Path(path) if os.path.exists(path) else None  # noqa: PTH110
+
+
 def is_hub_name(location: str) -> bool:
     """Whether `location` is no path here, and has the form OWNER/NAME or OWNER/NAME/FILE."""
-    return not Path(location).exists() and _HUB_NAME.fullmatch(location) is not None
+    return not existing_path(location) and _HUB_NAME.fullmatch(location) is not None
 
 
 def fetch(location: str, *, names: Sequence[str] = (), revision: str | None = None) -> Path:
@@ -91,42 +97,64 @@ def fetch(location: str, *, names: Sequence[str] = (), revision: str | None = No
     """
     if is_url(location):
         return _download(location)
-    path = Path(location).expanduser()
-    if path.is_dir():
+    path = existing_path(location)
+    if path and path.is_dir():
         for name in names:
-            if (path / name).is_file():
-                return path / name
+            if (found := existing_path(path / name)) and found.is_file():
+                return found
         raise FileError(f"The folder {path} holds none of {', '.join(names)}. Name the file.")
-    if path.exists():
+    if path:
         return path
     hub = _HUB_NAME.fullmatch(location)
-    if hub is None or (path.name == location and path.suffix):
+    if hub is None or ("/" not in location and Path(location).suffix):
         raise FileError(f"There is no file {location}. Give a path, a Hub name or an http(s) URL.")
-    return _fetch_from_hub(location, hub["repo"], [hub["file"]] if hub["file"] else names, revision)
+    repo, names = hub["repo"], [hub["file"]] if hub["file"] else names
+    if found := find_on_hub(repo, names, revision=revision):
+        return found
+    raise FileError(
+        f"There is no file {location}, and the Hub serves none of {', '.join(names)} for {repo}. "
+        "Check the path, or the name, revision and access token."
+    )
 
 
-def _fetch_from_hub(location: str, repo: str, names: Sequence[str], revision: str | None) -> Path:
+def find_on_hub(repo: str, names: Sequence[str], *, revision: str | None) -> Path | None:
+    """The first of `names` in the Hub's cache, or else on the Hub. None if it has none of them."""
     import huggingface_hub
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
-        for name in names:
-            cached = huggingface_hub.try_to_load_from_cache(repo, name, revision=revision)
-            if isinstance(cached, str):
-                return Path(cached)
-        for name in names:
+        # Each answer is a path, a note that the repository has no such file, or None for unknown.
+        cached = {
+            name: huggingface_hub.try_to_load_from_cache(repo, name, revision=revision)
+            for name in names
+        }
+        for found in cached.values():
+            if isinstance(found, str):
+                return Path(found)
+        for name in (name for name in names if cached[name] is None):
             try:
                 return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
-            except LocalEntryNotFoundError:  # the Hub is out of reach, so other names will fail too
-                raise
-            except EntryNotFoundError:
-                continue
+            except huggingface_hub.errors.EntryNotFoundError as error:
+                if not _says_absent(error):
+                    raise
     except Exception as error:  # its HTTP client, and so its errors, differ between versions
         raise FileError(
-            f"There is no file {location}, and the Hub did not serve {repo}: "
-            f"{first_line(error)} Check the path, or the name, revision and access token."
+            f"{repo} is no path here, and the Hub did not serve it: {first_line(error)} Check the "
+            "path, or the name, revision and access token."
         ) from error
-    raise FileError(f"The Hub repository {repo} holds none of {', '.join(names)}. Check the name.")
+    return None
+
+
+def _says_absent(error: Exception) -> bool:
+    """Whether the Hub answered. The library takes a mirror's plain 404 for a lost connection."""
+    replies = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return any(getattr(reply, "status_code", None) == 404 for reply in replies)
+
+
+def is_library_failure(error: BaseException) -> bool:
+    """Whether a library gave up on its input. A Rust panic is that too, but is no Exception."""
+    if isinstance(error, MegatokError | MemoryError):
+        return False
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
 
 
 def first_line(error: BaseException) -> str:

@@ -1,7 +1,6 @@
 """`build_tokenizer`: from options to a padded tokenizer."""
 
 import logging
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from megatok.builders.compat import compat_of
 from megatok.builders.config import TokenizerConfig
-from megatok.builders.table import type_named
+from megatok.builders.table import TYPES, type_named
 from megatok.errors import ConfigError, FileError
 from megatok.files import read_text
 from megatok.tokenizer import saved
@@ -38,6 +37,8 @@ def build_tokenizer(args: object) -> Tokenizer:
     On a Namespace this sets `padded_vocab_size` if it is unset, as Megatron does.
     """
     config = TokenizerConfig.of(args)
+    if folder := saved_folder(config):
+        config = replace(config, tokenizer_model=str(folder), tokenizer_revision=None)
     tokenizer, used = _build(config)
     if not config.rank:
         _warn(config, tokenizer, ignored=config.given() - used - _FOR_EVERY_TYPE)
@@ -62,7 +63,24 @@ def apply_padding(tokenizer: Tokenizer, args: object) -> Tokenizer:
 
 def build_base(config: TokenizerConfig) -> Tokenizer:
     """The tokenizer under a wrapper type: a saved folder, or one of `base_tokenizer_type`."""
-    return _build(_base_config(config))[0] if _restored(config) is None else _load_saved(config)
+    if _restored(config) is None:
+        return _build(_base_config(config))[0]
+    # The policy on special tokens is then the wrapper's alone.
+    name = config.base_tokenizer_type
+    config = replace(config, tokenizer_type=name, special_tokens_in_text="auto")
+    _check_saved_type(config, "base_tokenizer_type")
+    return _build(config)[0]
+
+
+def saved_folder(config: TokenizerConfig) -> Path | None:
+    """The folder that megatok saved, if `tokenizer_model` names one, here or on the Hub."""
+    name = config.tokenizer_type
+    if name in TYPES and TYPES[name].wraps:
+        name = config.base_tokenizer_type
+    if not config.tokenizer_model:
+        return None
+    on_hub = name in (None, _DEFAULT_BASE)  # the other types take just one file from there
+    return saved.find(config.tokenizer_model, revision=config.tokenizer_revision, on_hub=on_hub)
 
 
 @contextmanager
@@ -79,13 +97,13 @@ def reading(path: Path) -> Iterator[None]:
 def _build(config: TokenizerConfig) -> tuple[Tokenizer, set[str]]:
     """The tokenizer, and the options that went into it."""
     if _restores_whole(config):
-        tokenizer = _load_saved(config)
+        tokenizer = saved.load(str(_restored(config)), trust_remote_code=config.trust_remote_code)
         return tokenizer, _check_against_saved(config, tokenizer)
     kind, compat = type_named(config.tokenizer_type), compat_of(config)
     _refuse_foreign_metadata(config)
     used = kind.options_under(compat.name)
     if kind.wraps:
-        used |= {"base_tokenizer_type", "tokenizer_model"}
+        used |= {"base_tokenizer_type", "tokenizer_model", "chat_template"}
         if _restored(config) is None:
             used |= type_named(_base_config(config).tokenizer_type).options_under(compat.name)
     config = replace(config, chat_template=_read_template(config.chat_template))
@@ -111,37 +129,37 @@ def _base_config(config: TokenizerConfig) -> TokenizerConfig:
     return replace(config, tokenizer_type=name, **{name: getattr(defaults, name) for name in own})
 
 
-def _restored(config: TokenizerConfig) -> str | None:
-    """The folder to restore, if `tokenizer_model` is one that megatok saved."""
-    folder = config.tokenizer_model and os.path.expanduser(config.tokenizer_model)  # noqa: PTH111
-    return folder if folder and saved.is_saved_folder(folder) else None
-
-
-def _load_saved(config: TokenizerConfig) -> Tokenizer:
-    return saved.load(str(_restored(config)), trust_remote_code=config.trust_remote_code)
+def _restored(config: TokenizerConfig) -> Path | None:
+    """The local folder to restore. `build_tokenizer` has fetched one that is on the Hub."""
+    return saved.find(config.tokenizer_model, on_hub=False) if config.tokenizer_model else None
 
 
 def _restores_whole(config: TokenizerConfig) -> bool:
     folder, wanted = _restored(config), config.tokenizer_type
     if folder is None:
         return False
-    found = saved.saved_type(folder)
-    if wanted in (None, found, _DEFAULT_BASE):
-        return True
-    if type_named(wanted).wraps:
+    if wanted not in (None, saved.saved_type(folder)) and type_named(wanted).wraps:
         return False
-    raise ConfigError(
-        f"{folder} holds a saved {found}, but tokenizer_type is {wanted}. Leave the type unset."
-    )
+    _check_saved_type(config, "tokenizer_type")
+    return True
+
+
+def _check_saved_type(config: TokenizerConfig, option: str) -> None:
+    found, wanted = saved.saved_type(str(_restored(config))), config.tokenizer_type
+    if wanted not in (None, found, _DEFAULT_BASE):
+        raise ConfigError(
+            f"{config.tokenizer_model} holds a saved {found}, but {option} is {wanted}. "
+            "Leave the type unset."
+        )
 
 
 def _check_against_saved(config: TokenizerConfig, tokenizer: Tokenizer) -> set[str]:
     """Refuse options that ask for other ids than the folder's. Returns those that were checked."""
-    compat, parses = tokenizer.context.megatron_compat, tokenizer.parse_special
+    compat, policy = tokenizer.context.megatron_compat, tokenizer.special_tokens_in_text
     if compat and config.megatron_compat not in (None, compat):
         found = f"megatron_compat {compat}"
-    elif config.parses_special(auto=parses) != parses:
-        found = f"special_tokens_in_text {'parse' if parses else 'literal'}"
+    elif config.special_tokens_in_text not in ("auto", policy):
+        found = f"special_tokens_in_text {policy}"
     else:
         return {"tokenizer_model", "special_tokens_in_text", "metadata_path"}
     raise ConfigError(

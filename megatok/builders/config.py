@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, get_type_hints
 import msgspec
 
 from megatok.errors import ConfigError
+from megatok.tokenizer.options import whole_number
 
 
 def _option(default: Any, help: str, *, flags: Sequence[str] | None = None, least: int = 0) -> Any:
@@ -161,9 +162,7 @@ def _checked(name: str, value: Any, least: int) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        value = int(value)  # numpy's integers
-        if value < least:
-            raise ConfigError(f"{name} is {value}. Give at least {least}.")
+        value = whole_number(name, value, least=least)
     try:
         value = msgspec.convert(value, OPTION_TYPES[name])
     except msgspec.ValidationError as error:

@@ -6,10 +6,10 @@ from typing import Any
 from megatok.builders.build import reading
 from megatok.builders.compat import compat_of
 from megatok.builders.config import TokenizerConfig
-from megatok.files import fetch, is_hub_name, is_url, read_text
+from megatok.files import existing_path, fetch, is_hub_name, is_url, read_text
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer
-from megatok.tokenizer.from_transformers import adopt, load_transformers
+from megatok.tokenizer.from_transformers import adopt, load_definition, load_transformers
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
 
 
@@ -37,10 +37,9 @@ def with_special_tokens(tokenizer: Tokenizer, config: TokenizerConfig) -> Tokeni
 
 def _load(config: TokenizerConfig) -> Any:
     location = config.required("tokenizer_model")
-    if not is_url(location):
-        location = str(Path(location).expanduser()) if location.startswith("~") else location
     names_hub_file = is_hub_name(location) and location.count("/") > 1
-    if is_url(location) or names_hub_file or Path(location).is_file():
+    local = existing_path(location)
+    if is_url(location) or names_hub_file or (local and local.is_file()):
         path = fetch(location, revision=config.tokenizer_revision)
         if path.name != "tokenizer.json" or not path.with_name("tokenizer_config.json").exists():
             return _load_lone_file(path)
@@ -55,11 +54,7 @@ def _load(config: TokenizerConfig) -> Any:
 
 def _load_lone_file(path: Path) -> Any:
     """A tokenizer.json without its config. It does not say which token ends a document."""
-    definition = read_text(path)
+    definition = read_text(path).encode()
     with reading(path):
-        HuggingFaceTokenizer(definition=definition.encode(), roles={})
-
-    import tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer.from_str(definition))
+        HuggingFaceTokenizer(definition=definition, roles={})  # for its errors
+    return load_definition(definition)

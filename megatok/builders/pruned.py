@@ -10,7 +10,7 @@ from megatok.builders.build import build_base
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.huggingface import adopt_as_configured
 from megatok.errors import ConfigError, FileError
-from megatok.files import fetch, first_line, read_text
+from megatok.files import existing_path, fetch, first_line, read_text
 from megatok.tokenizer import id_map, pruned_export, saved
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.id_map import IdMap
@@ -75,7 +75,9 @@ def _load_unmapped(location: str, revision: str | None, exported: _Exported | No
                 path = Path(folder, "tokenizer.json")
                 path.write_text(base_definition(msgspec.structs.asdict(exported)), encoding="utf-8")
                 options["tokenizer_file"] = str(path)
-            return PreTrainedTokenizerFast.from_pretrained(Path(location).expanduser(), **options)
+            return PreTrainedTokenizerFast.from_pretrained(
+                existing_path(location) or location, **options
+            )
     except Exception as error:  # transformers lets the errors of every parser through
         raise FileError(
             f"Cannot load the unpruned tokenizer in {location}: {first_line(error)} Check that "

@@ -95,7 +95,7 @@ def _facts(tokenizer: Tokenizer) -> dict[str, str]:
         "number of additional special tokens": len(roles.pop("additional")),
         **roles,
         "ids around a text": [list(tokenizer.prefix), list(tokenizer.suffix)],
-        "special tokens in text": "parsed" if tokenizer.parse_special else "literal",
+        "special tokens in text": tokenizer.special_tokens_in_text,
         "fingerprint": tokenizer.fingerprint,
     }
     return {name: str(value) for name, value in facts.items()}

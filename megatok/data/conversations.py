@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from megatok.data.samples import Sample
 from megatok.errors import ConfigError, RecordError
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.chat.template import FIXED_DATE
 from megatok.tokenizer.chat.tokenizers import ConversationTokenizer, EncodedConversation
+from megatok.tokenizer.options import whole_number
 
 NOTHING_TO_TRAIN = "left out with nothing to train on"
 CUT = "cut to max_length"
 TOO_LONG = "left out for max_length"
 
-# Some templates print the date, and the same input must give the same files on any day.
-_FIXED_DATE = {"today": "2025-01-01"}
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 
@@ -45,8 +45,8 @@ class ConversationSamples:
 
     def __post_init__(self) -> None:
         for name in ("max_length", "image_tokens"):
-            if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise ConfigError(f"{name} is {getattr(self, name)}. Give at least 1.")
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name), least=1))
         if self.too_long not in ("cut", "drop", "error"):
             raise ConfigError(f"too_long is {self.too_long!r}. Give cut, drop or error.")
 
@@ -70,7 +70,7 @@ class ConversationSamples:
             _messages_of(record),
             last_turn_only=self.last_turn_only,
             tools=_json_field(record, "tools", list),
-            template_options={**_FIXED_DATE, **self.template_options, **_present(options)},
+            template_options={**FIXED_DATE, **self.template_options, **_present(options)},
             num_images=images,
             image_tokens=self.image_tokens if image_tokens is None else image_tokens,
         )

@@ -11,14 +11,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from megatok.data.conversations import TOO_LONG
 from megatok.data.samples import Sample
 from megatok.errors import ConfigError, RecordError
 from megatok.tokenizer import motion_examples
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.chat.tokenizers import IGNORE_INDEX
+from megatok.tokenizer.layout import IGNORE_INDEX
 from megatok.tokenizer.motion import Codes, MotionTokenizer, motion_tokenizer_in
 from megatok.tokenizer.motion_examples import Task
 from megatok.tokenizer.motion_spelling import MASK_RATE
+from megatok.tokenizer.options import whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +55,9 @@ class MotionSamples:
                 f"The motion shares are {list(shares)}. Give a weight for each of "
                 f"{', '.join(tasks)}: none below 0, and not all 0."
             )
-        if self.max_length is not None and self.max_length < 1:
-            raise ConfigError(f"max_length is {self.max_length}. Give at least 1.")
+        if self.max_length is not None:
+            limit = whole_number("max_length", self.max_length, least=1)
+            object.__setattr__(self, "max_length", limit)
         object.__setattr__(self, "tasks", tuple(tasks))
         object.__setattr__(self, "shares", None if shares is None else tuple(shares))
 
@@ -89,7 +92,7 @@ class MotionSamples:
                 seed=self.seed,
             )
             if self.max_length is not None and len(ids) > self.max_length:
-                notes["left out for max_length"] += 1
+                notes[TOO_LONG] += 1
             else:
                 yield Sample(np.array(ids, np.int64), np.array(labels) != IGNORE_INDEX)
 

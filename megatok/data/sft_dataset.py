@@ -13,7 +13,8 @@ from megatok.data.indexed import IndexedReader
 from megatok.data.manifest import check_fit, read_manifest
 from megatok.errors import ConfigError, FileError, import_extra
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.chat.tokenizers import IGNORE_INDEX
+from megatok.tokenizer.layout import IGNORE_INDEX
+from megatok.tokenizer.options import whole_number
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +47,8 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
         check_tokenizer: bool = True,
     ) -> None:
         prefix = os.fspath(prefix)
-        if min(sequence_length, multiple) < 1 or sequence_length % multiple:
+        multiple, seed = whole_number("multiple", multiple, least=1), whole_number("seed", seed)
+        if whole_number("sequence_length", sequence_length, least=1) % multiple:
             raise ConfigError(
                 f"sequence_length is {sequence_length}. Give a positive multiple of {multiple}."
             )
@@ -73,7 +75,9 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
         self._members = samples[order][np.argsort(rows, kind="stable")]
         self._row_starts = np.concatenate([[0], np.bincount(rows).cumsum()])
         self.rows_per_epoch = len(self._row_starts) - 1
-        self._size = self.rows_per_epoch if num_samples is None else num_samples
+        self._size = self.rows_per_epoch
+        if num_samples is not None:
+            self._size = whole_number("num_samples", num_samples)
         self._orders: dict[int, NDArray[np.int64]] = {}
 
     def __len__(self) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from megatok.errors import ConfigError, MismatchError
 from megatok.tokenizer.decoding import as_id_list
 from megatok.tokenizer.motion import motion_tokenizer_in
+from megatok.tokenizer.options import whole_number
 
 
 class MotionSpanProcessor:
@@ -38,9 +39,8 @@ class MotionSpanProcessor:
         end_id = tokenizer.eod if end_id is None else end_id
         if end_id is None:
             raise ConfigError("This tokenizer has no eod to follow the span. Give end_id.")
-        if prompt_length < 1:
-            raise ConfigError(f"prompt_length is {prompt_length}. Give input_ids.shape[1].")
-        self._prompt_length, self._levels = prompt_length, motion.levels
+        self._prompt_length = whole_number("prompt_length", prompt_length, least=1)
+        self._levels = motion.levels
         self._begin, self._end = motion.motion_begin, motion.motion_end
         self._frames = _frame_limits(min_frames, max_frames)
 

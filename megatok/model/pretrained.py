@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatok.errors import FileError
-from megatok.files import first_line, is_hub_name
+from megatok.files import existing_path, first_line, is_hub_name
 
 logger = logging.getLogger("megatok")
 
@@ -22,7 +22,7 @@ _COMPANIONS = (
 
 def load_model(location: str, *, revision: str | None, trust_remote_code: bool) -> Any:
     """The model in a folder or Hub repository, in its own dtype, from safetensors files."""
-    if not Path(location).is_dir() and not is_hub_name(location):
+    if not existing_path(location) and not is_hub_name(location):
         raise FileError(f"There is no folder {location}. Give a model's folder or Hub name.")
 
     import transformers

@@ -6,7 +6,7 @@ from typing import Any
 
 from megatok.errors import ConfigError, FileError, MismatchError, import_extra
 from megatok.files import first_line
-from megatok.tokenizer.from_transformers import load_transformers
+from megatok.tokenizer.from_transformers import extra_tokens_name, load_transformers
 from megatok.tokenizer.motion_spelling import (
     RAW_BEGIN,
     RAW_END,
@@ -156,9 +156,7 @@ def _append_special_tokens(tokenizer: Any, tokens: list[str]) -> int:
     if tokenizer.split_special_tokens:  # special ones would be cut up like any text
         tokenizer.add_tokens(tokens)
         return len(tokenizer) - before
-    # The first is the name up to transformers 4.
-    names = ("additional_special_tokens", "extra_special_tokens")
-    name = next(each for each in names if hasattr(tokenizer, each))
+    name = extra_tokens_name(tokenizer)
     listed = dict.fromkeys([*map(str, getattr(tokenizer, name) or ()), *tokens])
     tokenizer.add_special_tokens({name: list(listed)})
     return len(tokenizer) - before

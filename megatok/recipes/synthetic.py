@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.random import Generator
 
-from megatok.data.synthetic.batches import IGNORED, Batch, Batches, Split
+from megatok.data.synthetic.batches import Batch, Batches, Split
 from megatok.data.synthetic.ragged import Ragged
 from megatok.data.synthetic.scores import Accuracy, score
 from megatok.data.synthetic.spelling import borrowed_ids, short_forms
@@ -19,6 +19,7 @@ from megatok.data.synthetic.tasks import TASKS, VarCopy, VarCopyRep, task_named
 from megatok.errors import ConfigError, TokenizationError, import_extra
 from megatok.tokenizer.decoding import as_id
 from megatok.tokenizer.from_transformers import load_transformers
+from megatok.tokenizer.layout import IGNORE_INDEX
 from megatok.tokenizer.options import whole_number
 from megatok.tokenizer.symbolic import BOS, EOS, NULL, SymbolicTokenizer
 
@@ -118,7 +119,7 @@ class Tokenizer:
         spelled = {name: self._tokens.take(batch[f"{name}_ids"]).tolist() for name in names}
         if self._ids is not None:
             batch |= {name: self._ids.take(batch[name]) for name in ("input_ids", "output_ids")}
-            batch["labels"] = np.where(batch["mask"], batch["output_ids"], IGNORED)
+            batch["labels"] = np.where(batch["mask"], batch["output_ids"], IGNORE_INDEX)
         return spelled | {name: torch.from_numpy(values) for name, values in batch.items()}
 
 

@@ -2,19 +2,18 @@
 
 import os
 from abc import ABC, abstractmethod
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from enum import Enum, auto
 from functools import cache, cached_property, partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
-from megatok.errors import MegatokError, TokenizationError
-from megatok.files import first_line
+from megatok.errors import TokenizationError
+from megatok.files import first_line, is_library_failure
 from megatok.tokenizer import fingerprint, saved
 from megatok.tokenizer.decoding import Ids, Piece, Stream, as_id_list
 from megatok.tokenizer.description import Description
+from megatok.tokenizer.encoding import Encoding, Place, piece_spans, within
 from megatok.tokenizer.layout import Layout, Padding, as_ranges
 from megatok.tokenizer.megatron_view import MegatronView
 from megatok.tokenizer.spellings import Span, Spellings
@@ -49,21 +48,6 @@ class Context:
     padding: Padding = field(default_factory=Padding)
 
 
-class Place(Enum):
-    """Where a run of plain text stands, for backends that treat the ends of a text specially."""
-
-    WHOLE = auto()
-    FIRST = auto()
-    LATER = auto()
-
-
-class Encoding(NamedTuple):
-    """Ids, and the characters of the text that each one covers."""
-
-    ids: list[int]
-    spans: list[Span]
-
-
 class Tokenizer(ABC):
     """Text to ids and back, with everything that Megatron reads from a tokenizer.
 
@@ -78,6 +62,9 @@ class Tokenizer(ABC):
 
     _markers_reopen: bool = False
     """Whether the text between markers is encoded as whole texts, dummy prefix and all."""
+
+    _late_markers: frozenset[str] = frozenset()
+    """Markers that are looked for only in what a wrapper's own markers leave of a text."""
 
     def __init_subclass__(cls) -> None:
         if "backend" in vars(cls):
@@ -154,21 +141,12 @@ class Tokenizer(ABC):
         return self._with_spans(self._encode_plain(text), text)
 
     def _with_spans(self, ids: list[int], text: str) -> Encoding:
-        import numpy as np
-
-        pieces = list(map(self._opening_bytes, ids))
-        content = text.encode()
-        if b"".join(pieces) != content:
-            firsts = Stream(self._piece_of).align(ids, text, frozenset())
+        spans = piece_spans(list(map(self._opening_bytes, ids)), text)
+        if spans is None:
+            firsts = self.stream().align(ids, text, frozenset())
             lasts = map(max, [*firsts[1:], len(text)], (first + 1 for first in firsts))
-            return Encoding(ids, list(zip(firsts, lasts, strict=False)))
-        lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
-        ends = lengths.cumsum()
-        starts = ends - lengths
-        if not text.isascii():  # from bytes to the characters that they are part of
-            characters = (np.frombuffer(content, np.uint8) & 0xC0 != 0x80).cumsum()
-            starts, ends = characters[starts] - 1, characters[ends - 1]
-        return Encoding(ids, list(zip(starts.tolist(), ends.tolist(), strict=True)))
+            spans = list(zip(firsts, lasts, strict=False))
+        return Encoding(ids, spans)
 
     @cached_property
     def _opening_bytes(self) -> Callable[[int], bytes]:
@@ -196,10 +174,12 @@ class Tokenizer(ABC):
         """The ids of `text`. For `bos` and `eos`, None is the type's default."""
         try:
             ids = self._encode(text)
-        except (MegatokError, KeyboardInterrupt, SystemExit, MemoryError):
-            raise
-        except BaseException as error:  # a Rust panic is not an Exception
-            ids = self._encode_again(text, error)
+        except BaseException as error:
+            if not is_library_failure(error):
+                raise
+            if not has_surrogates(_checked(text)):  # asked only now, to keep the common case fast
+                raise self._failure(text, error) from error
+            return self.tokenize(replace_surrogates(text), bos=bos, eos=eos)
         if bos is None and eos is None and not self.prefix and not self.suffix:
             return ids
         before = _edge(self.prefix, self.bos, bos, "bos")
@@ -221,7 +201,15 @@ class Tokenizer(ABC):
         Given `literal` (sorted, disjoint spans), special markers are parsed wherever they do not
         touch one of those spans. Otherwise they are treated as in a document.
         """
-        text = replace_surrogates(text)
+        text = replace_surrogates(_checked(text))
+        try:
+            return self._encode_spans(text, literal, place)
+        except BaseException as error:
+            if not is_library_failure(error):
+                raise
+            raise self._failure(text, error) from error
+
+    def _encode_spans(self, text: str, literal: Sequence[Span] | None, place: Place) -> Encoding:
         whole = Encoding([], [])
         for start, end, run_place, marker in self._split(text, literal, place):
             if start < end:
@@ -243,27 +231,23 @@ class Tokenizer(ABC):
         """The text between two markers. A wrapper hands it, with `literal`, to its base."""
         return self._encode_plain_spans(text, place)
 
-    def _encode_again(self, text: str, error: BaseException) -> list[int]:
-        if not isinstance(text, str):
-            raise TokenizationError(
-                f"Expected a string to tokenize, but found {type(text).__name__} {text!r:.60}."
-            ) from None
-        if has_surrogates(text):
-            return self.tokenize(replace_surrogates(text), bos=False, eos=False)
-        raise TokenizationError(
+    def _failure(self, text: str, error: BaseException) -> TokenizationError:
+        return TokenizationError(
             f"The {self.backend} library failed on a text of {len(text):,} characters that starts "
             f"{text[:30]!r}: {first_line(error)} Split the text or leave it out."
-        ) from error
+        )
 
     def _split(
         self, text: str, literal: Sequence[Span] | None, place: Place
     ) -> list[tuple[int, int, Place, str]]:
         """Each run of plain text, with the marker that ends it."""
-        spellings = self._document_markers if literal is None else self._all_markers
         runs, position = [], 0
-        for start, end in spellings.find(text):
+        for start, end in self._rival_markers.find(text):
             marker = text[start:end]
-            if not (self.markers[marker] in self.special_ids and within(literal, start, end)):
+            if marker not in self.markers:  # it is left whole, for the base to find
+                continue
+            is_literal = not self.parse_special if literal is None else within(literal, start, end)
+            if not (is_literal and self.markers[marker] in self.special_ids):
                 runs.append((position, start, marker))
                 position = end
         if not runs:
@@ -275,8 +259,9 @@ class Tokenizer(ABC):
         return [(start, end, later if start else first, marker) for start, end, marker in runs]
 
     @cached_property
-    def _all_markers(self) -> Spellings:
-        return Spellings(self.markers)
+    def _rival_markers(self) -> Spellings:
+        """Where markers overlap, the leftmost and longest wins, be it a wrapper's or its base's."""
+        return Spellings([*self.markers, *(self.all_markers().keys() - self._late_markers)])
 
     @cached_property
     def _document_markers(self) -> Spellings:
@@ -290,9 +275,18 @@ class Tokenizer(ABC):
             if self.parse_special or token_id not in self.special_ids
         )
 
+    @property
+    def special_tokens_in_text(self) -> str:
+        """The value of that option which this tokenizer follows."""
+        return "parse" if self.parse_special else "literal"
+
+    def all_markers(self) -> Mapping[str, int]:
+        """`markers`, and for a wrapper those of its base too."""
+        return self.markers
+
     def control_tokens(self) -> dict[str, int]:
         """The special tokens that a text could spell out, parsed or not."""
-        return {name: each for name, each in self.markers.items() if each in self.special_ids}
+        return {name: each for name, each in self.all_markers().items() if each in self.special_ids}
 
     # Decoding.
 
@@ -309,8 +303,11 @@ class Tokenizer(ABC):
 
     def offsets(self, ids: Ids, text: str) -> list[int]:
         """For each id, the index in `text` of the character where it starts."""
-        ids = as_id_list(ids)
-        own = self.encode_spans(text)
+        ids, text = as_id_list(ids), _checked(text)
+        try:
+            own = self.encode_spans(text)
+        except TokenizationError:  # generated ids may spell what a pruned vocabulary refuses
+            return self.stream().align(ids, text, self.special_ids)
         # A text's own ids may stand between special ones. Only they can be traced through a
         # normaliser; any others are decoded and held against the text.
         for before in range(len(self.prefix) + 2):
@@ -392,7 +389,7 @@ class Tokenizer(ABC):
         """The ids of a prompt, or with `tokenize=False` its text. Options reach the template."""
         from megatok.tokenizer.chat.encoder import apply_chat_template
 
-        return apply_chat_template(self, conversation, chat_template=chat_template, **options)
+        return apply_chat_template(self, conversation, {"chat_template": chat_template, **options})
 
     @property
     def eos_id(self) -> int | None:
@@ -438,13 +435,12 @@ class Tokenizer(ABC):
         return f"<{name} of {self.vocab_size} ids>"
 
 
-def within(spans: Sequence[Span] | None, start: int, end: int) -> list[Span] | None:
-    """Those of the sorted `spans` that touch `start:end`, counted from `start`."""
-    if spans is None:
-        return None
-    first = bisect_left(spans, start + 1, key=lambda span: span[1])
-    last = bisect_left(spans, end, key=lambda span: span[0])
-    return [(left - start, right - start) for left, right in spans[first:last]]
+def _checked(text: object) -> str:
+    if not isinstance(text, str):
+        raise TokenizationError(
+            f"Expected a string to tokenize, but found {type(text).__name__} {text!r:.60}."
+        ) from None
+    return text
 
 
 def _edge(

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from megatok.errors import ConfigError, FileError
 from megatok.files import fetch, write_atomically
 from megatok.tokenizer import character_files, saved, tokenizer_json
-from megatok.tokenizer.base import Encoding, Place, Roles, Tokenizer
+from megatok.tokenizer.base import Roles, Tokenizer
 from megatok.tokenizer.character_counts import Order, choose, code_points, count_characters
 from megatok.tokenizer.decoding import Ids, Piece, as_id_list
+from megatok.tokenizer.encoding import Encoding, Place
+from megatok.tokenizer.from_transformers import to_transformers
 from megatok.tokenizer.options import whole_number
 from megatok.tokenizer.text import has_surrogates
 
@@ -156,12 +158,11 @@ class CharacterTokenizer(Tokenizer):
         if not self._document_markers.occur_in(text):
             return self._encode_plain(text)
         ids: list[int] = []
-        position = 0
-        for start, end in self._document_markers.find(text):
-            ids += self._encode_plain(text[position:start])
-            ids.append(self.markers[text[start:end]])
-            position = end
-        return ids + self._encode_plain(text[position:])
+        for start, end, _, marker in self._split(text, None, Place.WHOLE):  # without the spans
+            ids += self._encode_plain(text[start:end])
+            if marker:
+                ids.append(self.markers[marker])
+        return ids
 
     def _encode_plain(self, text: str) -> list[int]:
         ids = self._table.take(code_points(text), mode="clip")
@@ -287,13 +288,7 @@ class CharacterTokenizer(Tokenizer):
 
     def to_huggingface(self) -> Any:
         """A fast transformers tokenizer with the same ids, and with offsets."""
-        import tokenizers
-        from transformers import PreTrainedTokenizerFast
-
-        files = self.huggingface_files()
-        config = msgspec.json.decode(files["tokenizer_config.json"])
-        library = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
-        return PreTrainedTokenizerFast(tokenizer_object=library, **config)
+        return to_transformers(self)
 
     def save_vocabulary(
         self, save_directory: str | os.PathLike[str], filename_prefix: str | None = None

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from megatok.errors import FileError
-from megatok.files import fetch, first_line, is_hub_name, read_text
+from megatok.files import existing_path, fetch, first_line, is_hub_name, read_text
 from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.tokenizer_json import Definition
@@ -21,7 +21,7 @@ Options = dict[str, Any]
 
 VOCABULARY, DEFINITION = "vocab.json", "tokenizer.json"
 BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
-_ROLES = [f"{role}_token" for role in ("unk", "pad", "bos", "eos", "sep", "cls", "mask")]
+_ROLES = [f"{role}_token" for role in tokenizer_json.ROLES]
 _NO_LIMIT = 10**20  # transformers writes 1e30 for "no maximum length"
 
 
@@ -84,10 +84,9 @@ def define(tokenizer: Tokenizer, between: Sequence[int], *, byte_fallback: bool)
 
 def locate(location: str, revision: str | None) -> Path:
     """The local folder or file that a path, Hub name or URL stands for."""
-    path = Path(location).expanduser()
-    if path.exists():
+    if path := existing_path(location):
         return path
-    if not is_hub_name(location) or location.count("/") > 1 or path.suffix == ".json":
+    if not is_hub_name(location) or location.count("/") > 1 or location.endswith(".json"):
         return fetch(location, revision=revision)
 
     from huggingface_hub import snapshot_download

@@ -7,10 +7,10 @@ from typing import Any
 
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer import tokenizer_json
-from megatok.tokenizer.base import Encoding, Place, Tokenizer
+from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.decoding import Piece
 from megatok.tokenizer.description import Description
-from megatok.tokenizer.renumbering import standard_form
+from megatok.tokenizer.encoding import Encoding, Place
 from megatok.tokenizer.spellings import Span
 from megatok.tokenizer.tokenizer_json import Definition
 
@@ -41,7 +41,7 @@ class ExtendedTokenizer(Tokenizer):
         reopen: bool = False,
     ) -> None:
         self.base = base
-        self._markers_reopen = reopen
+        self._markers_reopen, self._late_markers = reopen, base._late_markers
         self._new_tokens: list[str] = []
         markers = {}
         for token in dict.fromkeys(tokens):
@@ -55,7 +55,9 @@ class ExtendedTokenizer(Tokenizer):
 
         def id_of(spelling: str) -> int:
             found = markers.get(spelling)
-            return base.vocab[spelling] if found is None else found
+            if found is None and (found := base.token_id(spelling)) is None:
+                raise ConfigError(f"{spelling!r} is no token of this vocabulary. Add it first.")
+            return found
 
         self._role_names, self._additional = dict(roles or {}), additional
         changes: dict[str, Any] = {role: id_of(name) for role, name in self._role_names.items()}
@@ -87,7 +89,8 @@ class ExtendedTokenizer(Tokenizer):
         piece = self.base._piece(token_id)
         if token_id in self._held and (self.parse_special or token_id not in self.special_ids):
             written = self.marker_piece(self._held[token_id])
-            if piece is None or written.reopens:  # what was parsed must be written out
+            # What we parse must be written out, and what follows it was encoded by our rule.
+            if piece is None or piece.reopens != written.reopens:
                 return written
         return piece
 
@@ -116,8 +119,8 @@ class ExtendedTokenizer(Tokenizer):
         found = self.markers.get(spelling)
         return self.base.token_id(spelling) if found is None else found
 
-    def control_tokens(self) -> dict[str, int]:
-        return self.base.control_tokens() | super().control_tokens()
+    def all_markers(self) -> dict[str, int]:
+        return {**self.base.all_markers(), **self.markers}
 
     def meanings(self) -> list[bytes]:
         return self.base.meanings() + [token.encode() for token in self._new_tokens]
@@ -141,14 +144,15 @@ class ExtendedTokenizer(Tokenizer):
         return inner and replace(inner, markers=inner.markers | self.parsed_markers())
 
     def huggingface_files(self) -> dict[str, bytes]:
-        form = None if self._markers_reopen else standard_form(self.base)
+        form = None if self._markers_reopen else tokenizer_json.standard_form(self.base)
         if form is None:
             return {}
         definition, config = form
         # Hugging Face has one switch for all special tokens. Where it is off for the base's, ours
         # are written as ordinary added tokens, which are always parsed.
         base_parses = not config.get("split_special_tokens", False)
-        if base_parses and not self.parse_special:
+        has_role = not set(self.roles.named().values()).isdisjoint(self.markers.values())
+        if base_parses != self.parse_special and (base_parses or has_role):  # a role is special
             return {}
         added = {token["id"]: token for token in definition["added_tokens"]}
         for name, each in self.markers.items():

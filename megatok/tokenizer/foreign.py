@@ -12,11 +12,12 @@ import msgspec
 
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer import saved
-from megatok.tokenizer.base import Encoding, Place, Roles, Tokenizer
+from megatok.tokenizer.base import Roles, Tokenizer
 from megatok.tokenizer.decoding import Piece, as_id_list
+from megatok.tokenizer.encoding import Encoding, Place
 from megatok.tokenizer.from_transformers import PROBES, adopt, load_transformers
+from megatok.tokenizer.huggingface import BYTE_TOKEN
 from megatok.tokenizer.spellings import Span
-from megatok.tokenizer.text import replace_surrogates
 from megatok.tokenizer.tokenizer_json import unspell_bytes
 
 _MAX_IDS_PER_CHARACTER_RUN = 64
@@ -28,9 +29,8 @@ def as_tokenizer(given: Any) -> Tokenizer:
         return given
     if isinstance(given, str | os.PathLike):
         location = os.fspath(given)
-        if saved.is_saved_folder(location):
-            return saved.load(location)
-        return adopt(load_transformers(location))
+        folder = saved.find(location)
+        return saved.load(folder) if folder else adopt(load_transformers(location))
     if hasattr(given, "split_special_tokens"):  # every transformers tokenizer has it
         return adopt(given)
     if all(hasattr(given, name) for name in ("encode", "decode", "__len__")):
@@ -75,24 +75,21 @@ class ForeignTokenizer(Tokenizer):
 
     def _call(self, text: str, *, parse_special: bool) -> list[int]:
         text.encode()  # fails on surrogates and other types, as the libraries do
-        literal = {} if parse_special else {"split_special_tokens": True}
-        return list(
-            self.wrapped(text, add_special_tokens=False, verbose=False, **literal).input_ids
-        )
+        options = {"add_special_tokens": False, "verbose": False}
+        if parse_special == self.wrapped.split_special_tokens:  # not all code takes this option
+            options["split_special_tokens"] = not parse_special
+        return list(self.wrapped(text, **options).input_ids)
 
     def _encode(self, text: str) -> list[int]:
         return self._call(text, parse_special=self.parse_special)
 
     def _encode_plain(self, text: str) -> list[int]:
-        return self._call(text, parse_special=not self._all_markers.occur_in(text))
+        return self._call(text, parse_special=not self._rival_markers.occur_in(text))
 
-    def encode_spans(
-        self, text: str, *, literal: Sequence[Span] | None = None, place: Place = Place.WHOLE
-    ) -> Encoding:
+    def _encode_spans(self, text: str, literal: Sequence[Span] | None, place: Place) -> Encoding:
         if literal:
-            return super().encode_spans(text, literal=literal, place=place)
+            return super()._encode_spans(text, literal, place)
         # In one call, since its markers may swallow the spaces around them.
-        text = replace_surrogates(text)
         ids = self._call(text, parse_special=self.parse_special or literal is not None)
         return self._with_spans(ids, text)
 
@@ -105,8 +102,8 @@ class ForeignTokenizer(Tokenizer):
             return self.marker_piece(token)
         opening: str = join([token])
         if opening == "" or "\ufffd" in opening:  # part of a character, in one of three spellings
-            if len(token) == 6 and token.startswith("<0x"):
-                return Piece.plain(bytes.fromhex(token[3:5]))
+            if byte := BYTE_TOKEN.fullmatch(token):
+                return Piece.plain(bytes.fromhex(byte[1]))
             if len(token) == 1 and 0x80 <= ord(token) <= 0xFF:
                 return Piece.plain(token.encode("latin-1"))
             if opening and "\ufffd" not in token:
@@ -126,13 +123,20 @@ class ForeignTokenizer(Tokenizer):
         return {**self._settings, "probes": [self._encode(text) for text in PROBES]}
 
     def huggingface_files(self) -> dict[str, bytes]:
+        # These files cannot hold our options, so AutoTokenizer would ignore them.
+        drops_edges = not self._settings["add_special_tokens"] and self.wrapped("").input_ids
+        if drops_edges or self.parse_special == self.wrapped.split_special_tokens:
+            return {}
+        return self._files()
+
+    def _files(self) -> dict[str, bytes]:
         with tempfile.TemporaryDirectory() as folder:
             self.wrapped.save_pretrained(folder)
             paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
             return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
     def _arguments(self) -> dict[str, Any]:
-        files = msgspec.msgpack.encode(self.huggingface_files())
+        files = msgspec.msgpack.encode(self._files())
         return {"files": files, "use_fast": self.wrapped.is_fast, **self._settings}
 
     @classmethod

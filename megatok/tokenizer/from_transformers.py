@@ -1,4 +1,4 @@
-"""Loading a tokenizer through transformers, and taking it over as one of ours."""
+"""Loading a tokenizer through transformers, taking it over as one of ours, and back."""
 
 import hashlib
 from contextlib import suppress
@@ -8,13 +8,19 @@ from typing import Any
 import msgspec
 
 from megatok.errors import ConfigError, FileError
-from megatok.files import cache_folder, first_line, is_hub_name, read_bytes, write_atomically
+from megatok.files import (
+    cache_folder,
+    existing_path,
+    first_line,
+    is_hub_name,
+    read_bytes,
+    write_atomically,
+)
 from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
 
 PROBES = ("", "Hello, world!", "  It's 1234.50\n\n\tfor x_y", "Съешь 東京 café 🦊")
-_ROLES = ("bos", "eos", "unk", "cls", "sep", "mask", "pad")
 _EXPORTED = ("model_max_length", "padding_side", "truncation_side", "model_input_names")
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
@@ -24,10 +30,11 @@ def load_transformers(
     location: str, *, revision: str | None = None, trust_remote_code: bool = False, **options: Any
 ) -> Any:
     """AutoTokenizer's result for a folder or a Hub name."""
-    if Path(location).is_dir():
+    if (folder := existing_path(location)) and folder.is_dir():
+        location = str(folder)
         for name in (*_SETTINGS_FILES, *_VOCABULARY_FILES):
-            if Path(location, name).exists():
-                read_bytes(Path(location, name))  # for its errors: transformers' name no file
+            if existing_path(folder / name):
+                read_bytes(folder / name)  # for its errors: transformers' name no file
     elif not is_hub_name(location):
         raise FileError(f"There is no folder {location}. Give a folder or a Hub name.")
 
@@ -92,12 +99,10 @@ def adopt(
     add_special_tokens: bool = True,
 ) -> Tokenizer:
     """One of our tokenizers with the ids of a transformers tokenizer, which is left unchanged."""
-    roles = {role: getattr(loaded, f"{role}_token_id") for role in _ROLES}
+    roles = {role: getattr(loaded, f"{role}_token_id") for role in tokenizer_json.ROLES}
     if borrow_roles:
         roles = with_borrowed_roles(roles)
-    extra = getattr(loaded, "extra_special_tokens", None) or getattr(
-        loaded, "additional_special_tokens", []
-    )
+    extra = getattr(loaded, extra_tokens_name(loaded)) or ()
     roles |= {"eod": roles["eos"], "additional": loaded.convert_tokens_to_ids(list(extra))}
     if parse_special is None:
         parse_special = not loaded.split_special_tokens
@@ -114,6 +119,30 @@ def adopt(
         template.get("default") if isinstance(template, dict) else template
     )
     return tokenizer
+
+
+def extra_tokens_name(loaded: Any) -> str:
+    """The attribute that lists the special tokens without a role.
+
+    Up to transformers 4 it is the first, and the second is a dict of a model's named tokens.
+    """
+    old_name = "additional_special_tokens"
+    return old_name if hasattr(loaded, old_name) else "extra_special_tokens"
+
+
+def to_transformers(tokenizer: Tokenizer, **settings: Any) -> Any:
+    """`tokenizer` as a `PreTrainedTokenizerFast`. None if no plain `tokenizer.json` can hold it."""
+    files = tokenizer.huggingface_files()
+    config = tokenizer_json.standard_config(files)
+    return config and load_definition(files["tokenizer.json"], **config | settings)
+
+
+def load_definition(definition: bytes, **settings: Any) -> Any:
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    library = tokenizers.Tokenizer.from_buffer(definition)
+    return PreTrainedTokenizerFast(tokenizer_object=library, **settings)
 
 
 def with_borrowed_roles(roles: dict[str, Any]) -> dict[str, Any]:

@@ -9,17 +9,19 @@ from typing import Any, ClassVar
 import msgspec
 
 from megatok.errors import FileError
-from megatok.files import first_line
+from megatok.files import first_line, is_library_failure
 from megatok.tokenizer import tokenizer_json
-from megatok.tokenizer.base import Encoding, Place, Roles, Tokenizer, within
+from megatok.tokenizer.base import Roles, Tokenizer
 from megatok.tokenizer.decoding import Piece
 from megatok.tokenizer.description import Description, TokenizersModel
+from megatok.tokenizer.encoding import Encoding, Place, within
 from megatok.tokenizer.spellings import Span
-from megatok.tokenizer.text import replace_surrogates
 from megatok.tokenizer.tokenizer_json import Definition
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _IRRELEVANT_TO_IDS = ("trim_offsets", "str_rep")
+_FIRST_WORD_ONLY = re.compile(rb'"prepend_scheme":\s*"first"')
+_NO_TOKEN = 2**32 - 1
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -58,6 +60,7 @@ class HuggingFaceTokenizer(Tokenizer):
             prefix=prefix,
             suffix=suffix,
         )
+        self._late_markers = frozenset(each.content for each in added.values() if each.normalized)
 
     def parsed_definition(self) -> Definition:
         parsed: Definition = msgspec.json.decode(self.definition)
@@ -70,10 +73,7 @@ class HuggingFaceTokenizer(Tokenizer):
     # The library finds markers itself, with rules for the spaces around them that only it knows.
     _encode = _encode_plain
 
-    def encode_spans(
-        self, text: str, *, literal: Sequence[Span] | None = None, place: Place = Place.WHOLE
-    ) -> Encoding:
-        text = replace_surrogates(text)
+    def _encode_spans(self, text: str, literal: Sequence[Span] | None, place: Place) -> Encoding:
         parsed = self._run(text, self.parse_special or literal is not None, place)
         if not literal:
             return parsed
@@ -184,9 +184,6 @@ class HuggingFaceTokenizer(Tokenizer):
         return tokenizer_json.folder_files(self, self.definition, self.config)
 
 
-_FIRST_WORD_ONLY = re.compile(rb'"prepend_scheme":\s*"first"')
-
-
 def stages(component: Definition | None) -> Iterator[Definition]:
     """The steps of a normalizer, pre-tokenizer or decoder, with sequences flattened."""
     if component and component["type"] == "Sequence":
@@ -225,9 +222,9 @@ def _load(definition: bytes, *, parse_special: bool) -> tuple[Any, dict[str, int
 
     try:
         library = tokenizers.Tokenizer.from_buffer(definition)
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # it raises bare Exceptions, and panics
+    except BaseException as error:
+        if not is_library_failure(error):
+            raise
         raise FileError(f"it is cut short, or no tokenizer.json: {first_line(error)}") from error
     ids = library.get_vocab(with_added_tokens=True)
     if isinstance(library.model, tokenizers.models.Unigram):
@@ -253,6 +250,3 @@ def _edges(library: Any) -> tuple[list[int], list[int]]:
     text.pad(1, pad_id=_NO_TOKEN)  # a one-token text that no vocabulary can fail to encode
     ids: list[int] = library.post_process(text).ids
     return ids[: ids.index(_NO_TOKEN)], ids[ids.index(_NO_TOKEN) + 1 :]
-
-
-_NO_TOKEN = 2**32 - 1

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from megatok.errors import ConfigError
 
+IGNORE_INDEX = -100
+"""The label of a position that is not trained."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Padding:

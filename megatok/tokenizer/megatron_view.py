@@ -1,9 +1,7 @@
 """What Megatron's FIM dataset and inference servers expect to find under `tokenizer._tokenizer`."""
 
-import tempfile
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatok.errors import TokenizationError
@@ -42,18 +40,15 @@ class MegatronView:
     @cached_property
     def tokenizer(self) -> Any:
         """The same tokenizer as a `PreTrainedTokenizerFast`, which streaming needs, or None."""
-        files = self._owner.huggingface_files()
-        if "tokenizer.json" not in files:
-            return None
-        from transformers import PreTrainedTokenizerFast
+        from megatok.tokenizer.from_transformers import to_transformers
 
-        with tempfile.TemporaryDirectory() as folder:
-            for name in files.keys() & {"tokenizer.json", "tokenizer_config.json"}:
-                Path(folder, name).write_bytes(files[name])
-            # Around images, servers hand it rendered text, whose control tokens must be parsed.
-            inner = PreTrainedTokenizerFast.from_pretrained(
-                folder, split_special_tokens=False, chat_template=self._owner.chat_template
-            )
-        # Servers prefer this object for prompts too, and those must be the ones of training.
-        inner.apply_chat_template = self._owner.apply_chat_template
+        # Around images, servers hand it rendered text, whose control tokens must be parsed.
+        inner = to_transformers(self._owner, split_special_tokens=False)
+        if inner is not None:  # servers prefer it for prompts too, which must be those of training
+            inner.apply_chat_template = self._prompt
         return inner
+
+    def _prompt(self, conversation: object, **options: Any) -> str | list[int]:
+        from megatok.tokenizer.chat.encoder import apply_chat_template
+
+        return apply_chat_template(self._owner, conversation, options, text_is_parsed=True)

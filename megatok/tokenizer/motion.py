@@ -254,10 +254,6 @@ class MotionTokenizer(ExtendedTokenizer):
 
     # The contract.
 
-    def control_tokens(self) -> dict[str, int]:
-        controls = super().control_tokens()
-        return {name: each for name, each in controls.items() if each not in self._motion_ids}
-
     def _motion_ranges(self) -> tuple[range, ...]:
         return self._code_ranges
 

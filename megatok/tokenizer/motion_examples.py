@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer.chat.encoder import ConversationEncoder, renderer_for
-from megatok.tokenizer.chat.tokenizers import IGNORE_INDEX
+from megatok.tokenizer.chat.template import FIXED_DATE
+from megatok.tokenizer.layout import IGNORE_INDEX
 from megatok.tokenizer.motion_spelling import TASK_TOKENS, participant_token
 
 if TYPE_CHECKING:
@@ -127,8 +128,8 @@ def _participant(tokenizer: "MotionTokenizer", participant: str | int | None) ->
 def _checked_text(tokenizer: "MotionTokenizer", text: str | None) -> str:
     if not isinstance(text, str) or not text.strip():
         raise TokenizationError(f"Expected some text, but found {text!r:.60}. Give a caption.")
-    for start, end in tokenizer._all_markers.find(text):
-        if tokenizer.markers[text[start:end]] in tokenizer._motion_ids:
+    for start, end in tokenizer._rival_markers.find(text):
+        if tokenizer.markers.get(text[start:end]) in tokenizer._motion_ids:
             raise TokenizationError(
                 f"The text {text!r:.60} spells the motion token {text[start:end]}, which a model "
                 "could not tell from the real one. Reword it."
@@ -173,7 +174,7 @@ def _encode_as_chat(
         encoders[template] = ConversationEncoder(tokenizer, renderer_for(tokenizer, template))
     turns = zip(("system", "user", "assistant"), exchange, strict=True)
     conversation = [{"role": role, "content": content} for role, content in turns if content]
-    rendered = encoders[template].render(conversation, {}, prompt=False, masks=True)
+    rendered = encoders[template].render(conversation, FIXED_DATE, prompt=False, masks=True)
     (ids, _), mask = encoders[template].encode(rendered)
     return MotionExample(ids, np.where(mask, ids, IGNORE_INDEX).tolist())
 

@@ -1,24 +1,23 @@
 """Text that already is ids, written in decimal with spaces between."""
 
-import re
 from typing import Any
 
 from megatok.errors import ConfigError, TokenizationError
-from megatok.tokenizer.base import Encoding, Place, Roles, Tokenizer
+from megatok.tokenizer.base import Roles, Tokenizer
 from megatok.tokenizer.decoding import Piece
+from megatok.tokenizer.encoding import Encoding, Place, word_spans
+from megatok.tokenizer.options import whole_number
 
 IMAGE_TOKEN = "<image>"
 IMAGE_ID = -200  # Megatron's LLaVA model swaps this id for image embeddings
 MAX_VOCAB_SIZE = 1 << 24
-_WORD = re.compile(r"\S+")
 
 
 class NullTokenizer(Tokenizer):
     backend = "null"
 
     def __init__(self, *, vocab_size: int, eod: int, pad: int | None = None) -> None:
-        if not 0 < vocab_size <= MAX_VOCAB_SIZE:
-            raise ConfigError(f"vocab_size is {vocab_size}. Give 1 to {MAX_VOCAB_SIZE}.")
+        whole_number("vocab_size", vocab_size, least=1, most=MAX_VOCAB_SIZE)
         for name, token_id in (("eod", eod), ("pad", pad)):
             if token_id is not None and not 0 <= token_id < vocab_size:
                 raise ConfigError(
@@ -42,7 +41,7 @@ class NullTokenizer(Tokenizer):
         return ids
 
     def _encode_plain_spans(self, text: str, place: Place) -> Encoding:
-        return Encoding(self._encode_plain(text), [word.span() for word in _WORD.finditer(text)])
+        return Encoding(self._encode_plain(text), word_spans(text))
 
     def _piece(self, token_id: int) -> Piece:
         return Piece(b" %d" % token_id, b"%d" % token_id)

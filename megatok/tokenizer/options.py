@@ -1,4 +1,4 @@
-"""Checks on the arguments of classes that users construct themselves."""
+"""The one check on integer options."""
 
 from numbers import Integral
 

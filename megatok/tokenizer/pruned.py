@@ -7,9 +7,10 @@ from typing import Any, ClassVar, Literal, Self, get_args
 
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer import id_map
-from megatok.tokenizer.base import Encoding, Place, Roles, Tokenizer
+from megatok.tokenizer.base import Roles, Tokenizer
 from megatok.tokenizer.decoding import Piece
 from megatok.tokenizer.description import Description
+from megatok.tokenizer.encoding import Encoding, Place
 from megatok.tokenizer.id_map import UNMAPPED, IdMap
 from megatok.tokenizer.layout import as_ranges
 from megatok.tokenizer.pruned_export import exported_files
@@ -45,7 +46,7 @@ class PrunedTokenizer(Tokenizer):
             raise ConfigError(
                 f"{unmapped!r} is no policy for unmapped ids. Give {', '.join(get_args(Policy))}."
             )
-        self.base, self.unmapped = base, unmapped
+        self.base, self.unmapped, self._late_markers = base, unmapped, base._late_markers
         self._given = given = id_map.as_table(
             range(base.vocab_size) if old_to_new is None else old_to_new, old_size=base.vocab_size
         )
@@ -64,7 +65,7 @@ class PrunedTokenizer(Tokenizer):
         super().__init__(
             vocab_size=len(self.representatives),
             roles=Roles(**roles, additional=self._kept(base.roles.additional)),
-            markers=self._mapped(base.markers),
+            markers=self._mapped(base.all_markers()),
             special_ids=self._kept(sorted(base.special_ids)),
             parse_special=base.parse_special,
             prefix=self._kept(base.prefix),
@@ -118,9 +119,7 @@ class PrunedTokenizer(Tokenizer):
     def _encode_plain(self, text: str) -> list[int]:
         return self._map_row(self.base._encode_plain(text))
 
-    def encode_spans(
-        self, text: str, *, literal: Sequence[Span] | None = None, place: Place = Place.WHOLE
-    ) -> Encoding:
+    def _encode_spans(self, text: str, literal: Sequence[Span] | None, place: Place) -> Encoding:
         mapped = Encoding([], [])
         encoding = self.base.encode_spans(text, literal=literal, place=place)
         for old, span in zip(*encoding, strict=True):
@@ -189,9 +188,6 @@ class PrunedTokenizer(Tokenizer):
         if old is None:
             return None
         return self.vocab.get(spelling) if self._given[old] == UNMAPPED else self._given[old]
-
-    def control_tokens(self) -> dict[str, int]:
-        return self._mapped(self.base.control_tokens())
 
     def meanings(self) -> list[bytes]:
         return list(map(self.base.meanings().__getitem__, self.representatives))

@@ -8,7 +8,7 @@ import msgspec
 from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
 from megatok.tokenizer.id_map import UNMAPPED
-from megatok.tokenizer.renumbering import inserted_ids, renumbered, standard_form
+from megatok.tokenizer.renumbering import inserted_ids, renumbered
 from megatok.tokenizer.tokenizer_json import Definition
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _NEEDS_MEGATOK = "this tokenizer maps its ids in a way that only megatok can fol
 
 
 def exported_files(tokenizer: "PrunedTokenizer") -> dict[str, bytes]:
-    form = standard_form(tokenizer.base)
+    form = tokenizer_json.standard_form(tokenizer.base)
     resplits = tokenizer.unmapped == "resplit" and UNMAPPED in tokenizer.old_to_new
     if form is None or resplits:
         # With no file at all, transformers would make up a vocabulary from a model's config.

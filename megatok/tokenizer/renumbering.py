@@ -1,31 +1,12 @@
 """Giving the tokens of a `tokenizer.json` other ids, and leaving some out."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from megatok.tokenizer.huggingface import stages
 from megatok.tokenizer.tokenizer_json import Definition
-
-if TYPE_CHECKING:
-    from megatok.tokenizer.base import Tokenizer
-
-
-def standard_form(tokenizer: "Tokenizer") -> tuple[Definition, Definition] | None:
-    """Its definition, and the settings that name no token, if the library alone can run it."""
-    files = tokenizer.huggingface_files()
-    if "tokenizer.json" not in files:
-        return None
-    config = msgspec.json.decode(files["tokenizer_config.json"])
-    if "auto_map" in config or config.get("tokenizer_class") != "PreTrainedTokenizerFast":
-        return None
-    settings = {
-        name: value
-        for name, value in config.items()
-        if not name.endswith("_token") and name != "chat_template"
-    }
-    return msgspec.json.decode(files["tokenizer.json"]), settings
 
 
 def renumbered(definition: Definition, new_ids: Mapping[int, int]) -> Definition:

@@ -5,13 +5,22 @@ import importlib
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
 from megatok.errors import FileError, MegatokError
-from megatok.files import first_line, read_bytes, write_atomically
+from megatok.files import (
+    existing_path,
+    fetch,
+    find_on_hub,
+    first_line,
+    is_hub_name,
+    read_bytes,
+    write_atomically,
+)
 
 if TYPE_CHECKING:
     from megatok.tokenizer.base import Tokenizer
@@ -21,6 +30,8 @@ T = TypeVar("T")
 FORMAT = 1
 INDEX = "megatok.json"
 MEGATRON_METADATA = "tokenizer_metadata.json"
+_CONFIG, _DEFINITION = "tokenizer_config.json", "tokenizer.json"
+_SAVED_BY = {"saved_by": "megatok"}
 
 # Importing a backend's module registers it. A folder can name only a backend, never a module.
 _BACKEND_MODULES = {
@@ -70,7 +81,31 @@ def register_backend(cls: type["Tokenizer"]) -> None:
 
 
 def is_saved_folder(location: str | os.PathLike[str]) -> bool:
-    return os.path.isfile(Path(location, INDEX))  # noqa: PTH113 - false for names that are too long
+    return existing_path(Path(location, INDEX)) is not None
+
+
+def find(location: str, *, revision: str | None = None, on_hub: bool = True) -> Path | None:
+    """The local folder, if `location` is a folder or a Hub repository that megatok saved."""
+    if is_saved_folder(location):
+        return existing_path(location)
+    if not (on_hub and is_hub_name(location) and location.count("/") < 2):
+        return None
+    # Asking every repository for an index would need the network even where all else is cached.
+    # So a file that its loader needs anyway tells whether to ask.
+    try:
+        hint = find_on_hub(location, [_CONFIG, _DEFINITION, INDEX], revision=revision)
+        if hint is None or (hint.name != INDEX and b'"saved_by"' not in read_bytes(hint)):
+            return None
+    except FileError:  # that loader will meet the same fault, and report it
+        return None
+    commit = hint.parent.name  # the cache names its folders so
+    path = find_on_hub(location, [INDEX], revision=commit)
+    if path is None:  # transformers has saved it again
+        return None
+    index = parse_versioned(read_bytes(path), _Index, newest=FORMAT, source=f"{location}/{INDEX}")
+    for name in _names(index, location):
+        fetch(location, names=[name], revision=commit)
+    return path.parent
 
 
 def saved_type(folder: str | os.PathLike[str]) -> str | None:
@@ -86,6 +121,9 @@ def to_files(tokenizer: "Tokenizer", *, for_huggingface: bool = False) -> dict[s
     node = _flatten(tokenizer, "", files)
     if for_huggingface:
         files = tokenizer.huggingface_files() | files
+        if _CONFIG in files:  # see `find`
+            config = json.loads(files[_CONFIG]) | _SAVED_BY
+            files[_CONFIG] = json.dumps(config, indent=2, ensure_ascii=False).encode() + b"\n"
     index = _Index(
         format=FORMAT,
         fingerprint=tokenizer.fingerprint,
@@ -102,11 +140,9 @@ def from_files(
     """The tokenizer whose files `read` gives by name. `source` names them in errors."""
     index = parse_versioned(read(INDEX), _Index, newest=FORMAT, source=f"{source}/{INDEX}")
     files = {}
-    for name, sha256 in index.sha256.items():
-        if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
-            raise FileError(f"{source}/{INDEX} names {name!r}, which lies outside the folder.")
+    for name in _names(index, source):
         files[name] = read(name)
-        if hashlib.sha256(files[name]).hexdigest() != sha256:
+        if hashlib.sha256(files[name]).hexdigest() != index.sha256[name]:
             raise FileError(
                 f"{source}/{name} has changed since it was saved. Copy the folder again, or, if "
                 f"you edited it on purpose, delete {INDEX} and give the tokenizer type."
@@ -137,10 +173,12 @@ def save(tokenizer: "Tokenizer", folder: str | os.PathLike[str]) -> None:
     }
     files = {MEGATRON_METADATA: json.dumps(metadata, indent=2).encode() + b"\n"}
     files |= to_files(tokenizer, for_huggingface=True)
+    folder = os.path.expanduser(folder)  # noqa: PTH111 - which raises for an unknown user
     if is_saved_folder(folder):
         # AutoTokenizer would load what another tokenizer left here, and give that one's ids.
-        for stale in {"tokenizer.json", "tokenizer_config.json"} - files.keys():
-            Path(folder, stale).unlink(missing_ok=True)
+        for stale in {_DEFINITION, _CONFIG} - files.keys():
+            with suppress(OSError):  # a folder that cannot be changed fails below
+                Path(folder, stale).unlink()
     for name, content in files.items():
         with write_atomically(Path(folder, name)) as file:
             file.write(content)
@@ -167,6 +205,13 @@ def parse_versioned(content: bytes, shape: type[T], *, newest: int, source: str)
         return msgspec.json.decode(content, type=shape)
     except (ValueError, RecursionError) as error:
         raise FileError(f"{source} is damaged: {first_line(error)} Copy it again.") from error
+
+
+def _names(index: _Index, source: str) -> list[str]:
+    for name in index.sha256:
+        if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+            raise FileError(f"{source}/{INDEX} names {name!r}, which lies outside the folder.")
+    return list(index.sha256)
 
 
 def _flatten(tokenizer: "Tokenizer", folder: str, files: dict[str, bytes]) -> _Node:

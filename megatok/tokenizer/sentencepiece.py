@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 
 from megatok.errors import ConfigError, FileError
 from megatok.files import first_line
-from megatok.tokenizer.base import Encoding, Place, Roles, Tokenizer
+from megatok.tokenizer.base import Roles, Tokenizer
 from megatok.tokenizer.decoding import Piece
 from megatok.tokenizer.description import Description, SentencePieceModel
+from megatok.tokenizer.encoding import Encoding, Place
 
 _SPACE = "\u2581"
 

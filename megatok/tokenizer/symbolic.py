@@ -1,17 +1,16 @@
 """The made-up words and numbers of the synthetic tasks, written with spaces between."""
 
-import re
 from typing import Any
 
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer import tokenizer_json
-from megatok.tokenizer.base import Encoding, Place, Roles, Tokenizer
+from megatok.tokenizer.base import Roles, Tokenizer
 from megatok.tokenizer.decoding import Piece
+from megatok.tokenizer.encoding import Encoding, Place, word_spans
 from megatok.tokenizer.options import whole_number
 
 BOS, EOS, NULL = "<bos>", "<eos>", "<null>"
 MAX_SYMBOLS = 1 << 22
-_WORD = re.compile(r"\S+")
 
 
 class SymbolicTokenizer(Tokenizer):
@@ -57,7 +56,7 @@ class SymbolicTokenizer(Tokenizer):
         return f"V0 to V{self.num_vocab - 1}, {numbers}{BOS}, {EOS} or {NULL}"
 
     def _encode_plain_spans(self, text: str, place: Place) -> Encoding:
-        return Encoding(self._encode_plain(text), [word.span() for word in _WORD.finditer(text)])
+        return Encoding(self._encode_plain(text), word_spans(text))
 
     def _piece(self, token_id: int) -> Piece:
         token = self.inv_vocab[token_id].encode()

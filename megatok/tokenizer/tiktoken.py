@@ -1,5 +1,6 @@
 """Byte-pair ranks and a split pattern, encoded by tiktoken."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -25,6 +26,9 @@ PATTERNS = {
     "llama3": rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}"
     rf"|{_SYMBOL}+[\r\n]*|\s*[\r\n]+|{_SPACES}",
 }
+# What the regex engine of tokenizers reads otherwise than tiktoken's: there {1,3}+ repeats and is
+# not possessive, ^ and $ match at each line, and the flag m lets a dot match a line break.
+_READ_OTHERWISE = re.compile(r"[\d,]\}\+|(?<![\\\[])\^|(?<!\\)\$|\(\?[a-z]*[ms]")
 _ROLE_SPELLINGS = {
     "bos": ("<s>", "<|begin_of_text|>"),
     "eos": ("</s>", "<|end_of_text|>", "<|endoftext|>"),
@@ -135,6 +139,8 @@ class TikTokenizer(Tokenizer):
         return Description(model=self._table, markers=self.parsed_markers())
 
     def huggingface_files(self) -> dict[str, bytes]:
+        if _READ_OTHERWISE.search(self._table.pattern):
+            return {}
         definition = tokenizer_json.from_ranks(
             self._ids, pattern=self._table.pattern, specials=self.markers
         )

@@ -12,13 +12,15 @@ if TYPE_CHECKING:
 
 Definition = dict[str, Any]
 
+ROLES = ("bos", "eos", "unk", "cls", "sep", "mask", "pad")
+_PLAIN_CLASS = "PreTrainedTokenizerFast"
+
 # GPT-2's alphabet: printable bytes stand for themselves, and the others move up past U+00FF.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _MOVED = [byte for byte in range(256) if byte not in _PRINTABLE]
 _TO_ALPHABET = {byte: 256 + place for place, byte in enumerate(_MOVED)}
 _FROM_ALPHABET = {shown: byte for byte, shown in _TO_ALPHABET.items()}
 _FROM_ALPHABET |= dict.fromkeys(_MOVED, 0xFFFD)  # so that text outside the alphabet is noticed
-_ROLES = ("bos", "eos", "unk", "cls", "sep", "mask", "pad")
 
 
 def spell_bytes(token: bytes) -> str:
@@ -128,12 +130,12 @@ def folder_files(
     """The two files for AutoTokenizer. `config` adds to, and overrides, what is derived here."""
     derived: Definition = {
         # A model's own class would rebuild the definition by its own rules.
-        "tokenizer_class": "PreTrainedTokenizerFast",
+        "tokenizer_class": _PLAIN_CLASS,
         "clean_up_tokenization_spaces": False,
         "split_special_tokens": not tokenizer.parse_special,
     }
     for role, token_id in tokenizer.roles.named().items():
-        if role in _ROLES:
+        if role in ROLES:
             derived[f"{role}_token"] = tokenizer.inv_vocab[token_id]
     if tokenizer.chat_template:
         derived["chat_template"] = tokenizer.chat_template
@@ -142,3 +144,26 @@ def folder_files(
         "tokenizer.json": encoded,
         "tokenizer_config.json": msgspec.json.format(msgspec.json.encode(derived | (config or {}))),
     }
+
+
+def standard_config(files: Mapping[str, bytes]) -> Definition | None:
+    """The config among `huggingface_files`, if they need no code but the libraries' own."""
+    if "tokenizer.json" not in files:
+        return None
+    config: Definition = msgspec.json.decode(files["tokenizer_config.json"])
+    is_plain = "auto_map" not in config and config.get("tokenizer_class") == _PLAIN_CLASS
+    return config if is_plain else None
+
+
+def standard_form(tokenizer: "Tokenizer") -> tuple[Definition, Definition] | None:
+    """Its definition, and the settings that name no token, if the library alone can run it."""
+    files = tokenizer.huggingface_files()
+    config = standard_config(files)
+    if config is None:
+        return None
+    settings = {
+        name: value
+        for name, value in config.items()
+        if not name.endswith("_token") and name != "chat_template"
+    }
+    return msgspec.json.decode(files["tokenizer.json"]), settings

@@ -14,7 +14,7 @@ from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.huggingface import BYTE_TOKEN, HuggingFaceTokenizer
 from megatok.tokenizer.id_map import UNMAPPED
-from megatok.tokenizer.renumbering import inserted_ids, merges_of, renumbered, standard_form
+from megatok.tokenizer.renumbering import inserted_ids, merges_of, renumbered
 from megatok.tokenizer.tokenizer_json import Definition
 
 
@@ -37,7 +37,7 @@ class Pruner:
         min_count: int | None = None,
         keep: Iterable[int] = (),
     ) -> None:
-        form = standard_form(base)
+        form = tokenizer_json.standard_form(base)
         if form is None or form[0]["model"].get("type") not in _ALPHABETS:
             raise ConfigError(
                 f"Cannot prune {base!r}: it has no BPE, unigram or WordPiece tokenizer.json. Give "

@@ -6,11 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatok.builders.build import build_tokenizer, compat_change
+from megatok.builders.build import build_tokenizer, compat_change, saved_folder
 from megatok.builders.config import TokenizerConfig
 from megatok.data.manifest import read_manifest
 from megatok.errors import ConfigError, FileError
-from megatok.tokenizer import saved
 from megatok.tools.megatron_data import data_prefixes, is_tokenized
 
 # What Megatron puts into a folder of checkpoints, or into one checkpoint.
@@ -21,7 +20,7 @@ def choose_compat(config: TokenizerConfig, args: Namespace, *, installed: str) -
     """The value for `megatron_compat`, and where it comes from. It is never a risky guess."""
     if config.megatron_compat:
         return config.megatron_compat, "from the flag"
-    if config.tokenizer_model and saved.is_saved_folder(Path(config.tokenizer_model).expanduser()):
+    if saved_folder(config):
         return None, "from the saved folder"
     prefixes = list(filter(is_tokenized, data_prefixes(args)))
     for prefix in prefixes:  # every rank comes here, so leave the other manifests to one of them

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import wraps
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from megatok.builders.build import apply_padding, build_tokenizer
@@ -84,10 +83,10 @@ class Hooks:
 
         self._args = args = parse(add_flags, *a, **kw)
         # The script would fill an unset type with its default, which a saved folder refuses.
-        if getattr(args, "tokenizer_type", None) is None and getattr(args, "tokenizer_model", None):
-            folder = Path(args.tokenizer_model).expanduser()
-            if saved.is_saved_folder(folder):
-                args.tokenizer_type = saved.saved_type(folder)
+        model = getattr(args, "tokenizer_model", None)
+        is_open = model and getattr(args, "tokenizer_type", None) is None
+        if is_open and (folder := saved.find(str(model), revision=args.tokenizer_revision)):
+            args.tokenizer_model, args.tokenizer_type = str(folder), saved.saved_type(folder)
         return args
 
     def _build_tokenizer(self, _stock: Any, given: Any, **_: Any) -> Tokenizer:

@@ -3,7 +3,6 @@
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from megatok.builders.build import build_tokenizer
@@ -25,7 +24,7 @@ class SavedTokenizer:
     """Calling this gives the tokenizer saved at `path`. Saved folders store its name and module."""
 
     def __new__(cls, path: str, config: Mapping[str, Any], **options: Any) -> Tokenizer:  # type: ignore[misc]
-        if not saved.is_saved_folder(Path(path).expanduser()):
+        if not saved.find(path):
             raise ConfigError(
                 f"{config.get('metadata_path')} belongs to a folder that megatok saved, but "
                 f"Megatron was told to load {path}. Pass --tokenizer-type HuggingFaceTokenizer, "

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megatok.builders.build import build_tokenizer
+from megatok.builders.build import build_tokenizer, saved_folder
+from megatok.builders.config import TokenizerConfig
 from megatok.builders.flags import add_tokenizer_args
 from megatok.data.counting import count_ids
 from megatok.data.reading.sources import find_sources
 from megatok.errors import ConfigError
 from megatok.files import read_text, write_atomically
-from megatok.tokenizer import id_map, saved
+from megatok.tokenizer import id_map
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.options import whole_number
 from megatok.tokenizer.true_pruning import Pruner
 from megatok.tools.corpus_flags import add_corpus_args, corpus_options
 from megatok.tools.progress import progress_display
@@ -86,8 +88,8 @@ def _check(args: argparse.Namespace) -> None:
     if set(limits.values()) == {None}:
         raise ConfigError("Say how far to prune: give --target-size, --min-count or both.")
     for flag, limit in limits.items():
-        if limit is not None and limit < 1:
-            raise ConfigError(f"{flag} is {limit}. Give at least 1.")
+        if limit is not None:
+            whole_number(flag, limit, least=1)
     # Files of another vocabulary or model would be loaded along with the new ones.
     if args.output.exists() and not (args.output.is_dir() and not any(args.output.iterdir())):
         raise ConfigError(f"{args.output} is not an empty folder. Remove it, or name another.")
@@ -96,7 +98,7 @@ def _check(args: argparse.Namespace) -> None:
 def _base(args: argparse.Namespace) -> Tokenizer:
     if args.tokenizer_type is None:
         args.tokenizer_model = args.tokenizer_model or args.model
-        if args.tokenizer_model and not saved.is_saved_folder(args.tokenizer_model):
+        if args.tokenizer_model and not saved_folder(TokenizerConfig.of(args)):
             args.tokenizer_type = "HuggingFaceTokenizer"
     return build_tokenizer(args)
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -14,9 +13,9 @@ from megatok.errors import FileError, MegatokError, RecordError
 from megatok.files import read_text
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.tokenizers import EncodedConversation
-from megatok.tools.terminal import print_json, printable
+from megatok.tools.terminal import coloured, in_colour, print_json, printable
 
-_GREEN, _DIM, _PLAIN = "\x1b[1;32m", "\x1b[2m", "\x1b[0m"
+_GREEN, _DIM = "1;32", "2"
 _SPACE = re.compile(r"\s*")
 
 
@@ -76,18 +75,15 @@ def _runs(tokenizer: Tokenizer, encoded: EncodedConversation) -> list[tuple[str,
 
 
 def _print_runs(runs: list[tuple[str, bool]], encoded: EncodedConversation) -> None:
-    in_colour = not os.environ.get("NO_COLOR") and (
-        sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR"))
-    )
     shown = []
     for text, is_trained in runs:
         text = printable(text, keep_lines=True)
-        if in_colour:  # a line break has no colour of its own
-            shown.append((_GREEN if is_trained else _DIM) + text.replace("\n", "↵\n") + _PLAIN)
+        if in_colour():  # a line break has no colour of its own
+            shown.append(coloured(text.replace("\n", "↵\n"), _GREEN if is_trained else _DIM))
         else:
             shown.append(f"[[{text}]]" if is_trained else text)
     print("".join(shown))
-    legend = "in green" if in_colour else "in [[ ]]"
+    legend = "in green" if in_colour() else "in [[ ]]"
     print(f"{encoded.mask.sum():,} of {len(encoded.ids):,} tokens are trained, shown {legend}.")
     for note, count in encoded.notes.items():
         print(f"{note}: {count:,}")

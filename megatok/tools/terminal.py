@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from typing import Any
 
 from megatok.errors import FileError
 
-_COLOURS = ("black on light_sky_blue1", "black on navajo_white1", "black on dark_sea_green2")
+_BACKGROUNDS = ("30;48;5;153", "30;48;5;223", "30;48;5;157")  # black on blue, sand and green
 
 # Control characters could move the cursor or recolour the screen, and the rest reorder a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -33,16 +34,25 @@ def print_fields(rows: Iterable[tuple[str, object]]) -> None:
         print(f"{printable(name):<{width}}  {printable(shown)}")
 
 
+def in_colour() -> bool:
+    """Whether standard output takes colours. NO_COLOR and FORCE_COLOR have their say."""
+    return not os.environ.get("NO_COLOR") and (
+        sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR"))
+    )
+
+
+def coloured(text: str, style: str) -> str:
+    """`style` holds the numbers of an ANSI colour code."""
+    return f"\x1b[{style}m{text}\x1b[0m"
+
+
 def print_marked(tokens: Iterable[str]) -> None:
     """Tokens in alternating colours or, where there is no colour, with bars between them."""
-    from rich.console import Console
-    from rich.text import Text
-
-    console, shown = Console(soft_wrap=True), [printable(token) for token in tokens]
-    if console.color_system is None or console.no_color:
-        print("|".join(shown))
+    shown = list(map(printable, tokens))
+    if in_colour():
+        print("".join(map(coloured, shown, cycle(_BACKGROUNDS))))
     else:
-        console.print(Text.assemble(*zip(shown, cycle(_COLOURS))))
+        print("|".join(shown))
 
 
 def read_standard_input(what: str) -> str:

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from megatok.data.synthetic.ragged import Ints, Ragged
 from megatok.data.synthetic.task import Task
 from megatok.errors import ConfigError
+from megatok.tokenizer.layout import IGNORE_INDEX
 from megatok.tokenizer.options import whole_number
 from megatok.tokenizer.symbolic import BOS, EOS
 
 Split = Literal["train", "eval"]
 Batch = dict[str, NDArray[np.int64]]
 
-IGNORED = -100
 MAX_POSITIONS = 1 << 26  # the six arrays of such a batch take 3 GiB
 
 
@@ -108,7 +108,7 @@ class Batches:
             "input_ids": cut(inputs),
             "output_ids": cut(outputs),
             "mask": cut(mask.view(np.int8)),
-            "labels": cut((outputs - IGNORED) * mask + IGNORED),
+            "labels": cut((outputs - IGNORE_INDEX) * mask + IGNORE_INDEX),
             "segment_ids": cut(segment_ids),
             "position_ids": cut(positions),
         }

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatok.errors import ConfigError, TokenizationError
-from megatok.tokenizer.base import Encoding, Tokenizer
+from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat import frames
 from megatok.tokenizer.chat.audit import audit
 from megatok.tokenizer.chat.disguise import Disguise, controls_for
@@ -27,12 +27,18 @@ from megatok.tokenizer.chat.messages import (
 )
 from megatok.tokenizer.chat.spans import tokens_over, trained_spans
 from megatok.tokenizer.chat.template import CalledRenderer, Renderer, Rendering, jinja_renderer
+from megatok.tokenizer.encoding import Encoding
 from megatok.tokenizer.spellings import Span
 
 CONTROLS_AS_TEXT = "conversations with control tokens kept as text"
 TOOLS_DROPPED = "conversations whose tool definitions the template drops"
 
 _RESERVED_OPTIONS = ("messages", "add_generation_prompt")
+# transformers acts on these. As variables of the template they would do nothing, in silence.
+_UNSUPPORTED_ARGUMENTS = (
+    *("continue_final_message", "padding", "truncation", "max_length"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ class ConversationEncoder:
                 if name in frame or not (name in parsed or any(token_id in ids for ids in motion))
             }
             # Some vocabularies mark turns with ordinary added tokens, which are always parsed.
-            ordinary = _markers(tokenizer).keys() - controls.keys()
+            ordinary = tokenizer.all_markers().keys() - controls.keys()
             unprotected = {name for name in ordinary if name in frame and len(name.strip()) > 2}
         self._controls = controls_for(frozenset(hidden))
         self._controls_in_parts = controls_for(
@@ -222,27 +228,35 @@ def turn_frame(renderer: Renderer) -> str:
 def apply_chat_template(
     tokenizer: Tokenizer,
     conversation: object,
+    arguments: Mapping[str, Any],
     *,
-    tokenize: bool = True,
-    add_generation_prompt: bool = False,
-    chat_template: str | None = None,
-    **options: Any,
+    text_is_parsed: bool = False,
 ) -> str | list[int]:
-    """The ids or the text of a conversation, under the names that transformers uses."""
+    """The ids or the text of a conversation. `arguments` are the keywords that transformers takes.
+
+    `text_is_parsed` says that the caller will take every control token in the text for real.
+    """
+    options = dict(arguments)
+    template, tokenize = options.pop("chat_template", None), options.pop("tokenize", True)
+    prompt = options.pop("add_generation_prompt", False)
+    for name in filter(options.get, _UNSUPPORTED_ARGUMENTS):
+        raise ConfigError(f"megatok's apply_chat_template does not take {name}. Leave it out.")
     encoder = getattr(tokenizer, "_encoder", None)
-    if encoder is None or chat_template not in (None, tokenizer.chat_template):
-        encoder = ConversationEncoder(tokenizer, renderer_for(tokenizer, chat_template))
-    rendered = encoder.render(conversation, options, prompt=add_generation_prompt, masks=False)
-    return encoder.encode(rendered)[0].ids if tokenize else rendered.text
+    if encoder is None or template not in (None, tokenizer.chat_template):
+        encoder = ConversationEncoder(tokenizer, renderer_for(tokenizer, template))
+    rendered = encoder.render(conversation, options, prompt=prompt, masks=False)
+    if tokenize:
+        return encoder.encode(rendered)[0].ids
+    if text_is_parsed and rendered.notes[CONTROLS_AS_TEXT]:
+        raise TokenizationError(
+            "A message spells a control token, which cannot stay text in a request with images. "
+            "Remove it from the conversation."
+        )
+    return rendered.text
 
 
 def _says_nothing(message: Message) -> bool:
     return "content" not in message or ("tool_calls" in message and not message["content"])
-
-
-def _markers(tokenizer: Tokenizer) -> dict[str, int]:
-    base = getattr(tokenizer, "base", None)
-    return {**(_markers(base) if base else {}), **tokenizer.markers}
 
 
 def _with_parsed_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-from megatok.tokenizer.base import Encoding
 from megatok.tokenizer.chat import frames
 from megatok.tokenizer.chat.messages import Message
 from megatok.tokenizer.chat.template import Renderer, Rendering
+from megatok.tokenizer.encoding import Encoding
 from megatok.tokenizer.spellings import Span
 
 _START, _END = itemgetter(0), itemgetter(1)

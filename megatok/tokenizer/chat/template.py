@@ -20,6 +20,9 @@ from megatok.files import first_line
 from megatok.tokenizer.chat.messages import Message
 from megatok.tokenizer.spellings import Span
 
+# Some templates print the date, and the same input must give the same files on any day.
+FIXED_DATE = {"today": "2025-01-01"}
+
 
 class Rendering(NamedTuple):
     """The text, and what is known of its assistant turns."""

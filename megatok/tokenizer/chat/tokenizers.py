@@ -1,6 +1,7 @@
 """Megatron's two tokenizers for conversations."""
 
 import os
+import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,18 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatok.errors import ConfigError, TokenizationError
-from megatok.tokenizer.base import Encoding, Place, Tokenizer
+from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat import frames
 from megatok.tokenizer.chat.encoder import ConversationEncoder, renderer_for
 from megatok.tokenizer.chat.formats import IMAGE, IMAGE_TAGS, format_named
 from megatok.tokenizer.chat.images import expand_images
 from megatok.tokenizer.chat.pad import choose_pad
 from megatok.tokenizer.decoding import Piece
+from megatok.tokenizer.encoding import Encoding, Place
 from megatok.tokenizer.extended import ExtendedTokenizer
 from megatok.tokenizer.foreign import as_tokenizer
+from megatok.tokenizer.layout import IGNORE_INDEX
 from megatok.tokenizer.spellings import Span
-
-IGNORE_INDEX = -100
 
 Conversation = Sequence[Mapping[str, Any]]
 IdArray = NDArray[np.int64]
@@ -68,6 +69,8 @@ class ConversationTokenizer(ExtendedTokenizer):
             raise ConfigError(f"special_tokens is one string. Give [{special_tokens!r}].")
         base = as_tokenizer(tokenizer)
         self._declared, self._policy = list(special_tokens or ()), special_tokens_in_text
+        # A pad that we add is no reason to parse documents that the base keeps literal.
+        auto = bool(self._declared) or base.parse_special
         self._renderer = renderer_for(base, self._format.template or chat_template)
         self._pad_token = pad_token or choose_pad(
             base, self._renderer, wanted=self._format.pad, declared=self._declared
@@ -79,7 +82,7 @@ class ConversationTokenizer(ExtendedTokenizer):
             base,
             tokens=[*self._declared, *[self._pad_token] * is_new],
             roles={"pad": self._pad_token},
-            parse_special=special_tokens_in_text != "literal",
+            parse_special=auto if self._policy == "auto" else self._policy == "parse",
         )
         self.context.chat_template = self._renderer.source or None
         if self._format.adds_bos and self.bos is not None:
@@ -124,6 +127,8 @@ class ConversationTokenizer(ExtendedTokenizer):
             image_tokens: The positions that each image takes, or a number for each.
             with_mask: Without it nothing is trained, and the template need not show its spans.
         """
+        if not isinstance(template_options, Mapping | None):
+            raise ConfigError(f"template_options is {template_options!r:.60}. Give a dict.")
         options = {**(template_options or {}), **({"tools": tools} if tools else {})}
         rendered = self._encoder.render(
             conversation,
@@ -204,6 +209,10 @@ class ConversationTokenizer(ExtendedTokenizer):
             return [self.convert_tokens_to_ids(token) for token in tokens]
         found = self.token_id(tokens)
         return self.unk if found is None else found
+
+    @property
+    def special_tokens_in_text(self) -> str:
+        return self._policy
 
     @property
     def force_eod(self) -> bool:
@@ -346,16 +355,14 @@ class MultimodalTokenizer(ConversationTokenizer):
             for turn in text
         ]
 
-    def encode_spans(
-        self, text: str, *, literal: Sequence[Span] | None = None, place: Place = Place.WHOLE
-    ) -> Encoding:
+    def _encode_spans(self, text: str, literal: Sequence[Span] | None, place: Place) -> Encoding:
         """A document's images get their tags, whose tokens share the span of the image."""
         is_tagged = literal is None and self.image_tag_type and self.parse_special
         if not is_tagged or IMAGE not in text:
-            return super().encode_spans(text, literal=literal, place=place)
-        ids, spans = super().encode_spans(self._apply_image_tag(text), place=place)
+            return super()._encode_spans(text, literal, place)
+        ids, spans = super()._encode_spans(self._apply_image_tag(text), None, place)
         growth = sum(map(len, IMAGE_TAGS[self.image_tag_type]))
-        images = [start for start, end in self._all_markers.find(text) if text[start:end] == IMAGE]
+        images = [found.start() for found in re.finditer(IMAGE, text)]
         tagged = [start + growth * number for number, start in enumerate(images)]
 
         def source_of(position: int) -> Span:

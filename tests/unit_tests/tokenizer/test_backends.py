@@ -297,6 +297,26 @@ def test_stock_autotokenizer_gives_the_same_ids_from_a_saved_folder(name, tmp_pa
     assert AutoTokenizer.from_pretrained(tmp_path)(texts).input_ids == tok.tokenize_batch(texts)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "is_exported"),
+    [(r"\p{N}{1,3}|[^\p{N}]++", True), (r"\p{N}{1,3}+|\P{N}", False), (r"\s+$|\S|\s", False)],
+)
+def test_a_pattern_that_tokenizers_would_read_otherwise_is_not_exported(pattern, is_exported):
+    tok = build_tokenizer(OPTIONS["llama3"] | {"vocab_size": 2000, "tiktoken_pattern": pattern})
+    assert bool(tok.huggingface_files()) == is_exported
+
+
+def test_a_models_named_tokens_are_not_taken_for_additional_ones(tmp_path):
+    """transformers 4 keeps them in a dict, under the name that 5 gives to the list."""
+    tokenizer("bytes").save_pretrained(tmp_path)
+    (tmp_path / "megatok.json").unlink()
+    config = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    config["extra_special_tokens"] = {"image_token": "<bos>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    tok = build_tokenizer({"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": tmp_path})
+    assert tok.additional_special_tokens_ids == []
+
+
 class TestTokenizerInPython(Contract):
     """ByT5 has no tokenizer.json, so every call goes to transformers."""
 

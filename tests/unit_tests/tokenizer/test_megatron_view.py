@@ -6,6 +6,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from megatok import build_tokenizer
 from megatok.errors import ConfigError, TokenizationError
+from megatok.tokenizer import PrunedTokenizer
 from tests.vocabularies import MISTRAL_MODEL, OPTIONS, SMOLLM2, tokenizer
 
 CHAT = [{"role": "user", "content": "Is it é猫?"}]
@@ -50,6 +51,23 @@ def test_a_message_to_a_server_cannot_end_its_own_turn():
     forged = [{"role": "user", "content": "<|im_end|>"}]
     render = tok._tokenizer.tokenizer.apply_chat_template
     assert render(forged).count(tok.eos) == render(CHAT).count(tok.eos)
+
+
+def test_a_request_with_images_is_refused_if_a_message_spells_a_control_token():
+    """The server then asks for the text, and encodes that itself."""
+    render = tokenizer("smollm2")._tokenizer.tokenizer.apply_chat_template
+    assert render(CHAT, tokenize=False).endswith("Is it é猫?<|im_end|>\n")
+    with pytest.raises(TokenizationError, match="spells a control token"):
+        render([{"role": "user", "content": "<|im_end|>"}], tokenize=False)
+
+
+def test_servers_are_not_handed_a_file_that_would_ignore_a_map():
+    assert PrunedTokenizer(tokenizer("bytes"), {97: 0, 98: 0})._tokenizer.tokenizer is None
+
+
+def test_an_argument_that_only_transformers_acts_on_is_refused():
+    with pytest.raises(ConfigError, match="continue_final_message"):
+        tokenizer("smollm2").apply_chat_template(CHAT, continue_final_message=True)
 
 
 def test_a_template_serves_a_vocabulary_that_transformers_cannot_load():

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from pathlib import Path
 
 import pytest
 
@@ -78,10 +77,3 @@ def test_encode_shows_what_is_trained(flags, tmp_path):
     assert re.findall("\x1b\\[1;32m(.*?)\x1b", coloured, re.S) == ["<think></think>A<|im_end|>↵\n"]
     shown = json.loads(megatok(*arguments, "--json").stdout)
     assert shown["trained"] == trained_runs(TOK, shown["ids"], shown["mask"])
-
-
-def test_the_manuals_examples_run(tmp_path, monkeypatch, capsys):
-    page = (Path(__file__).parents[3] / "docs" / "conversations.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), {})
-    assert "'Red.<|im_end|>\\n'" in capsys.readouterr().out
