@@ -144,7 +144,9 @@ class ExtendedTokenizer(Tokenizer):
         return inner and replace(inner, markers=inner.markers | self.parsed_markers())
 
     def huggingface_files(self) -> dict[str, bytes]:
-        form = None if self._markers_reopen else tokenizer_json.standard_form(self.base)
+        # A tokenizer.json has one rule for the dummy prefix after all added tokens.
+        reopens = self._markers_reopen or self.base._markers_reopen
+        form = None if reopens else tokenizer_json.standard_form(self.base)
         if form is None:
             return {}
         definition, config = form

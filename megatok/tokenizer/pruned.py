@@ -46,7 +46,8 @@ class PrunedTokenizer(Tokenizer):
             raise ConfigError(
                 f"{unmapped!r} is no policy for unmapped ids. Give {', '.join(get_args(Policy))}."
             )
-        self.base, self.unmapped, self._late_markers = base, unmapped, base._late_markers
+        self.base, self.unmapped = base, unmapped
+        self._markers_reopen, self._late_markers = base._markers_reopen, base._late_markers
         self._given = given = id_map.as_table(
             range(base.vocab_size) if old_to_new is None else old_to_new, old_size=base.vocab_size
         )

@@ -31,6 +31,8 @@ FORMAT = 1
 INDEX = "megatok.json"
 MEGATRON_METADATA = "tokenizer_metadata.json"
 _CONFIG, _DEFINITION = "tokenizer_config.json", "tokenizer.json"
+_CONFIG_ADDITIONS = ("added_tokens.json", "special_tokens_map.json")
+_TEMPLATE = "chat_template.jinja"
 _SAVED_BY = {"saved_by": "megatok"}
 
 # Importing a backend's module registers it. A folder can name only a backend, never a module.
@@ -174,11 +176,13 @@ def save(tokenizer: "Tokenizer", folder: str | os.PathLike[str]) -> None:
     files = {MEGATRON_METADATA: json.dumps(metadata, indent=2).encode() + b"\n"}
     files |= to_files(tokenizer, for_huggingface=True)
     folder = os.path.expanduser(folder)  # noqa: PTH111 - which raises for an unknown user
-    if is_saved_folder(folder):
-        # AutoTokenizer would load what another tokenizer left here, and give that one's ids.
-        for stale in {_DEFINITION, _CONFIG} - files.keys():
+    # AutoTokenizer would also read what the tokenizer that this one replaces has left here.
+    if _CONFIG in files or is_saved_folder(folder):
+        for stale in {_DEFINITION, _CONFIG, *_CONFIG_ADDITIONS} - files.keys():
             with suppress(OSError):  # a folder that cannot be changed fails below
                 Path(folder, stale).unlink()
+        if tokenizer.chat_template and existing_path(Path(folder, _TEMPLATE)):
+            files = {_TEMPLATE: tokenizer.chat_template.encode()} | files
     for name, content in files.items():
         with write_atomically(Path(folder, name)) as file:
             file.write(content)

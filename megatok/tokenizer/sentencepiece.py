@@ -6,29 +6,14 @@ from typing import Any, ClassVar
 
 from megatok.errors import ConfigError, FileError
 from megatok.files import first_line
+from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Roles, Tokenizer
 from megatok.tokenizer.decoding import Piece
 from megatok.tokenizer.description import Description, SentencePieceModel
 from megatok.tokenizer.encoding import Encoding, Place
+from megatok.tokenizer.sentencepiece_file import BPE, Kind, parse_model
 
 _SPACE = "\u2581"
-
-
-def parse_model(content: bytes) -> Any:
-    """The protobuf message of a model file."""
-    from google.protobuf.message import DecodeError
-    from sentencepiece import sentencepiece_model_pb2
-
-    proto = sentencepiece_model_pb2.ModelProto()
-    try:
-        proto.ParseFromString(content)
-    except DecodeError as error:
-        raise FileError(
-            f"it is cut short, or no SentencePiece model: {first_line(error)}"
-        ) from error
-    if not proto.HasField("normalizer_spec"):  # it follows the pieces, so a cut file lacks it
-        raise FileError("it is cut short, or no SentencePiece model.")
-    return proto
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -41,7 +26,7 @@ class SentencePieceTokenizer(Tokenizer):
         proto = parse_model(model)
         self._has_dummy_prefix: bool = proto.normalizer_spec.add_dummy_prefix
         self._processor = processor = _load(model)
-        special_types = (proto.SentencePiece.CONTROL, proto.SentencePiece.UNKNOWN)
+        special_types = (Kind.CONTROL, Kind.UNKNOWN)
         markers = {p.piece: i for i, p in enumerate(proto.pieces) if p.type in special_types}
         bos, eos, unk, pad = (
             None if token_id < 0 else token_id
@@ -111,6 +96,48 @@ class SentencePieceTokenizer(Tokenizer):
 
     def describe(self) -> Description:
         return Description(model=SentencePieceModel(self._model), markers=self.parsed_markers())
+
+    def huggingface_files(self) -> dict[str, bytes]:
+        merges = _as_merges(parse_model(self._model))
+        if merges is None:
+            return {}
+        lead = int(self._has_dummy_prefix)
+        prepend = [{"type": "Prepend", "prepend": _SPACE}] * lead
+        escape = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+        decoders = [
+            {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+            {"type": "Strip", "content": " ", "start": lead, "stop": 0},
+        ]
+        prefix = {self.inv_vocab[each]: each for each in self.prefix}
+        definition = tokenizer_json.define(
+            {"type": "BPE", "byte_fallback": True, "vocab": self.vocab, "merges": merges},
+            specials=self.markers,
+            normalizer={"type": "Sequence", "normalizers": [*prepend, escape]},
+            post_processor=tokenizer_json.template(prefix, {}, between=prefix),
+            decoder={"type": "Sequence", "decoders": decoders},
+        )
+        return tokenizer_json.folder_files(self, definition)
+
+
+def _as_merges(proto: Any) -> list[tuple[str, str]] | None:
+    """The model as a merge list, if it is plain BPE with byte fallback, like Llama 2's."""
+    trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
+    scores = {each.piece: each.score for each in proto.pieces if each.type == Kind.NORMAL}
+    words = [score for piece, score in scores.items() if len(piece) > 1 and piece.strip(_SPACE)]
+    is_plain = (
+        (trainer.model_type, trainer.byte_fallback) == (BPE, True)
+        and normalizer.escape_whitespaces
+        and not (normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces)
+        and not trainer.treat_whitespace_as_suffix
+        and not any(each.type in (Kind.USER_DEFINED, Kind.UNUSED) for each in proto.pieces)
+        and scores.keys() >= set("".join(scores))
+        and len(set(words)) == len(words)  # sentencepiece breaks ties by place, and a list cannot
+    )
+    # Runs of spaces do tie. The leftmost grows first, which is the same as the longest first.
+    ranked = sorted(scores, key=lambda piece: (-scores[piece], -len(piece)))
+    return tokenizer_json.every_merge(dict.fromkeys(ranked)) if is_plain else None
 
 
 def _load(model: bytes) -> Any:

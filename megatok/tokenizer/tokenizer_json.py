@@ -1,6 +1,6 @@
 """Writing Hugging Face's `tokenizer.json` and `tokenizer_config.json`, without its libraries."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -75,21 +75,25 @@ def from_ranks(
     So every way to cut a token in two is a merge, and `ignore_merges` is on.
     """
     vocab = {spell_bytes(token): token_id for token, token_id in ids.items()}
-    merges = [
-        (token[:cut], token[cut:])
-        for token in vocab
-        for cut in range(1, len(token))
-        if token[:cut] in vocab and token[cut:] in vocab
-    ]
     steps = [*([split_on(pattern)] if pattern else []), byte_level(use_regex=False)]
     # Without a pattern, a whole text is one word, and could be taken for a special token.
-    model = {"type": "BPE", "ignore_merges": pattern is not None, "merges": merges}
+    model = {"type": "BPE", "ignore_merges": pattern is not None, "merges": every_merge(vocab)}
     return define(
         model | {"vocab": vocab | dict(specials)},
         specials=specials,
         pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
         decoder=byte_level(use_regex=False),
     )
+
+
+def every_merge(tokens: Collection[str]) -> list[tuple[str, str]]:
+    """Each way to join two of `tokens` into a third, in the order of those."""
+    return [
+        (token[:cut], token[cut:])
+        for token in tokens
+        for cut in range(1, len(token))
+        if token[:cut] in tokens and token[cut:] in tokens
+    ]
 
 
 def template(

@@ -19,7 +19,7 @@ from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.description import RankTable, SentencePieceModel
 from megatok.tokenizer.huggingface import stages
 from megatok.tokenizer.rank_files import write_rank_lines
-from megatok.tokenizer.sentencepiece import parse_model
+from megatok.tokenizer.sentencepiece_file import BPE, Kind, parse_model
 from megatok.tokenizer.tiktoken import PATTERNS
 from megatok.tokenizer.tokenizer_json import Definition
 
@@ -49,15 +49,14 @@ def _has_long_blank(text: str) -> bool:
 def for_sentencepiece(model: SentencePieceModel) -> Route:
     proto = parse_model(model.proto)
     trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
-    if trainer.model_type != trainer.BPE or not trainer.byte_fallback:
+    if trainer.model_type != BPE or not trainer.byte_fallback:
         raise NoRouteError("only BPE models with byte fallback have an engine")
     if normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces:
         raise NoRouteError("no engine is known to normalise text exactly as this model does")
-    kinds = proto.SentencePiece
-    if any(piece.type == kinds.UNUSED for piece in proto.pieces):
+    if any(piece.type == Kind.UNUSED for piece in proto.pieces):
         raise NoRouteError("the model has unused pieces, which gigatoken would use")
     # gigatoken cuts the text at these, where sentencepiece does not, or does it otherwise.
-    cut_at = (kinds.CONTROL, kinds.USER_DEFINED, kinds.UNKNOWN)
+    cut_at = (Kind.CONTROL, Kind.USER_DEFINED, Kind.UNKNOWN)
     return Route(
         name="gigatoken",
         load=lambda: _engine(_library().from_sentencepiece(model.proto)),

@@ -20,6 +20,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 
 from megatok import MegatokError, build_tokenizer
 from megatok.files import fetch
+from megatok.tokenizer import MotionTokenizer, PrunedTokenizer
 from megatok.tokenizer.spellings import Spellings
 from megatok.tokenizer.tiktoken import PATTERNS
 from tests.contract import ANY_TEXT, Contract
@@ -295,6 +296,34 @@ def test_stock_autotokenizer_gives_the_same_ids_from_a_saved_folder(name, tmp_pa
     parts = [*LANGUAGES, " ", "\n\n", "<fim>", "[MASK]", "<|endoftext|>", "<eod>", "<extra_id_1>"]
     texts = ["".join(draw.choices(parts, k=4)) for _ in range(50)]
     assert AutoTokenizer.from_pretrained(tmp_path)(texts).input_ids == tok.tokenize_batch(texts)
+
+
+@pytest.mark.parametrize("policy", ["parse", "literal"])
+def test_a_plain_sentencepiece_bpe_model_is_exported_with_its_ids(policy, tmp_path):
+    tok = build_tokenizer(OPTIONS["mistral-llama2"] | {"special_tokens_in_text": policy})
+    tok.save_pretrained(tmp_path)
+    draw, parts = random.Random(0), [*LANGUAGES, *" -=a*.\n\0🦊\u2581", " " * 7, "</s>", "<0x41>"]
+    texts = ["".join(draw.choices(parts, k=count % 20)) for count in range(500)]
+    stock = AutoTokenizer.from_pretrained(tmp_path)
+    assert stock(texts).input_ids == tok.tokenize_batch(texts)
+    assert stock.decode(tok.tokenize("  é🦊 b"), skip_special_tokens=True) == "  é🦊 b"
+
+
+def test_no_file_is_exported_where_sentencepiece_would_give_other_ids():
+    unigram = OPTIONS["mistral"] | {"tokenizer_model": f"{T5}/spiece.model"}
+    assert build_tokenizer(unigram).huggingface_files() == {}
+    for base in (tokenizer("mistral"), PrunedTokenizer(tokenizer("mistral"))):
+        assert MotionTokenizer(base, codebook_size=1).huggingface_files() == {}
+
+
+def test_saving_over_another_tokenizer_leaves_none_of_its_settings(tmp_path):
+    (tmp_path / "added_tokens.json").write_text('{"hello": 259}')
+    (tmp_path / "special_tokens_map.json").write_text('{"pad_token": "<|im_end|>"}')
+    (tmp_path / "chat_template.jinja").write_text("{{ 'old' }}")
+    build_tokenizer(OPTIONS["bytes"] | {"chat_template": "{{ 'new' }}"}).save_pretrained(tmp_path)
+    stock = AutoTokenizer.from_pretrained(tmp_path)
+    assert stock("hello").input_ids == list(b"hello")
+    assert (stock.pad_token_id, stock.chat_template) == (258, "{{ 'new' }}")
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,16 @@ def test_whatever_the_base_could_encode_still_encodes(name, text, data):
     assert pruned.detokenize(pruned.tokenize(text)) == base.detokenize(base.tokenize(text))
 
 
+@given(text=ANY_TEXT)
+def test_a_sentencepiece_bpe_model_is_cut_through_its_merge_list(text):
+    base, (pruned, old_to_new) = tokenizer("mistral-llama2"), pruning("mistral-llama2")
+    assert pruned.vocab_size < base.vocab_size
+    expected = [[old_to_new[old] for old in ids] for ids in base.tokenize_batch(TEXTS)]
+    assert pruned.tokenize_batch(TEXTS) == expected
+    decoded = pruned.detokenize(pruned.tokenize(text), skip_special_tokens=True)
+    assert decoded == base.detokenize(base.tokenize(text))
+
+
 def test_a_token_brings_only_the_ancestors_that_it_is_made_from():
     vocab = {token: at for at, token in enumerate(["a", "b", "c", "ab", "bc", "abc"])}
     merges = [("b", "c"), ("a", "b"), ("ab", "c"), ("a", "bc")]
@@ -138,6 +148,6 @@ def test_a_target_below_the_alphabet_is_refused():
 
 
 def test_other_kinds_of_vocabulary_are_refused():
-    for base in (word_tokenizer(), tokenizer("null"), tokenizer("mistral")):
+    for base in (word_tokenizer(), tokenizer("null"), tokenizer("t5-sentencepiece")):
         with pytest.raises(ConfigError, match="no BPE, unigram or WordPiece"):
             Pruner(base, min_count=1)
