@@ -17,6 +17,7 @@ from megatok.errors import FileError, MismatchError
 logger = logging.getLogger("megatok")
 
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<index>\d{5,})-of-(?P<count>\d{5,})")
+_PART_SUFFIX = re.compile(r"(_ids|_mask)?(-\d{5,}-of-\d{5,})?$")
 
 
 class Dataset(NamedTuple):
@@ -35,30 +36,37 @@ class Dataset(NamedTuple):
         return dataset
 
 
-def find_datasets(names: Sequence[str], *, lone_shard: bool = False) -> list[Dataset]:
+def find_datasets(names: Sequence[str], *, apart: bool = False) -> list[Dataset]:
     """The datasets in the order named, and those of each folder, glob or set of shards sorted.
 
-    A set of shards must be complete, unless `lone_shard` lets one be named on its own.
+    A set of shards must be complete. If the datasets are looked at `apart`, a shard may be named
+    on its own, and a run's prefix may stand for unlike datasets.
     """
-    prefixes = [prefix for name in names for prefix in _prefixes(name)]
+    prefixes = [prefix for name in names for prefix in _prefixes(name, apart=apart)]
     datasets = list(map(Dataset.at, prefixes))
-    if not (lone_shard and prefixes == list(map(as_prefix, names))):
+    if not (apart and prefixes == list(map(as_prefix, names))):
         _check_shards(datasets)
     return datasets
 
 
-def _prefixes(name: str) -> list[str]:
+def _prefixes(name: str, *, apart: bool) -> list[str]:
     if file_of(as_prefix(name), ".idx").exists():
         return [as_prefix(name)]
     escaped = glob.escape(name)
-    patterns = [f"{escaped}/*"] if Path(name).is_dir() else [name, f"{escaped}-*", f"{escaped}_*"]
-    for pattern in patterns:
+    of_run = f"{escaped}_*"
+    patterns = [name, f"{escaped}-[0-9]*-of-[0-9]*", of_run]
+    for pattern in [f"{escaped}/*"] if Path(name).is_dir() else patterns:
         files = glob.glob(pattern)  # noqa: PTH207 - the pattern may be absolute
         for folder in files:
             if folder.endswith(WORK_SUFFIX) and Path(folder).is_dir():
                 logger.warning("%a is the work of a run that has not finished.", folder)
         # A .bin without its .idx counts too, so that it is reported and not passed over.
         if prefixes := {file[:-4] for file in files if file.endswith((".bin", ".idx"))}:
+            kinds = sorted({_PART_SUFFIX.sub("", prefix) for prefix in prefixes})
+            if pattern == of_run and len(kinds) > 1 and not apart:  # another key, or another run
+                raise FileError(
+                    f"{name} could mean {kinds[0]} or {kinds[1]}. Name one, or give a glob."
+                )
             return sorted(prefixes)
     raise FileError(f"There is no dataset at {name}. Give a prefix, a folder or a glob.")
 

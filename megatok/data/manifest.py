@@ -1,20 +1,25 @@
 """The X.json beside each X.bin and X.idx: what made the data, and what it holds."""
 
 import importlib.metadata
+import re
 from contextlib import suppress
-from typing import Any
+from itertools import zip_longest
+from typing import Any, BinaryIO
 
 import msgspec
 
 from megatok.data.indexed import IndexedWriter, Prefix, as_prefix, file_of
-from megatok.errors import MismatchError
+from megatok.errors import FileError, MismatchError
 from megatok.files import read_bytes
 from megatok.tokenizer import fingerprint
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.saved import parse_versioned
 
 FORMAT = 1
-_LIBRARIES = "megatok numpy sentencepiece tiktoken tokenizers transformers gigatoken tokie nltk"
+_LIBRARIES = (
+    "megatok numpy pyarrow sentencepiece tiktoken tokenizers transformers gigatoken tokie nltk"
+)
+_START = re.compile(rb'\s*\{\s*"format"\s*:\s*\d+\s*,')
 
 
 class TokenizerRecord(msgspec.Struct, kw_only=True):
@@ -116,6 +121,22 @@ def read_manifest(prefix: Prefix) -> Manifest | None:
     return parse_versioned(read_bytes(path), Manifest, newest=FORMAT, source=str(path))
 
 
+def is_manifest(file: BinaryIO) -> bool:
+    return bool(_START.match(file.read(64)))
+
+
+def check_replaceable(prefix: Prefix) -> None:
+    """Writing a dataset replaces or removes PREFIX.json, which may well be somebody's corpus."""
+    path = file_of(prefix, ".json")
+    if path.exists():
+        with path.open("rb") as file:
+            if not is_manifest(file):
+                raise FileError(
+                    f"{path} is not a manifest, and would be replaced by one. Move it, or choose "
+                    "another output prefix."
+                )
+
+
 def checksums(writer: IndexedWriter) -> dict[str, str]:
     return {"bin": writer.bin.mark()[1], "idx": writer.idx.mark()[1]}
 
@@ -149,7 +170,7 @@ def differences(first: TokenizerRecord, second: TokenizerRecord) -> str | None:
     if first.vocab_size != second.vocab_size:
         found.append(f"{first.vocab_size:,} ids against {second.vocab_size:,}")
     else:
-        pairs = zip(first.vocabulary_digests, second.vocabulary_digests, strict=False)
+        pairs = zip_longest(first.vocabulary_digests, second.vocabulary_digests)
         step = fingerprint.IDS_PER_DIGEST
         starts = [number * step for number, (one, other) in enumerate(pairs) if one != other]
         runs = [f"{start} to {min(start + step, first.vocab_size) - 1}" for start in starts[:3]]

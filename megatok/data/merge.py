@@ -11,7 +11,7 @@ from megatok.data.datasets import Dataset, check_one_tokenizer, find_datasets
 from megatok.data.indexed import MAX_SEQUENCES, IndexedWriter, file_of
 from megatok.data.manifest import Counts, Manifest
 from megatok.data.outputs import dataset_files, skipped_file
-from megatok.data.verify import check_checksums
+from megatok.data.verify import check_checksums, check_structure
 from megatok.data.walk import Progress
 from megatok.data.workspace import workspace_for
 from megatok.errors import ConfigError, MismatchError
@@ -32,11 +32,13 @@ def merge(
         check_one_tokenizer(parts)
     total = sum(part.sections.tokens.end for part in parts)
     with workspace_for(output_prefix) as workspace:
+        manifest.check_replaceable(output_prefix)
         workspace.start("merge")
         writer = workspace.writer("0", parts[0].sections.tokens.dtype)
         skipped = workspace.spool("skipped.part")
         for part in parts:
-            check_checksums(part)  # or the new checksum would vouch for a damaged part
+            check_structure(part.sections)  # or the result would hide a damaged part
+            check_checksums(part)
             writer.add_dataset(part.sections)
             if skipped_file(part.prefix).exists():
                 with skipped_file(part.prefix).open("rb") as lines:

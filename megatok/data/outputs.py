@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from megatok.data import manifest
 from megatok.data.indexed import IndexedWriter, Spool, dtype_for, file_of
 from megatok.data.manifest import Counts, Input, Manifest, Policy, Shard, TokenizerRecord
 from megatok.data.reading.plan import Share
+from megatok.data.reading.sources import without_secrets
 from megatok.data.walk import BadRecord, Place
 from megatok.data.worker import MASK_DTYPE, Result, Worker
 from megatok.data.workspace import Workspace
@@ -115,7 +115,8 @@ class OutputWriter:
                 engine=worker.encoder.name,
                 libraries=manifest.library_versions(),
                 inputs=[
-                    Input(_storable(each.source.location), each.source.size) for each in shares
+                    Input(replace_surrogates(without_secrets(source.location)), source.size)
+                    for source, _ in shares
                 ],
                 tokenizer=TokenizerRecord.of(worker.tokenizer),
             )
@@ -139,10 +140,3 @@ def dataset_files(
 
 def skipped_file(prefix: str) -> Path:
     return file_of(prefix, ".skipped")
-
-
-def _storable(location: str) -> str:
-    """Without the password or signature that a URL may hold, and as valid Unicode."""
-    if "://" in location:
-        location = re.sub(r"(?<=://)[^/@]*:[^/@]*@|\?.*", "", location)
-    return replace_surrogates(location)

@@ -121,6 +121,8 @@ def preprocess(
         progress=progress,
     )
     with workspace_for(prefix + shard_suffix(shard)) as workspace:
+        for output in run.outputs:
+            manifest.check_replaceable(output.prefix)
         try:
             summary = run.finish(workspace, run.resume_or_start(workspace))
         except EngineMismatchError as error:
@@ -149,6 +151,8 @@ class _Run:
             if state.engine in ("reference", self.worker.encoder.name) and workspace.resume():
                 logger.info("Resuming after %s records.", f"{state.place.records:,}")
                 return replace(state, engine=self.worker.encoder.name)
+        if workspace.holds_work():
+            logger.info("Starting afresh: the unfinished work here is another job's, or damaged.")
         return self._start(workspace)
 
     def start_on_reference(self, workspace: Workspace) -> _State:
@@ -207,6 +211,9 @@ class _Run:
 def _check(worker: Worker, prefix: str) -> None:
     if not prefix or prefix.endswith(os.sep):
         raise ConfigError(f"The output prefix {prefix!r} lacks a name. Give one, as in out/web.")
+    keys = worker.reading.json_keys
+    if len({output.prefix for output in outputs_of(worker, prefix, None)}) < len(keys):
+        raise ConfigError(f"Two of the keys {list(keys)} give one file name. Run them apart.")
     if worker.samples:
         if worker.append_eod or worker.sentences:
             raise ConfigError(

@@ -43,6 +43,9 @@ class Workspace:
         checkpoint = self._read_checkpoint()
         return checkpoint.state if checkpoint and checkpoint.job == job else None
 
+    def holds_work(self) -> bool:
+        return (self.folder / _CHECKPOINT).exists()
+
     def resume(self) -> bool:
         """Take up the checkpoint's files, if they still hold what it says."""
         checkpoint = self._read_checkpoint()
@@ -153,7 +156,7 @@ def workspace_for(prefix: Prefix) -> Iterator[Workspace]:
                 yield workspace
             finally:
                 workspace.close()
-                if not (folder / _CHECKPOINT).exists() and not (folder / _MOVES).exists():
+                if not workspace.holds_work() and not (folder / _MOVES).exists():
                     shutil.rmtree(folder, ignore_errors=True)
     except Timeout:
         raise RunError(

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    dataset, *others = find_datasets([args.prefix], lone_shard=True)
+    dataset, *others = find_datasets([args.prefix], apart=True)
     if others:
         raise ConfigError(
             f"{args.prefix} names several datasets. Give one, such as {dataset.prefix}."

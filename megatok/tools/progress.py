@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from megatok.data.walk import Progress
 
@@ -26,7 +26,8 @@ def progress_display(log_interval: int = 1000) -> Iterator[Callable[[Progress], 
             shown_at, shown_records = time.monotonic(), progress.records
             done, total, records = progress
             share = f" of {total / 1e6:,.1f} MB ({done / total:.0%})" if total else " MB"
-            print(f"megatok: {records:,} records, {done / 1e6:,.1f}{share}", file=sys.stderr)
+            with suppress(OSError):  # a log that cannot be written must not end days of work
+                print(f"megatok: {records:,} records, {done / 1e6:,.1f}{share}", file=sys.stderr)
 
     yield show_line
 

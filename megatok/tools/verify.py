@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    datasets = find_datasets([args.prefix], lone_shard=True)
+    datasets = find_datasets([args.prefix], apart=True)
     tokenizer = optional_tokenizer(args)
     for dataset in datasets:
         passed = verify(dataset, tokenizer, allow_tokenizer_mismatch=args.allow_tokenizer_mismatch)

@@ -1,14 +1,17 @@
 """The tokenizers that tokie can stand in for: those of BERT's kind, and of T5's and XLM-R's."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import chain
 
 from megatok.data.engines.route import Encoded, Engine, NoRouteError, Route, temporary_file
 from megatok.tokenizer import tokenizer_json, unigram_scores, wordpiece
 from megatok.tokenizer.huggingface import stages
 from megatok.tokenizer.tokenizer_json import Definition
 
+# From 64 KiB on, tokie cuts a BERT text among threads, and within a word if no space is near.
+_PART_CHARACTERS = 16_000
 _SPACE = "\u2581"
 _METASPACE = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "always", "split": True}
 # SentencePiece's default normalisation, nmt_nfkc, as T5 and XLM-R carry it.
@@ -33,7 +36,36 @@ def bert_variant(*, lower_case: bool, original: bool) -> str:
 
 def bert_engine(model: Definition, *, lower_case: bool) -> Engine:
     steps = wordpiece.standard_stages(lower_case=lower_case)
-    return _load(tokenizer_json.encode(tokenizer_json.define(model, specials={}, **steps)))
+    encode = _load(tokenizer_json.encode(tokenizer_json.define(model, specials={}, **steps)))
+
+    def in_parts(text: str) -> list[int]:
+        if len(text) <= _PART_CHARACTERS:
+            return encode(text)
+        return list(chain.from_iterable(map(encode, _parts(text))))
+
+    return lambda texts: Encoded.of(list(map(in_parts, texts)))
+
+
+def _parts(text: str) -> Iterator[str]:
+    """Cut at whitespace, across which BERT never looks."""
+    start = 0
+    while len(text) - start > _PART_CHARACTERS:
+        end = _after_last_gap(text, start, start + _PART_CHARACTERS) or len(text)
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def _after_last_gap(text: str, start: int, stop: int) -> int:
+    return max(text.rfind(" ", start, stop), text.rfind("\n", start, stop)) + 1
+
+
+def _cannot_be_cut(text: str) -> bool:
+    """A part without whitespace would cover one of these windows."""
+    step = _PART_CHARACTERS // 2
+    return len(text) > _PART_CHARACTERS and not all(
+        _after_last_gap(text, stop - step, stop) for stop in range(step, len(text) + 1, step)
+    )
 
 
 def _for_wordpiece(definition: Definition) -> Route:
@@ -50,6 +82,7 @@ def _for_wordpiece(definition: Definition) -> Route:
                         "unsettled",
                         bert_variant(lower_case=lower_case, original=bool(original)),
                     ],
+                    is_suspect=_cannot_be_cut,
                 )
     raise NoRouteError("no engine is known to agree on this normalizer and pre-tokenizer")
 
@@ -68,19 +101,26 @@ def _for_unigram(definition: Definition) -> Route:
     controls = {token["id"] for token in definition["added_tokens"]} - {model["unk_id"]}
     inexact = (token_id for token_id, (_, score) in enumerate(vocab) if not survives(score))
     content = tokenizer_json.encode(definition | {"added_tokens": [], "post_processor": None})
+
+    def load() -> Engine:
+        encode = _load(content)
+        # For a text that normalises to nothing, tokie gives a lone space.
+        return lambda texts: Encoded.of(
+            [[len(vocab)] if ids == spaces else ids for ids in map(encode, texts)]
+        )
+
     return Route(
         name="tokie",
-        # For a text that normalises to nothing, tokie gives a lone space.
-        load=partial(_load, content, lambda ids: [len(vocab)] if ids == spaces else ids),
+        load=load,
         suspects=["unsettled"],
         spellings=frozenset(token["content"] for token in definition["added_tokens"]),
         distrusted_ids=[len(vocab), *controls, *inexact],
     )
 
 
-def _load(definition: bytes, mark: Callable[[list[int]], list[int]] = lambda ids: ids) -> Engine:
+def _load(definition: bytes) -> Callable[[str], list[int]]:
     import tokie
 
     with temporary_file(definition) as path:
         encode = tokie.Tokenizer.from_json(path).encode
-    return lambda texts: Encoded.of([mark(encode(text, False).ids) for text in texts])
+    return lambda text: encode(text, False).ids

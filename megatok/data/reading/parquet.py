@@ -11,9 +11,14 @@ from megatok.data.reading.pieces import Piece
 from megatok.data.reading.records import Block, Record, not_utf8, too_long
 from megatok.data.reading.sources import Source
 from megatok.errors import FileError, RecordError
+from megatok.files import first_line
 
-_WHOLE_GROUP_PIECES = 16  # a larger row group is streamed by the driver, to bound memory
-_MAX_BATCH_ROWS = 1 << 15
+# A larger row group is streamed by the driver, to bound memory. Rows count as well as bytes,
+# because a file's sizes count a text once, however many rows repeat it.
+_WHOLE_GROUP_PIECES, _WHOLE_GROUP_ROWS = 16, 1 << 13
+_STEP_ROWS, _MAX_BATCH_ROWS = 1 << 8, 1 << 15
+# Bytes that are not UTF-8, a date beyond Python's years, a field that occurs twice.
+_CONVERSION_ERRORS = (ValueError, OverflowError, KeyError, pyarrow.ArrowException)
 
 
 @dataclass(frozen=True)
@@ -29,11 +34,13 @@ class _Rows(Piece):
 @dataclass(frozen=True)
 class RowGroup(_Rows):
     number: int
+    rows: int
 
     def read(self, reading: Reading) -> Block:
-        with self.source.open() as file:
+        with self.source.open(read_ahead=reading.piece_bytes) as file:
             columns = _columns(self.names, reading)
             table = _open(file).read_row_group(self.number, columns, use_threads=False)
+            _check_rows(table.num_rows, self.rows)
         return _block(table, self.names, reading)
 
 
@@ -53,21 +60,43 @@ def plan_parquet(source: Source, file: BinaryIO, share: range, reading: Reading)
     names = parquet.schema_arrow.names
     groups = [parquet.metadata.row_group(number) for number in range(parquet.num_row_groups)]
     total = sum(group.total_byte_size for group in groups) or 1
+    # A worker parses the footer anew for each row group, which is worth it only for a large one.
+    least, most = parquet.metadata.serialized_size, _WHOLE_GROUP_PIECES * reading.piece_bytes
     done = row = 0
     for number, group in enumerate(groups):
         size, rows = group.total_byte_size, group.num_rows
         start, end = (source.size * at // total for at in (done, done + size))
         if rows and min((start + end) // 2, source.size - 1) in share:
-            if size <= _WHOLE_GROUP_PIECES * reading.piece_bytes and rows <= 8 * _MAX_BATCH_ROWS:
-                yield RowGroup(source, end, row, names, number)
+            if least <= size <= most and rows <= _WHOLE_GROUP_ROWS:
+                yield RowGroup(source, end, row, names, number, rows)
             else:
-                step = min(max(rows * reading.piece_bytes // max(size, 1), 1), _MAX_BATCH_ROWS)
+                step = min(max(rows * reading.piece_bytes // max(size, 1), 1), _STEP_ROWS)
                 columns, taken = _columns(names, reading), 0
-                for batch in parquet.iter_batches(step, [number], columns, use_threads=False):
+                steps = parquet.iter_batches(step, [number], columns, use_threads=False)
+                for batch in _joined(steps, reading.piece_bytes):
                     reached = start + (end - start) * (taken + batch.num_rows) // rows
                     yield RowBatch(source, reached, row + taken, names, batch)
                     taken += batch.num_rows
+                _check_rows(taken, rows)
         done, row = done + size, row + rows
+
+
+def _joined(steps: Iterator[Any], piece_bytes: int) -> Iterator[Any]:
+    """Tables of about a piece each, by the size that the rows really have."""
+    held, size = [], 0
+    for step in steps:
+        held.append(step)
+        size += step.nbytes
+        if size >= piece_bytes or len(held) * _STEP_ROWS >= _MAX_BATCH_ROWS:
+            yield pyarrow.Table.from_batches(held)
+            held, size = [], 0
+    if held:
+        yield pyarrow.Table.from_batches(held)
+
+
+def _check_rows(found: int, promised: int) -> None:
+    if found != promised:
+        raise ValueError(f"a row group gives {found:,} of its {promised:,} rows")
 
 
 def _open(file: BinaryIO) -> Any:
@@ -85,13 +114,15 @@ def _block(table: Any, names: list[str], reading: Reading) -> Block:
     block = Block(table.num_rows, table.nbytes, all_keys=lambda position: names)
     try:
         block.records, block.positions = table.to_pylist(), range(table.num_rows)
-    except UnicodeDecodeError:
+    except _CONVERSION_ERRORS:
         rows = {}
         for row in range(table.num_rows):
             try:
                 rows[row] = table.slice(row, 1).to_pylist()[0]
             except UnicodeDecodeError as error:
                 block.bad[row] = not_utf8(error)
+            except _CONVERSION_ERRORS as error:
+                block.bad[row] = f"a value in it cannot be read: {first_line(error)}"
         block.records, block.positions = list(rows.values()), list(rows)
 
     def check_size(record: Record, position: int) -> None:

@@ -51,7 +51,8 @@ class LineRange(Piece):
     start: int
 
     def read(self, reading: Reading) -> Block:
-        with self.source.open() as file:
+        # Left to itself, s3fs would fetch 50 MiB for every piece.
+        with self.source.open(read_ahead=self.reached - self.start + HEAD_BYTES) as file:
             if not self._seek_first_line(file):
                 return Block(0, 0)
             wanted = self.reached - file.tell()
@@ -134,7 +135,7 @@ class Text(Piece):
         if self.content is None:
             return Block(1, 0, bad={0: too_long(reading)})
         try:
-            text = self.content.decode().replace("\r\n", "\n")
+            text = self.content.decode().replace("\r\n" if b"\n" in self.content else "\r", "\n")
         except UnicodeDecodeError as error:
             return Block(1, len(self.content), bad={0: not_utf8(error)})
         return Block(

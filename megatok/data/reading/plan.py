@@ -1,5 +1,6 @@
 """Cutting the sources into pieces. The cuts depend on the input and the options alone."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from megatok.data.reading.pieces import LineRange, Lines, Piece, Text, Values
 from megatok.data.reading.sources import ARCHIVE_SUFFIXES, TEXT_SUFFIXES, Source, data_suffix
 from megatok.data.reading.streams import Chunks
 from megatok.errors import ConfigError
+
+logger = logging.getLogger("megatok")
 
 _STARTS_AS_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _PRETTY_PRINTED = re.compile(rb'\s*\{[ \t]*[\r\n]+\s*"')
@@ -52,7 +55,10 @@ def plan(share: Share, reading: Reading) -> Iterator[Piece]:
             for chunk in streams.read_chunks(file):
                 consumed += len(chunk)
                 yield chunk
+            source.check_size(consumed)
 
+        if file.isatty():
+            logger.info("Reading from the terminal; Ctrl-D ends the input.")
         head, chunks = streams.peek(counted())
         named_parquet = (
             data_suffix(source.location) == ".parquet" and reading.input_format == "auto"
@@ -64,10 +70,12 @@ def plan(share: Share, reading: Reading) -> Iterator[Piece]:
             return
         if decompress := streams.decompressor(head):
             head, chunks = streams.peek(decompress(chunks))
-        elif len(head) < 10 and source.location.lower().endswith(ARCHIVE_SUFFIXES):
-            raise EOFError("it is named as an archive, but is too short to be one")
         encoding = streams.encoding_of(head, reading.encoding, str(source))
         head, chunks = streams.peek(streams.as_utf8(chunks, encoding, str(source)))
+        # A browser may unpack a download and keep its name. Anything else is a damaged archive.
+        named_archive = source.location.lower().endswith(ARCHIVE_SUFFIXES)
+        if named_archive and not decompress and not _STARTS_AS_JSON.match(head):
+            raise ValueError("it is named as an archive, but does not start as one")
         cut = _cutter(head, source, reading)
         if cut is _cut_lines and source.size and encoding == "utf-8" and not decompress:
             for start in share.bytes[:: reading.piece_bytes]:

@@ -24,6 +24,7 @@ _BOMS = {  # UTF-32's comes first, because it starts with UTF-16's
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+_NOT_IN_TEXT = bytes(code for code in range(32) if code not in b"\a\b\t\n\v\f\r\x1a\x1b")
 _OTHER_CONTAINERS = {
     "zip": (0, b"PK\x03\x04"),
     "tar": (257, b"ustar"),
@@ -66,12 +67,19 @@ def encoding_of(head: bytes, given: str | None, name: str) -> str:
     if head.startswith(b"version https://git-lfs"):
         raise FileError(f"{name} is a Git LFS pointer, not the file. Run 'git lfs pull' beside it.")
     marked = next((encoding for bom, encoding in _BOMS.items() if head.startswith(bom)), given)
-    if marked is None and b"\0" in head[:4]:
+    if marked is None and _is_binary(head):
         raise FileError(
-            f"{name} starts with zero bytes, so it is binary, or UTF-16 without a BOM. "
-            "For that, pass --encoding utf-16-le or utf-16-be."
+            f"{name} starts with bytes that text does not hold, so it is damaged, binary, or "
+            "UTF-16 without a BOM. For that, pass --encoding utf-16-le or utf-16-be."
         )
     return codecs.lookup(marked or "utf-8").name.removesuffix("-sig")
+
+
+def _is_binary(head: bytes) -> bool:
+    """Russian or Arabic in UTF-16 is valid UTF-8 too. JSON with a damaged line is no such case."""
+    start = head[:4096]
+    odd = len(start) - len(start.translate(None, _NOT_IN_TEXT))
+    return b"\0" in head[:4] or (odd > 1 + len(start) // 32 and not head.startswith(b'{"'))
 
 
 def as_utf8(chunks: Chunks, encoding: str, name: str) -> Chunks:

@@ -97,6 +97,17 @@ def test_the_engine_agrees_on_every_code_point_and_on_runs(family):
         pytest.fail(ascii([text for text, row, right in rows if row.tolist() != right][:20]))
 
 
+@pytest.mark.parametrize("family", ["bert", "bert-files"])
+def test_bert_agrees_on_texts_so_long_that_its_engine_would_cut_them(family):
+    tok = tokenizer(family)
+    guarded = EngineEncoder(tok)
+    cuttable = ["understanding\n" * 5041, ("понимание," * 700 + " ") * 5]
+    texts = [*cuttable, "understanding," * 5041, "a " + "понимание," * 3501]
+    assert guarded.suspects(texts, Counter()) == {2, 3}
+    expected = Encoded.of(tok.tokenize_batch(texts, bos=False, eos=False))
+    assert all(map(np.array_equal, guarded.encode(texts, Counter()), expected))
+
+
 def test_suspect_code_points_are_traced_to_their_texts():
     suspects = CodePoints(["unsettled", "standard-bert-uncased"])
     assert suspects.texts_with_any(["", "ab", "\u088f", "é", "", "x\U0010ffff"]) == {2, 5}

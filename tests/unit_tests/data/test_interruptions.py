@@ -1,5 +1,6 @@
 """Real processes, killed in every way, resume and end with the same bytes."""
 
+import io
 import json
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ import pytest
 from megatok import MegatokError, build_tokenizer
 from megatok.data import preprocess, workspace
 from megatok.tools.cli import main
+from megatok.tools.progress import progress_display
 from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, write
 from tests.vocabularies import tokenizer
 
@@ -209,7 +211,7 @@ def test_the_same_job_takes_up_its_work_with_any_number_of_workers(unfinished):
 
 
 @pytest.mark.parametrize("change", ["append_eod", "tokenizer", "engine", "input", "damage"])
-def test_work_left_by_another_job_is_never_used(change, unfinished, tmp_path):
+def test_work_left_by_another_job_is_never_used(change, unfinished, tmp_path, caplog):
     parsing = {"tokenizer_type": "ByteLevelTokenizer", "special_tokens_in_text": "parse"}
     options = {"append_eod": True, "tokenizer": build_tokenizer(parsing), "engine": "reference"}
     if change in options:
@@ -221,7 +223,18 @@ def test_work_left_by_another_job_is_never_used(change, unfinished, tmp_path):
     else:
         with (tmp_path / "o.partial/0.bin.part").open("r+b") as file:
             file.write(b"\xff")
+    caplog.set_level("INFO", "megatok")
     assert preprocess(**unfinished).resumed_records == 0
+    assert "Starting afresh" in caplog.text
+
+
+def test_a_log_that_cannot_be_written_does_not_stop_the_run(tmp_path, monkeypatch):
+    corpus = write(tmp_path / "in.jsonl", jsonl(["a"]))
+    with io.TextIOWrapper(io.FileIO("/dev/full", "w"), write_through=True) as full:
+        monkeypatch.setattr(sys, "stderr", full)
+        with progress_display(log_interval=1) as progress:
+            preprocess(corpus, tmp_path / "o", tokenizer("bytes"), progress=progress)
+    assert byte_texts(tmp_path / "o_text_document") == ["a"]
 
 
 def test_a_finished_output_survives_a_failed_run(tmp_path):

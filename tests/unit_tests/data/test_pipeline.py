@@ -141,6 +141,15 @@ def test_several_keys_are_written_in_one_pass(tmp_path):
     assert [each.counts.empty for each in summary.manifests] == [1, 0, 0]
 
 
+def test_no_output_replaces_another_keys_or_a_corpus(tmp_path):
+    corpus = write(tmp_path / "o_text_document.json", '{"text": "a", "a/b": "1", "a_b": "2"}')
+    with pytest.raises(MegatokError, match="one file name"):
+        preprocess(corpus, tmp_path / "o", tokenizer("bytes"), json_keys=["a/b", "a_b"])
+    with pytest.raises(MegatokError, match="not a manifest"):
+        preprocess(corpus, tmp_path / "o", tokenizer("bytes"))
+    assert list(tmp_path.iterdir()) == [corpus]
+
+
 @pytest.mark.parametrize("name", ["bytes", "gpt2", "tekken", "mistral", "t5-sentencepiece"])
 def test_a_lone_surrogate_becomes_the_replacement_character(name, tmp_path):
     tok = tokenizer(name)

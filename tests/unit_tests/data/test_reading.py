@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import datetime
 import gzip
 import io
 import json
@@ -20,6 +21,10 @@ from megatok.data import preprocess
 from megatok.data.counting import read_texts
 from megatok.data.reading import streams
 from megatok.data.reading.json_values import split_values
+from megatok.data.reading.options import Reading
+from megatok.data.reading.pieces import LineRange
+from megatok.data.reading.plan import plan, shares
+from megatok.data.reading.sources import Source, find_sources
 from tests.corpora import byte_texts, jsonl, sentences, write
 from tests.vocabularies import tokenizer
 
@@ -57,9 +62,11 @@ FORMS = {
     "utf-16-array.json": json.dumps(RECORDS, indent=2).encode("utf-16"),
     "pretty-objects.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "json-named.txt": CLEAN,
+    "unpacked-by-a-browser.jsonl.gz": CLEAN,
     "compressed-without-saying-so": gzip.compress(CLEAN),
     "rows.parquet": parquet({"id": range(len(TEXTS)), "text": TEXTS}, row_group_size=7),
     "one-large-group.parquet": parquet({"pad": [f"{n:0999}" for n in range(61)], "text": TEXTS}),
+    "whole-groups.parquet": parquet({"text": TEXTS}, row_group_size=31, write_statistics=False),
     "binary.parquet": parquet({"text": [text.encode() for text in TEXTS]}),
     **{f"one.jsonl.{suffix}": pack(CLEAN) for suffix, pack in COMPRESSORS.items()},
     **{f"two.jsonl.{s}": pack(CLEAN[:999]) + pack(CLEAN[999:]) for s, pack in COMPRESSORS.items()},
@@ -138,11 +145,90 @@ def test_our_own_output_is_not_taken_for_input(tmp_path):
     assert texts_in(tmp_path, tmp_path) == texts_in(tmp_path, tmp_path) == ["once"]
 
 
+def test_a_corpus_that_shares_its_name_with_an_index_is_read(tmp_path):
+    write(tmp_path / "in/a.json", jsonl(["a"]))
+    write(tmp_path / "in/a.idx", "0\n")
+    assert texts_in(tmp_path / "in", tmp_path) == ["a"]
+
+
+def test_a_circle_of_links_repeats_nothing(tmp_path):
+    write(tmp_path / "in/sub/a.jsonl", jsonl(["a"]))
+    write(tmp_path / "elsewhere/b.jsonl", jsonl(["b"]))
+    (tmp_path / "in/sub/up").symlink_to("..")
+    (tmp_path / "in/sub/out").symlink_to(tmp_path / "elsewhere")
+    assert texts_in(tmp_path / "in", tmp_path) == ["a", "b"]
+
+
+def test_repeated_and_empty_files_are_pointed_out(tmp_path, caplog):
+    corpus = write(tmp_path / "in/a.jsonl", jsonl(["a"]))
+    write(tmp_path / "in/a.jsonl.gz", gzip.compress(corpus.read_bytes()))
+    (tmp_path / "in/link.jsonl").symlink_to(corpus)
+    write(tmp_path / "in/none.jsonl", "")
+    assert texts_in([tmp_path / "in", corpus], tmp_path) == ["a"] * 4
+    assert "3 input file(s) seem to repeat" in caplog.text
+    assert "1 input file(s) are empty" in caplog.text
+
+
+def test_a_glob_works_in_a_folder_with_brackets_in_its_name(tmp_path, monkeypatch):
+    write(tmp_path / "v1/a.jsonl", jsonl(["other"]))
+    monkeypatch.chdir(write(tmp_path / "v[1]/a.jsonl", jsonl(["a"])).parent)
+    assert texts_in("*.jsonl", tmp_path) == ["a"]
+
+
+def test_a_listed_file_is_opened_on_the_file_system_that_listed_it(tmp_path):
+    archive = write(tmp_path / "in.zip", zipped(CLEAN))
+    assert texts_in(f"zip://*.jsonl::{archive}", tmp_path) == TEXTS
+
+
+def test_a_urls_password_and_signature_are_not_shown():
+    assert str(Source("https://me:word@host/a.jsonl?signature=x", 1)) == "https://host/a.jsonl"
+
+
+@pytest.mark.parametrize("size", [100, len(CLEAN) + 1])
+def test_a_worker_that_sees_another_copy_of_a_file_refuses_it(size, tmp_path):
+    corpus, reading = write(tmp_path / "in.jsonl", CLEAN), Reading(piece_bytes=700)
+    *_, last = plan(shares(find_sources(corpus), None)[0], reading)
+    write(corpus, (CLEAN + b"\n")[:size])
+    with pytest.raises(MegatokError, match="another copy"):
+        last.read(reading)
+
+
+def test_a_stream_that_ends_early_is_noticed(tmp_path, monkeypatch):
+    member = gzip.compress(CLEAN)
+    monkeypatch.setattr(streams, "read_chunks", lambda file: iter([file.read(len(member))]))
+    with pytest.raises(MegatokError, match=f"now gives {len(member):,}"):
+        run(write(tmp_path / "in.gz", member * 2), tmp_path)
+
+
+def test_a_text_that_many_rows_repeat_is_read_a_piece_at_a_time(tmp_path):
+    corpus = write(tmp_path / "in.parquet", parquet({"text": ["x" * 500] * 10_000}))
+    sizes = list(map(len, read_texts(corpus, piece_bytes=100_000)))
+    assert sum(sizes) == 10_000
+    assert max(sizes) * 500 < 3 * 100_000
+
+
+def test_a_row_that_python_cannot_hold_is_a_bad_record(tmp_path):
+    times = pyarrow.array([datetime.datetime(2000, 1, 1), 2**60], pyarrow.timestamp("us"))
+    nested = pyarrow.StructArray.from_arrays([pyarrow.array(["a", "b"]), times], ["t", "when"])
+    corpus = write(tmp_path / "in.parquet", parquet({"m": nested}))
+    summary = run(corpus, tmp_path, json_keys=["m.t"], on_bad_record="skip")
+    assert byte_texts(summary.prefixes[0]) == ["a"]
+    assert [each["row"] for each in skipped(summary)] == [2]
+
+
 def test_a_text_file_is_one_document(tmp_path):
     write(tmp_path / "in/a.txt", codecs.BOM_UTF8 + "Мир\r\nend\r\n".encode())
     write(tmp_path / "in/b.txt.gz", gzip.compress("[1] packed".encode("utf-16")))
     write(tmp_path / "in/c.md", "")
-    assert texts_in(tmp_path / "in", tmp_path) == ["Мир\nend\n", "[1] packed", ""]
+    write(tmp_path / "in/d.txt", "old\rMac\r")
+    assert texts_in(tmp_path / "in", tmp_path) == ["Мир\nend\n", "[1] packed", "", "old\nMac\n"]
+
+
+def test_utf16_that_is_also_valid_utf8_is_not_misread(tmp_path):
+    corpus = write(tmp_path / "in.txt", "Мир вам".encode("utf-16-le"))
+    with pytest.raises(MegatokError, match="--encoding utf-16-le"):
+        run(corpus, tmp_path)
+    assert texts_in(corpus, tmp_path, encoding="utf-16-le") == ["Мир вам"]
 
 
 def test_s3_is_read_by_folder_glob_and_name(tmp_path, monkeypatch, small_pieces):
@@ -163,6 +249,19 @@ def test_s3_is_read_by_folder_glob_and_name(tmp_path, monkeypatch, small_pieces)
         assert (
             texts_in(["s3://bucket/web/*.zst", "s3://bucket/web/crlf.jsonl"], tmp_path) == TEXTS * 2
         )
+        s3.pipe("bucket/web/", b"")  # the marker that the console makes for a folder
+        assert texts_in(["s3://bucket/web/", "s3://bucket/w*"], tmp_path) == TEXTS * 6
+
+        s3.pipe("bucket/long.jsonl", CLEAN * 500)
+        source, fetched, fetch = (
+            find_sources("s3://bucket/long.jsonl")[0],
+            [],
+            s3fs.S3File._fetch_range,
+        )
+        with monkeypatch.context() as patch:
+            patch.setattr(s3fs.S3File, "_fetch_range", lambda *a: fetched.append(a) or fetch(*a))
+            assert LineRange(source, 100_000, 1).read(Reading()).records
+        assert 0 < sum(end - start for _, start, end in fetched) < 3 * 100_000
         with pytest.raises(MegatokError, match="no input file at s3://bucket/none"):
             run("s3://bucket/none", tmp_path)
     finally:
@@ -248,6 +347,8 @@ DAMAGED = {
     **{f"cut.jsonl.{suffix}": pack(CLEAN)[:-9] for suffix, pack in COMPRESSORS.items()},
     **{f"later.jsonl.{s}": pack(CLEAN) + flip(pack(CLEAN), 1) for s, pack in COMPRESSORS.items()},
     "flipped.jsonl.gz": flip(gzip.compress(CLEAN), 300),
+    **{f"start.jsonl.{suffix}": flip(pack(CLEAN), 0) for suffix, pack in COMPRESSORS.items()},
+    "error-page.jsonl.gz": "<html>403 Forbidden</html>",
     "empty.jsonl.gz": b"",
     "cut.parquet": FORMS["rows.parquet"][:-20],
     "cut.json": FORMS["array.json"][:-1],

@@ -122,6 +122,13 @@ def test_a_tokenizer_fits_if_every_id_and_eod_mean_the_same(maker, user, differe
         assert check_fit(read_manifest(prefix), tokenizer(user), prefix) is None
 
 
+def test_a_manifest_that_lacks_its_digests_fits_no_tokenizer(make):
+    made = read_manifest(make("a", ["text"]))
+    made.tokenizer.vocabulary_digests = []
+    with pytest.raises(MismatchError, match="tokens differ"):
+        check_fit(made, tokenizer("bytes"), "a")
+
+
 def test_inspect_counts_and_decodes(run, make, tmp_path):
     prefix = make("a", ["a", "", ["bc", "d"], "x" * 8])
     report = json.loads(run("inspect", prefix, "--json", "--samples", 2, *BYTES))
@@ -170,6 +177,27 @@ class TestMerge:
         monkeypatch.setattr(merge, "MAX_SEQUENCES", 1)
         assert "megatok blend" in refusal(ours, ours)
         assert list(tmp_path.glob("o.*")) == []
+
+    def test_a_damaged_index_without_a_manifest_is_refused(self, run, tmp_path):
+        part = by_megatron(tmp_path / "m", [[1, 2], [3]])
+        overwrite(f"{part}.idx", 34, b"\1")
+        arguments = ["merge", "--input", part, "--output-prefix", tmp_path / "o"]
+        assert "back to back" in run(*arguments, fails=True)
+
+    def test_a_corpus_with_the_outputs_name_is_kept(self, run, tmp_path):
+        part, corpus = by_megatron(tmp_path / "m", [[1]]), write(tmp_path / "o.json", jsonl("a"))
+        arguments = ["merge", "--input", part, "--output-prefix", tmp_path / "o"]
+        assert "not a manifest" in run(*arguments, fails=True)
+        assert corpus.read_text() == jsonl("a")
+
+    def test_a_runs_prefix_does_not_take_in_another_run(self, run, make, tmp_path):
+        arguments = ["merge", "--input", tmp_path / "web", "--output-prefix", tmp_path / "o"]
+        wanted, _ = make("web", ["a"]), make("web-old", ["b"])
+        run(*arguments)
+        assert pair(tmp_path / "o") == pair(wanted)
+        make("web_v2", ["c"])
+        assert "could mean" in run(*arguments, fails=True)
+        assert run("verify", tmp_path / "web").count(": ok") == 2
 
     def test_a_missing_or_stale_shard_is_noticed(self, run, make, tmp_path):
         arguments = ["merge", "--input", tmp_path / "p", "--output-prefix", tmp_path / "o"]
