@@ -74,7 +74,6 @@ def _run_rank(job, rank, world_size, folder, timeout):
         )
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(rank, *arguments)))
         torch.distributed.barrier()  # a rank that left early would break the others' connections
-        torch.distributed.destroy_process_group()
     except BaseException:
         (folder / f"{rank}.error").write_text(traceback.format_exc())
         os._exit(1)

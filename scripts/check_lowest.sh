@@ -1,0 +1,16 @@
+#!/bin/sh
+# Runs the tests on Python 3.11 with every dependency at the lower bound that pyproject.toml gives.
+# Needs micromamba, for an old torch without CUDA. Arguments go to pytest.
+set -eu
+cd "$(dirname "$0")/.."
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+sed -n '/^dependencies/,/^benchmarks/{/^benchmarks/!p}' pyproject.toml |
+    grep -oE '[a-z0-9_.-]+>=[0-9.]+' | sed 's/>=/==/' >"$scratch/lowest.txt"
+torch=$(sed -n 's/^torch==//p' "$scratch/lowest.txt")
+
+micromamba create --yes --quiet --prefix "$scratch/env" --override-channels -c conda-forge \
+    python=3.11 "pytorch-cpu==$torch" pip
+"$scratch/env/bin/python" -m pip install --quiet --constraint "$scratch/lowest.txt" -e ".[dev]"
+"$scratch/env/bin/python" -m pytest -q "$@"
