@@ -146,23 +146,22 @@ def families(bench: Bench) -> None:
         slow, fast = bench.time(
             (bench.megatok(name, "--engine", "reference"), [bench.sample]),
             (bench.megatok(name), [larger]),
-            repeats=1,
+            repeats=3,
         )
         engine = json.loads((bench.output / "o_text_document.json").read_text())["engine"]
         row(name, engine, fast.speed, slow.speed, fast.speed / slow.speed)
 
 
 def formats(bench: Bench) -> None:
-    import pyarrow.json
     import pyarrow.parquet
 
     inputs: dict[str, list[Path]] = {"jsonl": bench.corpus, "zstd": [], "gzip": [], "parquet": []}
     for path in bench.corpus:
-        content, blocks = path.read_bytes(), pyarrow.json.ReadOptions(block_size=64 << 20)
+        content = path.read_bytes()
         inputs["zstd"].append(bench.write(f"{path.name}.zst", [pyarrow.compress(content, "zstd")]))
         inputs["gzip"].append(bench.write(f"{path.name}.gz", [gzip.compress(content, 3)]))
         inputs["parquet"].append(bench.scratch / f"{path.stem}.parquet")
-        table = pyarrow.json.read_json(path, blocks)
+        table = pyarrow.Table.from_pylist(list(map(json.loads, content.splitlines())))
         pyarrow.parquet.write_table(table, inputs["parquet"][-1], row_group_size=1000)
     tool = bench.megatok("gpt2")
     timings = bench.time(*((tool, paths) for paths in inputs.values()))
@@ -235,7 +234,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpus", type=Path, help="the folder that make_corpus.py wrote")
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)} (default: all)")
-    parser.add_argument("--repeats", type=int, default=3, help="runs per median (default: 3)")
+    parser.add_argument("--repeats", type=int, default=7, help="runs per median (default: 7)")
     parser.add_argument("--chart", type=Path, help="draw the peers' speeds into this SVG file")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

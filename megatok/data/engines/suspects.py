@@ -4,12 +4,13 @@ suspects.json has the sets as ranges. `python -m scripts.suspects` writes it.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from itertools import filterfalse
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 
 class CodePoints:
@@ -25,6 +26,7 @@ class CodePoints:
                 self.table[int(first, 16) : int(last or first, 16) + 1] = True
         self._ascii = [chr(code) for code in np.flatnonzero(self.table[:128])]
         self._is_empty = not self.table.any()
+        self._lowest_wide = 128 + int(self.table[128:].argmax())
 
     def texts_with_any(self, texts: list[str]) -> set[int]:
         """The indices of the texts that hold one of these code points."""
@@ -34,13 +36,15 @@ class CodePoints:
             joined = "".join(texts)
             if any(character in joined for character in self._ascii):
                 return self._find(texts)
-        wide = "".join(filterfalse(str.isascii, texts))
-        return self._find(texts) if len(self._positions(wide)) else set()
+        codes = _codes(filterfalse(str.isascii, texts))
+        # Comparing is several times as fast as looking up, and leaves little to look up.
+        return self._find(texts) if self.table[codes[codes >= self._lowest_wide]].any() else set()
 
     def _find(self, texts: list[str]) -> set[int]:
         ends = np.cumsum(list(map(len, texts)))
-        return set(np.searchsorted(ends, self._positions("".join(texts)), "right").tolist())
+        positions = np.flatnonzero(self.table.take(_codes(texts)))
+        return set(np.searchsorted(ends, positions, "right").tolist())
 
-    def _positions(self, text: str) -> np.ndarray:
-        codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-        return np.flatnonzero(self.table.take(codes))
+
+def _codes(texts: Iterable[str]) -> NDArray[np.uint32]:
+    return np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32)

@@ -3,7 +3,9 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
 
 from megatok.data.engines.route import Encoded, Engine, NoRouteError, Route, temporary_file
 from megatok.tokenizer import tokenizer_json, unigram_scores, wordpiece
@@ -38,12 +40,12 @@ def bert_engine(model: Definition, *, lower_case: bool) -> Engine:
     steps = wordpiece.standard_stages(lower_case=lower_case)
     encode = _load(tokenizer_json.encode(tokenizer_json.define(model, specials={}, **steps)))
 
-    def in_parts(text: str) -> list[int]:
+    def in_parts(text: str) -> NDArray[np.uint32]:
         if len(text) <= _PART_CHARACTERS:
             return encode(text)
-        return list(chain.from_iterable(map(encode, _parts(text))))
+        return np.concatenate(list(map(encode, _parts(text))))
 
-    return lambda texts: Encoded.of(list(map(in_parts, texts)))
+    return lambda texts: _joined(list(map(in_parts, texts)))
 
 
 def _parts(text: str) -> Iterator[str]:
@@ -104,10 +106,15 @@ def _for_unigram(definition: Definition) -> Route:
 
     def load() -> Engine:
         encode = _load(content)
-        # For a text that normalises to nothing, tokie gives a lone space.
-        return lambda texts: Encoded.of(
-            [[len(vocab)] if ids == spaces else ids for ids in map(encode, texts)]
-        )
+
+        def marked(text: str) -> NDArray[np.uint32]:
+            """For a text that normalises to nothing, tokie gives a lone space."""
+            ids = encode(text)
+            if len(ids) == 1 and ids[0] in spaces:
+                ids[0] = len(vocab)
+            return ids
+
+        return lambda texts: _joined(list(map(marked, texts)))
 
     return Route(
         name="tokie",
@@ -118,9 +125,14 @@ def _for_unigram(definition: Definition) -> Route:
     )
 
 
-def _load(definition: bytes) -> Callable[[str], list[int]]:
+def _load(definition: bytes) -> Callable[[str], NDArray[np.uint32]]:
     import tokie
 
     with temporary_file(definition) as path:
-        encode = tokie.Tokenizer.from_json(path).encode
-    return lambda text: encode(text, False).ids
+        encode = tokie.Tokenizer.from_json(path).encode_batch_flat
+    # Only this call gives an array. With several texts, it would start a thread for every core.
+    return lambda text: encode([text], False)[0]
+
+
+def _joined(rows: list[NDArray[np.uint32]]) -> Encoded:
+    return Encoded(np.concatenate(rows), np.fromiter(map(len, rows), np.int64, len(rows)))
