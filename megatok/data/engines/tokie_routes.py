@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -129,9 +130,9 @@ def _load(definition: bytes) -> Callable[[str], NDArray[np.uint32]]:
     import tokie
 
     with temporary_file(definition) as path:
-        encode = tokie.Tokenizer.from_json(path).encode_batch_flat
+        tokenizer: Any = tokie.Tokenizer.from_json(path)  # its stubs lack the method below
     # Only this call gives an array. With several texts, it would start a thread for every core.
-    return lambda text: encode([text], False)[0]
+    return lambda text: tokenizer.encode_batch_flat([text], False)[0]
 
 
 def _joined(rows: list[NDArray[np.uint32]]) -> Encoded:
