@@ -1,7 +1,10 @@
-"""The manual's Python examples run as written, and its links lead somewhere."""
+"""The manual's examples run as written, and its links lead somewhere."""
 
+import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,8 +15,14 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    """The blocks that call megatok, but not those that need a Megatron-LM checkout."""
+    blocks = (block for block in examples(page, "sh") if "pretrain_gpt.py" not in block)
+    return "".join(block for block in blocks if re.search(r"^ *megatok ", block, re.MULTILINE))
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
@@ -24,6 +33,13 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     names = {"__name__": "example"}
     for example in examples(page):
         exec(compile(example, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+def test_the_commands_of_a_page_run_in_order(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    subprocess.run(["sh", "-ec", commands(page)], cwd=tmp_path, env=os.environ | path, check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
