@@ -24,8 +24,8 @@ def main(folder):
     cluster = Cluster()
     try:
         cluster.add_node(**node, include_dashboard=False, _system_config=quick)
-        doomed = cluster.add_node(**node)
         ray.init(address=cluster.address, _node_ip_address="127.0.0.1")
+        doomed = cluster.add_node(**node)  # only now, or the driver might attach itself to this one
         cluster.wait_for_nodes()
         report = {}
 

@@ -2,11 +2,13 @@
 
 import os
 import secrets
+import socket
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import urlsplit
 
 from megatok.data.reading.pieces import Piece
 from megatok.data.worker import Result, Worker
@@ -15,6 +17,7 @@ from megatok.files import first_line
 
 _RETRIES = 10
 _CENSUS_SECONDS = 5
+CONNECT_SECONDS = 20  # a job script may have started the head only just now
 
 # Ray keeps its processes between tasks, so the tokenizer and engine are built once in each.
 _worker_of_run: dict[str, Worker] = {}
@@ -75,8 +78,9 @@ def ray_executor(worker: Worker, address: str | None) -> Iterator[RayExecutor]:
     connects = not ray.is_initialized()
     if connects:
         try:
+            _wait_for_head(address or "auto")
             ray.init(address=address, include_dashboard=False, logging_level="warning")
-        except (ConnectionError, RuntimeError, ValueError) as error:
+        except (OSError, RuntimeError, ValueError) as error:
             raise RunError(
                 f"Cannot reach a Ray cluster at {address}: {first_line(error)} Check --ray-address."
             ) from error
@@ -85,3 +89,17 @@ def ray_executor(worker: Worker, address: str | None) -> Iterator[RayExecutor]:
     finally:
         if connects:
             ray.shutdown()
+
+
+def _wait_for_head(address: str) -> None:
+    """Left to itself, Ray goes on trying a wrong address for many minutes."""
+    head = urlsplit(address if "://" in address else f"//{address}")
+    deadline = time.monotonic() + CONNECT_SECONDS
+    while head.port:  # "auto" and "local" have none
+        try:
+            socket.create_connection((head.hostname, head.port), CONNECT_SECONDS).close()
+            return
+        except ConnectionRefusedError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.5)

@@ -185,18 +185,23 @@ def _expand_remote(url: str, path: str | None) -> list[Source]:
 
     def under(folder: str) -> dict[str, Any]:
         listed = system.find(folder, detail=True)
-        files = [name for name in listed if not name.endswith("/")]  # S3's markers of folders
+        files = [name for name in listed if name != folder and not name.endswith("/")]
         return {name: listed[name] for name in _corpus_files(folder, files, system.open)}
+
+    def at(name: str, info: dict[str, Any]) -> dict[str, Any]:
+        if info["type"] == "directory" or name.endswith("/"):
+            return under(name.rstrip("/"))
+        # In an object store, an empty object may stand for the folder of the same name.
+        return (info["size"] == 0 and under(name)) or {name: info}
 
     found = {}
     if not path.endswith("/") and system.isfile(path):
-        found[path] = system.info(path)
+        found = at(path, system.info(path))
     elif system.isdir(path):
         found = under(path.rstrip("/"))
     else:
         for name, info in sorted(system.glob(path, detail=True).items()):
-            is_folder = info["type"] == "directory" or name.endswith("/")
-            found |= under(name.rstrip("/")) if is_folder else {name: info}
+            found |= at(name, info)
     return [
         Source(
             url if name == named else system.unstrip_protocol(name),

@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -8,6 +9,8 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
+from megatok import MegatokError
+from megatok.data import preprocess
 from tests.corpora import jsonl, megatron_pair, pair, sentences, write
 from tests.vocabularies import tokenizer
 
@@ -59,3 +62,19 @@ def test_a_cluster_that_loses_a_node_writes_the_same_bytes(tmp_path):
     assert pair(tmp_path / "o_text_document") == megatron_pair(
         tmp_path, tok, texts, append_eod=True
     )
+
+
+@pytest.mark.parametrize("scheme", ["", "ray://"])
+def test_an_address_where_nothing_listens_is_refused_before_ray_starts(
+    scheme, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("megatok.data.executors.ray.CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("ray.init", lambda **options: pytest.fail("Ray was started"))
+    corpus = write(tmp_path / "in.jsonl", jsonl(["a"]))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"{scheme}127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(MegatokError, match=r"refused.* Check --ray-address"):
+            preprocess(
+                corpus, tmp_path / "o", tokenizer("bytes"), executor="ray", ray_address=address
+            )

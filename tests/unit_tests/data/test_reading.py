@@ -232,6 +232,7 @@ def test_utf16_that_is_also_valid_utf8_is_not_misread(tmp_path):
 
 
 def test_s3_is_read_by_folder_glob_and_name(tmp_path, monkeypatch, small_pieces):
+    import boto3
     import s3fs
     from moto.server import ThreadedMotoServer
 
@@ -249,8 +250,10 @@ def test_s3_is_read_by_folder_glob_and_name(tmp_path, monkeypatch, small_pieces)
         assert (
             texts_in(["s3://bucket/web/*.zst", "s3://bucket/web/crlf.jsonl"], tmp_path) == TEXTS * 2
         )
-        s3.pipe("bucket/web/", b"")  # the marker that the console makes for a folder
-        assert texts_in(["s3://bucket/web/", "s3://bucket/w*"], tmp_path) == TEXTS * 6
+        for marker in ("web/", "web"):  # the empty objects that tools make to stand for a folder
+            boto3.client("s3").put_object(Bucket="bucket", Key=marker)
+            names = ["s3://bucket/web", "s3://bucket/web/", "s3://bucket/w*"]
+            assert texts_in(names, tmp_path) == TEXTS * 9
 
         s3.pipe("bucket/long.jsonl", CLEAN * 500)
         source, fetched, fetch = (

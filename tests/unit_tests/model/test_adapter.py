@@ -100,7 +100,9 @@ def test_a_cut_or_missing_file_is_refused(folder, name):
 
 
 def test_a_later_format_is_refused(folder):
-    safetensors.torch.save_file({}, folder / ROWS, {"megatok": '{"format": 2}'})
+    safetensors.torch.save_file(
+        {"new": torch.zeros(1)}, folder / ROWS, {"megatok": '{"format": 2}'}
+    )
     with pytest.raises(FileError, match="Upgrade"):
         load_adapter(tiny_llama(), folder)
 
