@@ -16,6 +16,7 @@ from megatok.tokenizer.description import Description
 from megatok.tokenizer.encoding import Encoding, Place, piece_spans, within
 from megatok.tokenizer.layout import Layout, Padding, as_ranges
 from megatok.tokenizer.megatron_view import MegatronView
+from megatok.tokenizer.options import MAX_VOCAB_SIZE, whole_number
 from megatok.tokenizer.spellings import Span, Spellings
 from megatok.tokenizer.text import has_surrogates, replace_surrogates
 
@@ -88,7 +89,7 @@ class Tokenizer(ABC):
             parse_special: Whether a document that spells a special marker gets its id.
             prefix, suffix: The ids that go around every text by default.
         """
-        self.vocab_size = vocab_size
+        self.vocab_size = whole_number("The vocabulary's size", vocab_size, most=MAX_VOCAB_SIZE)
         self.roles = roles
         self.markers = dict(markers or {})
         self.special_ids = frozenset((*special_ids, *roles.named().values(), *roles.additional))

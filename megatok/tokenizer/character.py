@@ -17,10 +17,9 @@ from megatok.tokenizer.character_counts import Order, choose, code_points, count
 from megatok.tokenizer.decoding import Ids, Piece, as_id_list
 from megatok.tokenizer.encoding import Encoding, Place
 from megatok.tokenizer.from_transformers import to_transformers
-from megatok.tokenizer.options import whole_number
+from megatok.tokenizer.options import MAX_VOCAB_SIZE, whole_number
 from megatok.tokenizer.text import has_surrogates
 
-MAX_ID = (1 << 24) - 1
 _BYTES = character_files.BYTE_TOKENS
 _AS_BYTES = -1
 
@@ -355,7 +354,7 @@ def _checked(vocab: Mapping[str, int]) -> dict[str, int]:
         )
     tokens: dict[int, str] = {}
     for token in _spellings(vocab):
-        token_id = whole_number(f"The id of {token!r:.60}", vocab[token], most=MAX_ID)
+        token_id = whole_number(f"The id of {token!r:.60}", vocab[token], most=MAX_VOCAB_SIZE - 1)
         if tokens.setdefault(token_id, token) != token:
             raise ConfigError(
                 f"{tokens[token_id]!r:.60} and {token!r:.60} share the id {token_id}. "

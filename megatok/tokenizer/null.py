@@ -6,11 +6,10 @@ from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer.base import Roles, Tokenizer
 from megatok.tokenizer.decoding import Piece
 from megatok.tokenizer.encoding import Encoding, Place, word_spans
-from megatok.tokenizer.options import whole_number
+from megatok.tokenizer.options import MAX_VOCAB_SIZE, whole_number
 
 IMAGE_TOKEN = "<image>"
 IMAGE_ID = -200  # Megatron's LLaVA model swaps this id for image embeddings
-MAX_VOCAB_SIZE = 1 << 24
 
 
 class NullTokenizer(Tokenizer):

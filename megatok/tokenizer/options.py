@@ -4,6 +4,9 @@ from numbers import Integral
 
 from megatok.errors import ConfigError
 
+# A file of a few bytes can claim any size, and the fingerprint goes through every id.
+MAX_VOCAB_SIZE = 1 << 22
+
 
 def whole_number(name: str, value: object, *, least: int = 0, most: int | None = None) -> int:
     """`value` as a Python int. numpy's integers pass; floats and booleans do not."""

@@ -7,10 +7,10 @@ from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Roles, Tokenizer
 from megatok.tokenizer.decoding import Piece
 from megatok.tokenizer.encoding import Encoding, Place, word_spans
-from megatok.tokenizer.options import whole_number
+from megatok.tokenizer.options import MAX_VOCAB_SIZE, whole_number
 
 BOS, EOS, NULL = "<bos>", "<eos>", "<null>"
-MAX_SYMBOLS = 1 << 22
+MAX_SYMBOLS = MAX_VOCAB_SIZE - 3
 
 
 class SymbolicTokenizer(Tokenizer):

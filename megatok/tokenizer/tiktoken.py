@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from megatok.errors import ConfigError, TokenizationError
-from megatok.files import first_line
+from megatok.files import first_line, is_library_failure
 from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Roles, Tokenizer
 from megatok.tokenizer.decoding import Piece
@@ -73,10 +73,12 @@ class TikTokenizer(Tokenizer):
     def _check_pattern(self) -> None:
         try:
             self._encode_plain("A word,  12 3\n\t猫")
-        except (ValueError, TokenizationError) as error:
+        except BaseException as error:  # tiktoken panics where the pattern matches an empty text
+            if not (isinstance(error, TokenizationError) or is_library_failure(error)):
+                raise
             raise ConfigError(
                 f"tiktoken_pattern {self._table.pattern!r} is none of {', '.join(PATTERNS)}, nor a "
-                f"regex that matches all of a text: {first_line(error)}"
+                f"regex that cuts all of a text into words: {first_line(error)}"
             ) from error
 
     @cached_property

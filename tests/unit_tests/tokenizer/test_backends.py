@@ -152,8 +152,9 @@ def test_a_tekken_file_gives_the_ids_of_its_makers():
 
 def test_a_pattern_that_would_drop_text_is_refused():
     options = OPTIONS["llama3"] | {"vocab_size": 2000}
-    with pytest.raises(MegatokError, match="v1, v2, llama3"):
-        build_tokenizer(options | {"tiktoken_pattern": "v3"})
+    for pattern in ("v3", "(", r"\p{L}*|\P{L}"):  # the last also matches an empty text
+        with pytest.raises(MegatokError, match="v1, v2, llama3"):
+            build_tokenizer(options | {"tiktoken_pattern": pattern})
     tok = build_tokenizer(options | {"tiktoken_pattern": r"[^§\s]+|\s"})
     ranks = {token: rank for token, rank in tok.vocab.items() if isinstance(token, bytes)}
     reference = tiktoken.Encoding(
@@ -307,6 +308,13 @@ def test_a_plain_sentencepiece_bpe_model_is_exported_with_its_ids(policy, tmp_pa
     stock = AutoTokenizer.from_pretrained(tmp_path)
     assert stock(texts).input_ids == tok.tokenize_batch(texts)
     assert stock.decode(tok.tokenize("  é🦊 b"), skip_special_tokens=True) == "  é🦊 b"
+
+
+def test_a_small_file_cannot_claim_a_huge_vocabulary(tmp_path):
+    model = {"type": "WordLevel", "vocab": {"a": 0, "b": 2**22}, "unk_token": "a"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"added_tokens": [], "model": model}))
+    with pytest.raises(MegatokError, match="4,194,304"):
+        build_tokenizer(OPTIONS["gpt2"] | {"tokenizer_model": tmp_path / "tokenizer.json"})
 
 
 def test_no_file_is_exported_where_sentencepiece_would_give_other_ids():
