@@ -287,8 +287,8 @@ BAD_LINES = {
     '{"text": "cut': "not valid JSON",
     '{"text": "a"} {"text": "b"}': "not valid JSON",
     '["a"]': "expected an object",
-    '{"text": ' + "[" * 9000: "nested too deeply",
-    json.dumps({"text": "x" * 30_000}): "over 10,000 bytes",
+    '{"text": ' + "[" * 90_000: "nested too deeply",
+    json.dumps({"text": "x" * 300_000}): "over 100,000 bytes",
 }
 
 
@@ -298,10 +298,10 @@ def test_a_bad_line_stops_the_run_or_is_listed(line, pack, tmp_path, small_piece
     content = jsonl(TEXTS[:40]) + "\n" + line + "\n" + jsonl(TEXTS[40:])
     corpus = write(tmp_path / "in.jsonl", pack(content.encode()))
     with pytest.raises(MegatokError, match=rf"in\.jsonl, line 42: .*{BAD_LINES[line]}"):
-        run(corpus, tmp_path, max_document_bytes=10_000)
+        run(corpus, tmp_path, max_document_bytes=100_000)
     assert list(tmp_path.glob("out/o_*")) == []
 
-    summary = run(corpus, tmp_path, max_document_bytes=10_000, on_bad_record="skip")
+    summary = run(corpus, tmp_path, max_document_bytes=100_000, on_bad_record="skip")
     counts = summary.manifests[0].counts
     assert byte_texts(summary.prefixes[0]) == TEXTS
     assert (counts.records, counts.written, counts.empty, counts.skipped) == (62, 61, 0, 1)
