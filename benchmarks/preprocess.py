@@ -11,6 +11,7 @@ import gzip
 import json
 import random
 import statistics
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -40,6 +41,14 @@ SLOW_WRITER = """
 import sys, time, megatok, megatok.data
 tokenizer = megatok.build_tokenizer({"tokenizer_model": sys.argv[1]})
 megatok.data.preprocess(*sys.argv[2:], tokenizer, workers=2, progress=lambda _: time.sleep(0.2))
+"""
+
+# The CPU time of the main process alone, which more workers cannot share.
+MAIN_PROCESS = """
+import sys, time, megatok, megatok.data
+tokenizer = megatok.build_tokenizer({"tokenizer_model": sys.argv[1]})
+megatok.data.preprocess(sys.argv[3:], sys.argv[2], tokenizer, workers=2, append_eod=True)
+print(time.process_time())
 """
 
 
@@ -100,6 +109,14 @@ class Bench:
 
     def memory(self, command: Command) -> float:
         return peak_megabytes(command, self.output)
+
+    def main_process_seconds(self, name: str, inputs: Sequence[Path]) -> float:
+        command = [sys.executable, "-c", MAIN_PROCESS, self.saved(name), self.output / "o"]
+
+        def cpu_seconds(paths: Sequence[Path]) -> float:
+            return float(subprocess.check_output([*command, *paths]))
+
+        return statistics.median(cpu_seconds(inputs) - cpu_seconds([self.three]) for _ in range(3))
 
 
 def row(*cells: object) -> None:
@@ -163,12 +180,13 @@ def formats(bench: Bench) -> None:
         inputs["parquet"].append(bench.scratch / f"{path.stem}.parquet")
         table = pyarrow.Table.from_pylist(list(map(json.loads, content.splitlines())))
         pyarrow.parquet.write_table(table, inputs["parquet"][-1], row_group_size=1000)
-    tool = bench.megatok("gpt2")
-    timings = bench.time(*((tool, paths) for paths in inputs.values()))
-    row("format", "MB/s of the JSON Lines", "time / plain", "peak MB")
+    tool = bench.megatok("tekken")
+    timings = bench.time(*((tool, paths) for paths in inputs.values()), repeats=3)
+    row("format", "MB/s of the JSON Lines", "time / plain", "peak MB", "main process's limit, MB/s")
     for (name, paths), timing in zip(inputs.items(), timings, strict=True):
         speed = timings[0].megabytes / timing.work
-        row(name, speed, timing.work / timings[0].work, round(bench.memory(tool(paths))))
+        limit = round(timings[0].megabytes / bench.main_process_seconds("tekken", paths))
+        row(name, speed, timing.work / timings[0].work, round(bench.memory(tool(paths))), limit)
 
 
 def scale(bench: Bench) -> None:
@@ -234,7 +252,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpus", type=Path, help="the folder that make_corpus.py wrote")
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)} (default: all)")
-    parser.add_argument("--repeats", type=int, default=7, help="runs per median (default: 7)")
+    parser.add_argument(
+        "--repeats", type=int, default=7, help="runs of peers and start_up (default: 7)"
+    )
     parser.add_argument("--chart", type=Path, help="draw the peers' speeds into this SVG file")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from megatok.errors import FileError
 
 MAX_SEQUENCES = 2**31 - 1  # Megatron's sample index holds sequence numbers as int32
-CHUNK_ITEMS = 1 << 20
+CHUNK_ITEMS = 1 << 17
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = dict(enumerate(map(np.dtype, ("u1", "i1", "i2", "i4", "i8", "f8", "f4", "u2")), start=1))
