@@ -3,6 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CORPUS ?= out/corpus
 
+# Most of what is installed is never imported, so Python compiles what is, once.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-install test-megatron benchmark
 
 demo: $(VENV)/.plain
@@ -21,8 +25,8 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 # The wheel in a new environment, doing the main job.
-test-install: $(VENV)/.dev
-	sh scripts/check_wheel.sh $(BIN)/python
+test-install:
+	sh scripts/check_wheel.sh $(PYTHON)
 
 # The launcher against the newest megatron-core. Needs micromamba.
 test-megatron:
@@ -39,11 +43,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.plain: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e .
+	$(INSTALL) -e .
 	touch $@
 
 # torch goes first and pinned, or the first package that wants it would pick the newest.
 $(VENV)/.dev $(VENV)/.benchmarks: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet -e ".[$*]"
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) -e ".[$*]"
 	touch $@
