@@ -242,6 +242,7 @@ def draw_chart(speeds: dict[str, float], path: Path) -> None:
     colours = ["#2a6fdb" if name == "megatok" else "#aab2bd" for name in labels]
     bars = axes.barh(list(labels.values()), [speeds[name] for name in labels], color=colours)
     axes.bar_label(bars, fmt=" %.0f")
+    axes.margins(x=0.1)  # room for the labels
     axes.set_xlabel("MB/s of JSON Lines, GPT-2, 2 cores")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
