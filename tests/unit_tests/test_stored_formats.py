@@ -1,6 +1,7 @@
 """Files that earlier releases wrote. They are never regenerated, and must always open."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from megatok import MegatokError, build_tokenizer
 from megatok.data import IndexedReader
 from megatok.data.datasets import Dataset
 from megatok.data.verify import verify
+from tests.command import megatok
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+RELEASE_1 = FORMAT_1.with_name("release-1")
 
 # A text, its ids and eod, worked out from each vocabulary by the rules of its type.
 TOKENIZERS = {
@@ -44,6 +47,58 @@ def test_a_stored_tokenizer_opens_with_its_ids_and_fingerprint(name):
     text, ids, eod = TOKENIZERS[name]
     tok, index = stored(name), json.loads((FORMAT_1 / name / "megatok.json").read_text())
     assert (tok.tokenize(text), tok.eod, tok.fingerprint) == (ids, eod, index["fingerprint"])
+
+
+def unpickled(name):
+    return pickle.loads((RELEASE_1 / "pickles" / f"{name}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_a_pickled_tokenizer_opens_with_its_ids_type_and_padding(name):
+    text, ids, eod = TOKENIZERS[name]
+    tok, index = unpickled(name), json.loads((FORMAT_1 / name / "megatok.json").read_text())
+    assert (tok.tokenize(text), tok.eod, tok.fingerprint) == (ids, eod, index["fingerprint"])
+    assert tok.context.tokenizer_type == index["tokenizer"]["tokenizer_type"]
+    assert tok.layout.padded_size == 3 * 128  # it was built for three ranks
+
+
+# The first is ByT5's, which counts bytes from 3 and appends 1. The second is tests.letters'.
+@pytest.mark.parametrize(("name", "ids"), [("foreign", [102, 100, 1]), ("opaque", [2, 0])])
+def test_a_pickled_wrapper_of_another_librarys_object_opens(name, ids):
+    assert unpickled(name).tokenize("ca") == ids
+
+
+def test_stored_shards_merge(tmp_path):
+    megatok("merge", "--input", RELEASE_1 / "shards/web_*", "--output-prefix", tmp_path / "web")
+    rows = [row.tolist() for row in IndexedReader(tmp_path / "web")]
+    assert rows == [[97, 98, 256], [99, 256], [100, 101, 102, 256]]
+
+
+@pytest.mark.parametrize(
+    ("content", "sequences"),
+    [
+        ("ids", [[97, 98], [99, 100, 101], [102, 103, 104]]),
+        ("mask", [[0, 1], [0, 0, 1], [0, 1, 1]]),
+    ],
+)
+def test_stored_shards_with_masks_open(content, sequences):
+    prefixes = [RELEASE_1 / f"shards/chat_conversations_{content}-0000{n}-of-00002" for n in (0, 1)]
+    assert [row.tolist() for each in prefixes for row in IndexedReader(each)] == sequences
+
+
+def test_a_stored_adapter_restores_its_model():
+    import safetensors.torch
+    import torch
+
+    from megatok.model import load_adapter
+    from tests.motion_models import BYTES, tiny_llama
+
+    base = tiny_llama(tied=False)
+    base.load_state_dict(safetensors.torch.load_file(RELEASE_1 / "adapter-base.safetensors"))
+    model = load_adapter(base, RELEASE_1 / "adapter").eval()
+    trained = safetensors.torch.load_file(RELEASE_1 / "adapter-logits.safetensors")["logits"]
+    logits = model(torch.tensor([[2, BYTES, BYTES + 3, BYTES + 5, 7]])).logits
+    torch.testing.assert_close(logits, trained)
 
 
 @pytest.mark.parametrize(
