@@ -8,8 +8,8 @@ from megatok.lazy import lazy_exports
 if TYPE_CHECKING:
     from megatok.builders.build import build_tokenizer
     from megatok.builders.config import TokenizerConfig
+    from megatok.builders.distributed import build_on_all_ranks, check_agreement
     from megatok.builders.flags import add_tokenizer_args
-    from megatok.builders.ranks import build_on_all_ranks, check_agreement
     from megatok.builders.table import register_tokenizer
     from megatok.tokenizer.base import Tokenizer
 
@@ -30,7 +30,7 @@ __getattr__ = lazy_exports(
         "builders.build": ["build_tokenizer"],
         "builders.config": ["TokenizerConfig"],
         "builders.flags": ["add_tokenizer_args"],
-        "builders.ranks": ["build_on_all_ranks", "check_agreement"],
+        "builders.distributed": ["build_on_all_ranks", "check_agreement"],
         "builders.table": ["register_tokenizer"],
         "tokenizer.base": ["Tokenizer"],
     },

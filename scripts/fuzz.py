@@ -31,9 +31,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatok import MegatokError, build_tokenizer
+from megatok.checks import replace_surrogates
 from megatok.data import IndexedReader, preprocess
-from megatok.data.counting import read_texts
-from megatok.tokenizer.text import replace_surrogates
+from megatok.data.run.counting import read_texts
 from megatok.tools.cli import main as run_command
 
 if sys.version_info >= (3, 14):

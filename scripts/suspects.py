@@ -1,4 +1,4 @@
-"""Write megatok/data/engines/suspects.json. Run it on Python 3.11, whose Unicode is version 14.
+"""Write the engines' suspects.json. Run it on Python 3.11, whose Unicode is version 14.
 
 Run it again, and then the tests, before raising the version of an engine.
 """
@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from megatok.data.engines import suspects, tokie_routes
-from megatok.tokenizer import tokenizer_json, wordpiece
+from megatok.tokenizer.core.layout import as_ranges
+from megatok.tokenizer.engines import suspects, tokie_routes
+from megatok.tokenizer.formats import tokenizer_json, wordpiece
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
-from megatok.tokenizer.layout import as_ranges
 
 RECLASSIFIED = (0x295, 0x1171E)  # their category changed after Unicode 14
 PRIVATE_PLANES = 0xF0000

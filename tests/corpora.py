@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from megatok.data import IndexedReader, pipeline
+from megatok.data import IndexedReader
+from megatok.data.run import pipeline
 
 WORDS = ["the", "river", "bends;", "12,345", "boats\n\tМир", "猫", "🦊", "café", "don't", "x=y+1"]
 WORDS += ['"quoted"', "back\\slash"]

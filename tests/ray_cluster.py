@@ -13,7 +13,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 from megatok import build_tokenizer
-from megatok.data import pipeline
+from megatok.data.run import pipeline
 from megatok.errors import RecordError
 
 

@@ -13,7 +13,7 @@ from megatok.errors import ConfigError, FileError
 from megatok.files import read_text
 from megatok.tokenizer import saved
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.layout import Padding
+from megatok.tokenizer.core.layout import Padding
 
 logger = logging.getLogger("megatok")
 

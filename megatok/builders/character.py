@@ -3,7 +3,7 @@
 from megatok.builders.config import TokenizerConfig
 from megatok.errors import ConfigError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.character import CharacterTokenizer
+from megatok.tokenizer.character.tokenizer import CharacterTokenizer
 
 
 def build(config: TokenizerConfig) -> Tokenizer:

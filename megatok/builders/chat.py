@@ -4,8 +4,8 @@ from megatok.builders.build import build_base, logger
 from megatok.builders.config import TokenizerConfig
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat import MultimodalTokenizer, SFTTokenizer
-from megatok.tokenizer.chat.formats import IMAGE
 from megatok.tokenizer.chat.tokenizers import ConversationTokenizer
+from megatok.tokenizer.templates.formats import IMAGE
 
 
 def build_multimodal(config: TokenizerConfig) -> Tokenizer:

@@ -10,7 +10,7 @@ import msgspec
 from megatok import errors
 from megatok.errors import ConfigError, MegatokError, RunError, import_extra
 from megatok.files import first_line
-from megatok.tokenizer.layout import as_ranges
+from megatok.tokenizer.core.layout import as_ranges
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)

@@ -9,8 +9,8 @@ from typing import Any, Literal, Self, get_type_hints
 
 import msgspec
 
+from megatok.checks import whole_number
 from megatok.errors import ConfigError
-from megatok.tokenizer.options import whole_number
 
 
 def _option(default: Any, help: str, *, flags: Sequence[str] | None = None, least: int = 0) -> Any:

@@ -3,7 +3,7 @@
 from megatok.builders.build import build_base
 from megatok.builders.config import TokenizerConfig
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.motion import MotionTokenizer
+from megatok.tokenizer.motion.tokenizer import MotionTokenizer
 
 
 def build(config: TokenizerConfig) -> Tokenizer:

@@ -11,10 +11,12 @@ from megatok.builders.config import TokenizerConfig
 from megatok.builders.huggingface import adopt_as_configured
 from megatok.errors import ConfigError, FileError
 from megatok.files import existing_path, fetch, first_line, read_text
-from megatok.tokenizer import id_map, pruned_export, saved
+from megatok.tokenizer import saved
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.id_map import IdMap
-from megatok.tokenizer.pruned import PrunedTokenizer
+from megatok.tokenizer.pruned import export as pruned_export
+from megatok.tokenizer.pruned import id_map
+from megatok.tokenizer.pruned.id_map import IdMap
+from megatok.tokenizer.pruned.tokenizer import PrunedTokenizer
 
 _NO_MAP = (
     "Give a JSON file as pruned_id_map (--pruned-id-map), or as tokenizer_model a folder whose "
@@ -66,7 +68,7 @@ def _load_with_its_map(config: TokenizerConfig) -> tuple[Tokenizer, IdMap]:
 def _load_unmapped(location: str, revision: str | None, exported: _Exported | None) -> Any:
     from transformers import PreTrainedTokenizerFast
 
-    from megatok.tokenizer.mapped_tokenizer import base_definition
+    from megatok.tokenizer.pruned.mapped_tokenizer import base_definition
 
     options = {"revision": revision}
     try:

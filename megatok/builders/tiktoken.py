@@ -8,7 +8,7 @@ from megatok.builders.config import TokenizerConfig
 from megatok.errors import ConfigError
 from megatok.files import fetch, read_text
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.rank_files import RankFile, read_rank_file
+from megatok.tokenizer.formats.rank_files import RankFile, read_rank_file
 from megatok.tokenizer.tiktoken import PATTERNS, TikTokenizer
 
 _FILE_NAMES = ("tekken.json", "tokenizer.model", "tiktoken.model", "original/tokenizer.model")

@@ -11,9 +11,9 @@ from megatok.builders.config import TokenizerConfig
 from megatok.builders.huggingface import with_special_tokens
 from megatok.errors import FileError
 from megatok.files import fetch, first_line, read_text
-from megatok.tokenizer import tokenizer_json, wordpiece
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer, sentinels
+from megatok.tokenizer.formats import tokenizer_json, wordpiece
 from megatok.tokenizer.from_transformers import with_borrowed_roles
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
 

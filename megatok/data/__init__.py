@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 from megatok.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from megatok.data.conversations import ConversationSamples
-    from megatok.data.indexed import IndexedReader
-    from megatok.data.motion import MotionSamples
-    from megatok.data.pipeline import preprocess
-    from megatok.data.sft_dataset import PackedSFTDataset
+    from megatok.data.run.pipeline import preprocess
+    from megatok.data.samples.conversations import ConversationSamples
+    from megatok.data.samples.motion import MotionSamples
+    from megatok.data.samples.sft_dataset import PackedSFTDataset
+    from megatok.data.store.indexed import IndexedReader
 
 __all__ = [
     "ConversationSamples",
@@ -21,9 +21,11 @@ __all__ = [
 
 __getattr__ = lazy_exports(
     __name__,
-    conversations=["ConversationSamples"],
-    indexed=["IndexedReader"],
-    motion=["MotionSamples"],
-    pipeline=["preprocess"],
-    sft_dataset=["PackedSFTDataset"],
+    **{
+        "run.pipeline": ["preprocess"],
+        "samples.conversations": ["ConversationSamples"],
+        "samples.motion": ["MotionSamples"],
+        "samples.sft_dataset": ["PackedSFTDataset"],
+        "store.indexed": ["IndexedReader"],
+    },
 )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from megatok.errors import ConfigError
-from megatok.tokenizer.id_map import UNMAPPED
+from megatok.tokenizer.pruned.id_map import UNMAPPED
 
 # The model cannot do without these ids. The last two are Whisper's, the `_index` ones XLM's.
 _NEEDED = re.compile(

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatok.checks import whole_number
 from megatok.errors import ConfigError, MismatchError
-from megatok.tokenizer.decoding import as_id_list
-from megatok.tokenizer.motion import motion_tokenizer_in
-from megatok.tokenizer.options import whole_number
+from megatok.tokenizer.core.decoding import as_id_list
+from megatok.tokenizer.motion.tokenizer import motion_tokenizer_in
 
 
 class MotionSpanProcessor:

@@ -10,8 +10,8 @@ from megatok.errors import ConfigError
 from megatok.model.tables import Model, Table, find_tables, transformers_model_in
 from megatok.model.trainable_rows import rows_released
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.core.layout import Padding
 from megatok.tokenizer.extended import ExtendedTokenizer
-from megatok.tokenizer.layout import Padding
 
 _BLENDED_ROWS = 4
 _ADDED_IDS = "megatok_added_ids"  # saved in config.json

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from megatok.errors import ConfigError
-from megatok.tokenizer.layout import Layout
+from megatok.tokenizer.core.layout import Layout
 
 
 def pad_rows(weight: torch.Tensor, layout: Layout) -> torch.Tensor:

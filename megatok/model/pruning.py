@@ -8,8 +8,8 @@ import torch
 from megatok.errors import ConfigError
 from megatok.model.config_ids import remapped_settings
 from megatok.model.growth import added_ids, note_added_ids
-from megatok.tokenizer.id_map import UNMAPPED, IdMap, as_table
-from megatok.tokenizer.pruned import PrunedTokenizer
+from megatok.tokenizer.pruned.id_map import UNMAPPED, IdMap, as_table
+from megatok.tokenizer.pruned.tokenizer import PrunedTokenizer
 
 
 def prune_model(

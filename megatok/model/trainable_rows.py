@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from megatok.errors import ConfigError
 from megatok.model.tables import Model, Table, find_tables, modules_of, transformers_model_in
-from megatok.tokenizer.decoding import as_id_list
+from megatok.tokenizer.core.decoding import as_id_list
 
 logger = logging.getLogger("megatok")
 

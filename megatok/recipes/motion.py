@@ -7,7 +7,7 @@ from typing import Any
 from megatok.errors import ConfigError, FileError, MismatchError, import_extra
 from megatok.files import first_line
 from megatok.tokenizer.from_transformers import extra_tokens_name, load_transformers
-from megatok.tokenizer.motion_spelling import (
+from megatok.tokenizer.motion.spelling import (
     RAW_BEGIN,
     RAW_END,
     RAW_PAD,

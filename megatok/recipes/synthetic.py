@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.random import Generator
 
+from megatok.checks import whole_number
 from megatok.data.synthetic.batches import Batch, Batches, Split
 from megatok.data.synthetic.ragged import Ragged
 from megatok.data.synthetic.scores import Accuracy, score
 from megatok.data.synthetic.spelling import borrowed_ids, short_forms
 from megatok.data.synthetic.tasks import TASKS, VarCopy, VarCopyRep, task_named
 from megatok.errors import ConfigError, TokenizationError, import_extra
-from megatok.tokenizer.decoding import as_id
+from megatok.tokenizer.core.decoding import as_id
+from megatok.tokenizer.core.layout import IGNORE_INDEX
 from megatok.tokenizer.from_transformers import load_transformers
-from megatok.tokenizer.layout import IGNORE_INDEX
-from megatok.tokenizer.options import whole_number
 from megatok.tokenizer.symbolic import BOS, EOS, NULL, SymbolicTokenizer
 
 if TYPE_CHECKING:

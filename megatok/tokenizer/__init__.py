@@ -6,12 +6,12 @@ from megatok.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from megatok.tokenizer.base import Roles, Tokenizer
-    from megatok.tokenizer.character import CharacterTokenizer
+    from megatok.tokenizer.character.tokenizer import CharacterTokenizer
     from megatok.tokenizer.chat import MultimodalTokenizer, SFTTokenizer
-    from megatok.tokenizer.decoding import Piece, Stream
-    from megatok.tokenizer.layout import Layout
-    from megatok.tokenizer.motion import MotionTokenizer
-    from megatok.tokenizer.pruned import PrunedTokenizer
+    from megatok.tokenizer.core.decoding import Piece, Stream
+    from megatok.tokenizer.core.layout import Layout
+    from megatok.tokenizer.motion.tokenizer import MotionTokenizer
+    from megatok.tokenizer.pruned.tokenizer import PrunedTokenizer
     from megatok.tokenizer.symbolic import SymbolicTokenizer
 
 __all__ = [
@@ -30,12 +30,14 @@ __all__ = [
 
 __getattr__ = lazy_exports(
     __name__,
-    base=["Roles", "Tokenizer"],
-    character=["CharacterTokenizer"],
-    chat=["MultimodalTokenizer", "SFTTokenizer"],
-    decoding=["Piece", "Stream"],
-    layout=["Layout"],
-    motion=["MotionTokenizer"],
-    pruned=["PrunedTokenizer"],
-    symbolic=["SymbolicTokenizer"],
+    **{
+        "base": ["Roles", "Tokenizer"],
+        "character.tokenizer": ["CharacterTokenizer"],
+        "chat": ["MultimodalTokenizer", "SFTTokenizer"],
+        "core.decoding": ["Piece", "Stream"],
+        "core.layout": ["Layout"],
+        "motion.tokenizer": ["MotionTokenizer"],
+        "pruned.tokenizer": ["PrunedTokenizer"],
+        "symbolic": ["SymbolicTokenizer"],
+    },
 )

@@ -8,17 +8,17 @@ from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any, ClassVar, Self
 
+from megatok.checks import MAX_VOCAB_SIZE, has_surrogates, replace_surrogates, whole_number
 from megatok.errors import TokenizationError
 from megatok.files import first_line, is_library_failure
-from megatok.tokenizer import fingerprint, saved
-from megatok.tokenizer.decoding import Ids, Piece, Stream, as_id_list
-from megatok.tokenizer.description import Description
-from megatok.tokenizer.encoding import Encoding, Place, piece_spans, within
-from megatok.tokenizer.layout import Layout, Padding, as_ranges
+from megatok.tokenizer import saved
+from megatok.tokenizer.core import fingerprint
+from megatok.tokenizer.core.decoding import Ids, Piece, Stream, as_id_list
+from megatok.tokenizer.core.description import Description
+from megatok.tokenizer.core.layout import Layout, Padding, as_ranges
+from megatok.tokenizer.core.markers import Span, Spellings
+from megatok.tokenizer.core.spans import Encoding, Place, piece_spans, within
 from megatok.tokenizer.megatron_view import MegatronView
-from megatok.tokenizer.options import MAX_VOCAB_SIZE, whole_number
-from megatok.tokenizer.spellings import Span, Spellings
-from megatok.tokenizer.text import has_surrogates, replace_surrogates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -388,7 +388,7 @@ class Tokenizer(ABC):
         **options: Any,
     ) -> str | list[int]:
         """The ids of a prompt, or with `tokenize=False` its text. Options reach the template."""
-        from megatok.tokenizer.chat.encoder import apply_chat_template
+        from megatok.tokenizer.templates.encoder import apply_chat_template
 
         return apply_chat_template(self, conversation, {"chat_template": chat_template, **options})
 

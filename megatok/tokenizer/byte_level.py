@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Roles, Tokenizer
-from megatok.tokenizer.decoding import Piece
-from megatok.tokenizer.description import Description, RawBytes
+from megatok.tokenizer.core.decoding import Piece
+from megatok.tokenizer.core.description import Description, RawBytes
+from megatok.tokenizer.formats import tokenizer_json
 
 _SPECIALS = {"<eod>": 256, "<bos>": 257, "<pad>": 258}
 

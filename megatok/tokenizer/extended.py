@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from megatok.errors import ConfigError, TokenizationError
-from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.decoding import Piece
-from megatok.tokenizer.description import Description
-from megatok.tokenizer.encoding import Encoding, Place
-from megatok.tokenizer.spellings import Span
-from megatok.tokenizer.tokenizer_json import Definition
+from megatok.tokenizer.core.decoding import Piece
+from megatok.tokenizer.core.description import Description
+from megatok.tokenizer.core.markers import Span
+from megatok.tokenizer.core.spans import Encoding, Place
+from megatok.tokenizer.formats import tokenizer_json
+from megatok.tokenizer.formats.tokenizer_json import Definition
 
 
 class ExtendedTokenizer(Tokenizer):

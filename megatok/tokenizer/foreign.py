@@ -13,12 +13,12 @@ import msgspec
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer import saved
 from megatok.tokenizer.base import Roles, Tokenizer
-from megatok.tokenizer.decoding import Piece, as_id_list
-from megatok.tokenizer.encoding import Encoding, Place
+from megatok.tokenizer.core.decoding import Piece, as_id_list
+from megatok.tokenizer.core.markers import Span
+from megatok.tokenizer.core.spans import Encoding, Place
+from megatok.tokenizer.formats.tokenizer_json import unspell_bytes
 from megatok.tokenizer.from_transformers import PROBES, adopt, load_transformers
 from megatok.tokenizer.huggingface import BYTE_TOKEN
-from megatok.tokenizer.spellings import Span
-from megatok.tokenizer.tokenizer_json import unspell_bytes
 
 _MAX_IDS_PER_CHARACTER_RUN = 64
 

@@ -16,8 +16,8 @@ from megatok.files import (
     read_bytes,
     write_atomically,
 )
-from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
 
 PROBES = ("", "Hello, world!", "  It's 1234.50\n\n\tfor x_y", "Съешь 東京 café 🦊")

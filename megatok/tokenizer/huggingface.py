@@ -10,13 +10,13 @@ import msgspec
 
 from megatok.errors import FileError
 from megatok.files import first_line, is_library_failure
-from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Roles, Tokenizer
-from megatok.tokenizer.decoding import Piece
-from megatok.tokenizer.description import Description, TokenizersModel
-from megatok.tokenizer.encoding import Encoding, Place, within
-from megatok.tokenizer.spellings import Span
-from megatok.tokenizer.tokenizer_json import Definition
+from megatok.tokenizer.core.decoding import Piece
+from megatok.tokenizer.core.description import Description, TokenizersModel
+from megatok.tokenizer.core.markers import Span
+from megatok.tokenizer.core.spans import Encoding, Place, within
+from megatok.tokenizer.formats import tokenizer_json
+from megatok.tokenizer.formats.tokenizer_json import Definition
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _IRRELEVANT_TO_IDS = ("trim_offsets", "str_rep")

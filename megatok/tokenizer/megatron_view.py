@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from megatok.errors import TokenizationError
-from megatok.tokenizer.decoding import Ids
+from megatok.tokenizer.core.decoding import Ids
 
 if TYPE_CHECKING:
     from megatok.tokenizer.base import Tokenizer
@@ -49,6 +49,6 @@ class MegatronView:
         return inner
 
     def _prompt(self, conversation: object, **options: Any) -> str | list[int]:
-        from megatok.tokenizer.chat.encoder import apply_chat_template
+        from megatok.tokenizer.templates.encoder import apply_chat_template
 
         return apply_chat_template(self._owner, conversation, options, text_is_parsed=True)

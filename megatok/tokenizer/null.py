@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from megatok.checks import MAX_VOCAB_SIZE, whole_number
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer.base import Roles, Tokenizer
-from megatok.tokenizer.decoding import Piece
-from megatok.tokenizer.encoding import Encoding, Place, word_spans
-from megatok.tokenizer.options import MAX_VOCAB_SIZE, whole_number
+from megatok.tokenizer.core.decoding import Piece
+from megatok.tokenizer.core.spans import Encoding, Place, word_spans
 
 IMAGE_TOKEN = "<image>"
 IMAGE_ID = -200  # Megatron's LLaVA model swaps this id for image embeddings

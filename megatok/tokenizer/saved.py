@@ -38,14 +38,14 @@ _SAVED_BY = {"saved_by": "megatok"}
 # Importing a backend's module registers it. A folder can name only a backend, never a module.
 _BACKEND_MODULES = {
     "bytes": "byte_level",
-    "character": "character",
+    "character": "character.tokenizer",
     "extended": "extended",
     "foreign": "foreign",
-    "motion": "motion",
+    "motion": "motion.tokenizer",
     "multimodal": "chat",
     "null": "null",
     "null-multimodal": "null",
-    "pruned": "pruned",
+    "pruned": "pruned.tokenizer",
     "sentencepiece": "sentencepiece",
     "sft": "chat",
     "symbolic": "symbolic",

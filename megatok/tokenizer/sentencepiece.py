@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 from megatok.errors import ConfigError, FileError
 from megatok.files import first_line
-from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Roles, Tokenizer
-from megatok.tokenizer.decoding import Piece
-from megatok.tokenizer.description import Description, SentencePieceModel
-from megatok.tokenizer.encoding import Encoding, Place
-from megatok.tokenizer.sentencepiece_file import BPE, Kind, parse_model
+from megatok.tokenizer.core.decoding import Piece
+from megatok.tokenizer.core.description import Description, SentencePieceModel
+from megatok.tokenizer.core.spans import Encoding, Place
+from megatok.tokenizer.formats import tokenizer_json
+from megatok.tokenizer.formats.sentencepiece_file import BPE, Kind, parse_model
 
 _SPACE = "\u2581"
 

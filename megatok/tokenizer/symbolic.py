@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from megatok.checks import MAX_VOCAB_SIZE, whole_number
 from megatok.errors import ConfigError, TokenizationError
-from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Roles, Tokenizer
-from megatok.tokenizer.decoding import Piece
-from megatok.tokenizer.encoding import Encoding, Place, word_spans
-from megatok.tokenizer.options import MAX_VOCAB_SIZE, whole_number
+from megatok.tokenizer.core.decoding import Piece
+from megatok.tokenizer.core.spans import Encoding, Place, word_spans
+from megatok.tokenizer.formats import tokenizer_json
 
 BOS, EOS, NULL = "<bos>", "<eos>", "<null>"
 MAX_SYMBOLS = MAX_VOCAB_SIZE - 3

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from megatok.errors import ConfigError, TokenizationError
 from megatok.files import first_line, is_library_failure
-from megatok.tokenizer import tokenizer_json
 from megatok.tokenizer.base import Roles, Tokenizer
-from megatok.tokenizer.decoding import Piece
-from megatok.tokenizer.description import Description, RankTable
-from megatok.tokenizer.rank_files import read_rank_lines, write_rank_lines
+from megatok.tokenizer.core.decoding import Piece
+from megatok.tokenizer.core.description import Description, RankTable
+from megatok.tokenizer.formats import tokenizer_json
+from megatok.tokenizer.formats.rank_files import read_rank_lines, write_rank_lines
 
 if TYPE_CHECKING:
     import tiktoken

@@ -63,7 +63,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         if name == chosen:  # the others' imports are not paid for
-            module = importlib.import_module(f"megatok.tools.{name.replace('-', '_')}")
+            module = importlib.import_module(f"megatok.tools.commands.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser

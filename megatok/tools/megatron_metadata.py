@@ -9,7 +9,7 @@ from megatok.builders.build import build_tokenizer
 from megatok.errors import ConfigError
 from megatok.tokenizer import saved
 from megatok.tokenizer.base import Tokenizer
-from megatok.tools.megatron_data import check_data
+from megatok.tools.megatron.data import check_data
 
 _FROM_ARGUMENTS = (
     "make_vocab_size_divisible_by",

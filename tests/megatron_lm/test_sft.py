@@ -10,7 +10,7 @@ from megatron.training.datasets.sft_dataset import SFTDataset, SFTDatasetConfig
 
 from megatok import build_tokenizer
 from megatok.data import ConversationSamples, preprocess
-from megatok.data.sft_dataset import MegatronPackedSFTDataset
+from megatok.data.samples.sft_dataset import MegatronPackedSFTDataset
 from tests.chat_templates import turns
 from tests.vocabularies import SMOLLM2
 

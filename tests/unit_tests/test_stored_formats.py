@@ -9,8 +9,8 @@ import pytest
 
 from megatok import MegatokError, build_tokenizer
 from megatok.data import IndexedReader
-from megatok.data.datasets import Dataset
-from megatok.data.verify import verify
+from megatok.data.store.datasets import Dataset
+from megatok.data.store.verify import verify
 from tests.command import megatok
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"

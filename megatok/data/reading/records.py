@@ -9,9 +9,9 @@ from typing import Any, TypedDict
 
 import msgspec
 
+from megatok.checks import replace_surrogates
 from megatok.data.reading.options import Reading
 from megatok.errors import RecordError
-from megatok.tokenizer.text import replace_surrogates
 
 Record = dict[str, Any]
 SURROGATES_NOTE = "records with a lone surrogate, replaced by U+FFFD"

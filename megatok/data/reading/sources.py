@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
-from megatok.data.manifest import is_manifest
+from megatok.data.store.manifest import is_manifest
 from megatok.errors import ConfigError, FileError, MegatokError, RunError
 from megatok.files import first_line
 

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from megatok.checks import whole_number
 from megatok.data.synthetic.ragged import Ints, Ragged
 from megatok.data.synthetic.task import Task
 from megatok.errors import ConfigError
-from megatok.tokenizer.layout import IGNORE_INDEX
-from megatok.tokenizer.options import whole_number
+from megatok.tokenizer.core.layout import IGNORE_INDEX
 from megatok.tokenizer.symbolic import BOS, EOS
 
 Split = Literal["train", "eval"]

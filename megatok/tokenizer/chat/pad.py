@@ -4,8 +4,8 @@ from collections.abc import Collection
 from itertools import count
 
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.chat.encoder import turn_frame
-from megatok.tokenizer.chat.template import Renderer
+from megatok.tokenizer.templates.encoder import turn_frame
+from megatok.tokenizer.templates.template import Renderer
 
 _HARD_TO_ENCODE = "\U00010348\ua66e\u0f12"
 

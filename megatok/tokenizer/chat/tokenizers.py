@@ -13,17 +13,17 @@ from numpy.typing import NDArray
 
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.chat import frames
-from megatok.tokenizer.chat.encoder import ConversationEncoder, renderer_for
-from megatok.tokenizer.chat.formats import IMAGE, IMAGE_TAGS, format_named
-from megatok.tokenizer.chat.images import expand_images
 from megatok.tokenizer.chat.pad import choose_pad
-from megatok.tokenizer.decoding import Piece
-from megatok.tokenizer.encoding import Encoding, Place
+from megatok.tokenizer.core.decoding import Piece
+from megatok.tokenizer.core.layout import IGNORE_INDEX
+from megatok.tokenizer.core.markers import Span
+from megatok.tokenizer.core.spans import Encoding, Place
 from megatok.tokenizer.extended import ExtendedTokenizer
 from megatok.tokenizer.foreign import as_tokenizer
-from megatok.tokenizer.layout import IGNORE_INDEX
-from megatok.tokenizer.spellings import Span
+from megatok.tokenizer.templates import frames
+from megatok.tokenizer.templates.encoder import ConversationEncoder, renderer_for
+from megatok.tokenizer.templates.formats import IMAGE, IMAGE_TAGS, format_named
+from megatok.tokenizer.templates.images import expand_images
 
 Conversation = Sequence[Mapping[str, Any]]
 IdArray = NDArray[np.int64]

@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 
 from megatok import MegatokError, build_tokenizer
-from megatok.data import preprocess, workspace
+from megatok.data import preprocess
+from megatok.data.run import workspace
 from megatok.tools.cli import main
 from megatok.tools.progress import progress_display
 from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, write

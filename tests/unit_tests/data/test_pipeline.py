@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from megatok import MegatokError, build_tokenizer
 from megatok.data import IndexedReader, preprocess
-from megatok.data.engines.encoder import CONTROL_NOTE
-from megatok.data.merge import merge
 from megatok.data.reading.records import SURROGATES_NOTE
-from megatok.data.walk import PIECES_AHEAD
+from megatok.data.run.walk import PIECES_AHEAD
+from megatok.data.store.merge import merge
+from megatok.tokenizer.engines.encoder import CONTROL_NOTE
 from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, write
 from tests.vocabularies import tokenizer
 
@@ -184,7 +184,7 @@ def test_a_text_that_the_library_gives_up_on_is_a_named_bad_record(engine, tmp_p
 
 
 def test_the_reader_stays_a_fixed_number_of_pieces_ahead_of_a_slow_writer(tmp_path, small_pieces):
-    from megatok.data.executors.local import LocalExecutor
+    from megatok.data.run.executors.local import LocalExecutor
 
     submitted, leads, original = [], [], LocalExecutor.submit
     corpus = write(tmp_path / "in.jsonl", jsonl(["tiny"] * 5000))

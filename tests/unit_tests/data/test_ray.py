@@ -68,7 +68,7 @@ def test_a_cluster_that_loses_a_node_writes_the_same_bytes(tmp_path):
 def test_an_address_where_nothing_listens_is_refused_before_ray_starts(
     scheme, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("megatok.data.executors.ray.CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("megatok.data.run.executors.ray.CONNECT_SECONDS", 0.2)
     monkeypatch.setattr("ray.init", lambda **options: pytest.fail("Ray was started"))
     corpus = write(tmp_path / "in.jsonl", jsonl(["a"]))
     with socket.socket() as deaf:

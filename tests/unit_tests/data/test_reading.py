@@ -18,13 +18,13 @@ from hypothesis import strategies as st
 
 from megatok import MegatokError
 from megatok.data import preprocess
-from megatok.data.counting import read_texts
 from megatok.data.reading import streams
 from megatok.data.reading.json_values import split_values
 from megatok.data.reading.options import Reading
 from megatok.data.reading.pieces import LineRange
 from megatok.data.reading.plan import plan, shares
 from megatok.data.reading.sources import Source, find_sources
+from megatok.data.run.counting import read_texts
 from tests.corpora import byte_texts, jsonl, sentences, write
 from tests.vocabularies import tokenizer
 

@@ -6,8 +6,8 @@ from torch import nn
 
 from megatok.errors import ConfigError
 from megatok.model import grow_embeddings, load_adapter, save_adapter, train_only_rows
+from megatok.tokenizer.core.layout import Padding
 from megatok.tokenizer.extended import ExtendedTokenizer
-from megatok.tokenizer.layout import Padding
 from megatok.tokenizer.null import NullTokenizer
 from tests.distributed import run_ranks
 

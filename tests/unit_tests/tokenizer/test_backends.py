@@ -21,7 +21,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 from megatok import MegatokError, build_tokenizer
 from megatok.files import fetch
 from megatok.tokenizer import MotionTokenizer, PrunedTokenizer
-from megatok.tokenizer.spellings import Spellings
+from megatok.tokenizer.core.markers import Spellings
 from megatok.tokenizer.tiktoken import PATTERNS
 from tests.contract import ANY_TEXT, Contract
 from tests.vocabularies import (

@@ -4,7 +4,7 @@ import pytest
 from transformers.utils.sentencepiece_model_pb2_new import ModelProto, TrainerSpec
 
 from megatok.files import fetch
-from megatok.tokenizer.sentencepiece_file import BPE, Kind, parse_model
+from megatok.tokenizer.formats.sentencepiece_file import BPE, Kind, parse_model
 from tests.vocabularies import MISTRAL_MODEL, T5
 
 

@@ -9,8 +9,9 @@ import pytest
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from megatron.core.datasets.utils import get_blend_from_list
 
-from megatok.data import IndexedReader, merge, preprocess
-from megatok.data.manifest import check_fit, read_manifest
+from megatok.data import IndexedReader, preprocess
+from megatok.data.store import merge
+from megatok.data.store.manifest import check_fit, read_manifest
 from megatok.errors import MismatchError
 from megatok.files import fetch
 from megatok.tools.cli import main

@@ -1,0 +1,1 @@
+"""Turning a corpus into a dataset."""

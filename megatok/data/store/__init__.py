@@ -1,0 +1,1 @@
+"""Datasets as they are stored: .bin and .idx, and what lies beside them."""

@@ -1,0 +1,6 @@
+"""One id for each character."""
+
+from megatok.lazy import lazy_exports
+
+# Released pickles name the class in this module.
+__getattr__ = lazy_exports(__name__, tokenizer=["CharacterTokenizer"])

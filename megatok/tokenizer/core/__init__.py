@@ -1,0 +1,1 @@
+"""Text and ids: the codec, and what it is made of."""

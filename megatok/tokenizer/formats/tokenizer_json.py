@@ -1,0 +1,173 @@
+"""Writing Hugging Face's `tokenizer.json` and `tokenizer_config.json`, without its libraries."""
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from megatok.tokenizer.formats.unigram_scores import with_exact_digits
+
+if TYPE_CHECKING:
+    from megatok.tokenizer.base import Tokenizer
+
+Definition = dict[str, Any]
+
+ROLES = ("bos", "eos", "unk", "cls", "sep", "mask", "pad")
+_PLAIN_CLASS = "PreTrainedTokenizerFast"
+
+# GPT-2's alphabet: printable bytes stand for themselves, and the others move up past U+00FF.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_MOVED = [byte for byte in range(256) if byte not in _PRINTABLE]
+_TO_ALPHABET = {byte: 256 + place for place, byte in enumerate(_MOVED)}
+_FROM_ALPHABET = {shown: byte for byte, shown in _TO_ALPHABET.items()}
+_FROM_ALPHABET |= dict.fromkeys(_MOVED, 0xFFFD)  # so that text outside the alphabet is noticed
+
+
+def spell_bytes(token: bytes) -> str:
+    return token.decode("latin-1").translate(_TO_ALPHABET)
+
+
+def unspell_bytes(token: str) -> bytes:
+    """The bytes of a byte-level token. One that is not in the alphabet stands for its own text."""
+    try:
+        return token.translate(_FROM_ALPHABET).encode("latin-1")
+    except UnicodeEncodeError:
+        return token.encode()
+
+
+def byte_level(*, use_regex: bool) -> Definition:
+    return {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": use_regex,
+    }
+
+
+def split_on(pattern: str, behavior: str = "Isolated") -> Definition:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
+
+
+def added_token(spelling: str, token_id: int, *, special: bool) -> Definition:
+    exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": token_id, "content": spelling, **exact, "special": special}
+
+
+def define(model: Definition, *, specials: Mapping[str, int], **stages: Any) -> Definition:
+    """A whole definition around `model`. `stages` are its normalizer, decoder and so on."""
+    absent = ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder")
+    added = [added_token(name, each, special=True) for name, each in specials.items()]
+    return {
+        "version": "1.0",
+        **dict.fromkeys(absent),
+        "added_tokens": sorted(added, key=lambda token: token["id"]),
+        **stages,
+        "model": model,
+    }
+
+
+def from_ranks(
+    ids: Mapping[bytes, int], *, pattern: str | None, specials: Mapping[str, int]
+) -> Definition:
+    """tiktoken's algorithm as a merge list. `ids` is in rank order.
+
+    tiktoken joins any two parts that make a token, and takes a word that is a token as it is.
+    So every way to cut a token in two is a merge, and `ignore_merges` is on.
+    """
+    vocab = {spell_bytes(token): token_id for token, token_id in ids.items()}
+    steps = [*([split_on(pattern)] if pattern else []), byte_level(use_regex=False)]
+    # Without a pattern, a whole text is one word, and could be taken for a special token.
+    model = {"type": "BPE", "ignore_merges": pattern is not None, "merges": every_merge(vocab)}
+    return define(
+        model | {"vocab": vocab | dict(specials)},
+        specials=specials,
+        pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
+        decoder=byte_level(use_regex=False),
+    )
+
+
+def every_merge(tokens: Collection[str]) -> list[tuple[str, str]]:
+    """Each way to join two of `tokens` into a third, in the order of those."""
+    return [
+        (token[:cut], token[cut:])
+        for token in tokens
+        for cut in range(1, len(token))
+        if token[:cut] in tokens and token[cut:] in tokens
+    ]
+
+
+def template(
+    prefix: Mapping[str, int], suffix: Mapping[str, int], between: Mapping[str, int] | None = None
+) -> Definition:
+    """A post-processor with these tokens around a text. In a pair, `between` or the suffix."""
+    between = suffix if between is None else between
+
+    def row(names: Mapping[str, int], type_id: int) -> list[Definition]:
+        return [{"SpecialToken": {"id": name, "type_id": type_id}} for name in names]
+
+    first = [*row(prefix, 0), {"Sequence": {"id": "A", "type_id": 0}}]
+    return {
+        "type": "TemplateProcessing",
+        "single": [*first, *row(suffix, 0)],
+        "pair": [
+            *first,
+            *row(between, 0),
+            {"Sequence": {"id": "B", "type_id": 1}},
+            *row(suffix, 1),
+        ],
+        "special_tokens": {
+            name: {"id": name, "ids": [each], "tokens": [name]}
+            for name, each in {**prefix, **between, **suffix}.items()
+        },
+    }
+
+
+def encode(definition: Definition) -> bytes:
+    if definition["model"].get("type") == "Unigram":
+        definition = definition | {"model": with_exact_digits(definition["model"])}
+    return msgspec.json.encode(definition)
+
+
+def folder_files(
+    tokenizer: "Tokenizer", definition: Definition | bytes, config: Definition | None = None
+) -> dict[str, bytes]:
+    """The two files for AutoTokenizer. `config` adds to, and overrides, what is derived here."""
+    derived: Definition = {
+        # A model's own class would rebuild the definition by its own rules.
+        "tokenizer_class": _PLAIN_CLASS,
+        "clean_up_tokenization_spaces": False,
+        "split_special_tokens": not tokenizer.parse_special,
+    }
+    for role, token_id in tokenizer.roles.named().items():
+        if role in ROLES:
+            derived[f"{role}_token"] = tokenizer.inv_vocab[token_id]
+    if tokenizer.chat_template:
+        derived["chat_template"] = tokenizer.chat_template
+    encoded = definition if isinstance(definition, bytes) else encode(definition)
+    return {
+        "tokenizer.json": encoded,
+        "tokenizer_config.json": msgspec.json.format(msgspec.json.encode(derived | (config or {}))),
+    }
+
+
+def standard_config(files: Mapping[str, bytes]) -> Definition | None:
+    """The config among `huggingface_files`, if they need no code but the libraries' own."""
+    if "tokenizer.json" not in files:
+        return None
+    config: Definition = msgspec.json.decode(files["tokenizer_config.json"])
+    is_plain = "auto_map" not in config and config.get("tokenizer_class") == _PLAIN_CLASS
+    return config if is_plain else None
+
+
+def standard_form(tokenizer: "Tokenizer") -> tuple[Definition, Definition] | None:
+    """Its definition, and the settings that name no token, if the library alone can run it."""
+    files = tokenizer.huggingface_files()
+    config = standard_config(files)
+    if config is None:
+        return None
+    settings = {
+        name: value
+        for name, value in config.items()
+        if not name.endswith("_token") and name != "chat_template"
+    }
+    return msgspec.json.decode(files["tokenizer.json"]), settings

@@ -1,0 +1,70 @@
+"""A `PrunedTokenizer` for Hugging Face: a standard file if one can say it, else a small class."""
+
+from importlib import resources
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from megatok.tokenizer.formats import tokenizer_json
+from megatok.tokenizer.formats.tokenizer_json import Definition
+from megatok.tokenizer.huggingface import HuggingFaceTokenizer
+from megatok.tokenizer.pruned.id_map import UNMAPPED
+from megatok.tokenizer.pruned.renumbering import inserted_ids, renumbered
+
+if TYPE_CHECKING:
+    from megatok.tokenizer.pruned.tokenizer import PrunedTokenizer
+
+FORMAT = 1
+_MODULE = "mapped_tokenizer"
+# The tokenizers library refuses a version that it does not know, and quotes it in its error.
+_NEEDS_ITS_CLASS = "this tokenizer maps its ids: load it with trust_remote_code=True, or in megatok"
+_NEEDS_MEGATOK = "this tokenizer maps its ids in a way that only megatok can follow"
+
+
+def exported_files(tokenizer: "PrunedTokenizer") -> dict[str, bytes]:
+    form = tokenizer_json.standard_form(tokenizer.base)
+    resplits = tokenizer.unmapped == "resplit" and UNMAPPED in tokenizer.old_to_new
+    if form is None or resplits:
+        # With no file at all, transformers would make up a vocabulary from a model's config.
+        refusal = {"version": _NEEDS_MEGATOK, "added_tokens": []}
+        return {"tokenizer.json": msgspec.json.encode(refusal), "tokenizer_config.json": b"{}"}
+    definition, settings = form
+    if standard := _standard_definition(tokenizer, definition):
+        return tokenizer_json.folder_files(tokenizer, standard, settings)
+    parts = msgspec.json.decode(tokenizer_json.encode(definition), type=dict[str, msgspec.Raw])
+    model = bytes(parts.pop("model")).decode()
+    wrapped = {
+        "version": _NEEDS_ITS_CLASS,
+        "added_tokens": [],
+        "format": FORMAT,
+        "old_to_new": tokenizer.old_to_new,
+        "representatives": tokenizer.representatives,
+        "base": parts,
+        "base_model": model,  # as text, so that no parser rounds a unigram score
+    }
+    settings |= {
+        "tokenizer_class": "MappedTokenizer",
+        "auto_map": {"AutoTokenizer": [f"{_MODULE}.MappedTokenizer"] * 2},
+    }
+    files = tokenizer_json.folder_files(tokenizer, msgspec.json.encode(wrapped), settings)
+    source = resources.files(__package__).joinpath(f"{_MODULE}.py").read_bytes()
+    return {f"{_MODULE}.py": source} | files
+
+
+def _standard_definition(tokenizer: "PrunedTokenizer", definition: Definition) -> bytes | None:
+    """The base's definition with the new ids, if that encodes every text as `tokenizer` does."""
+    new_ids = {old: new for new, old in enumerate(tokenizer.representatives)}
+    dropped = tokenizer.base.inv_vocab.keys() - new_ids.keys()
+    # Only a model of whole words gives its unknown token for just the tokens that it lost.
+    fixed = inserted_ids(definition).union(token["id"] for token in definition["added_tokens"])
+    if dropped and (
+        definition["model"].get("type") != "WordLevel"
+        or not dropped.isdisjoint(fixed)
+        or {tokenizer.old_to_new[old] for old in dropped} != {tokenizer.unk}
+    ):
+        return None
+    standard = tokenizer_json.encode(renumbered(definition, new_ids))
+    # The library gives added tokens that its model lacks the next ids, whatever the file says.
+    loaded = HuggingFaceTokenizer(definition=standard, roles={})
+    added = {token["content"]: new_ids[token["id"]] for token in definition["added_tokens"]}
+    return standard if loaded.markers == added else None

@@ -1,0 +1,1 @@
+"""Rendering a conversation, and finding the spans of it that are trained."""

@@ -1,0 +1,109 @@
+"""Keeping users' text as text: control tokens that it spells pass a template in disguise."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from itertools import chain
+from typing import Any
+
+from megatok.errors import TokenizationError
+from megatok.tokenizer.core.markers import Span, Spellings
+
+# Yi syllables and rare ideographs: neither trimming, changing case nor repr() alters them.
+_STAND_INS = (range(0xA000, 0xA48D), range(0x20000, 0x2A6D7))
+
+
+class Controls(Spellings):
+    """The spellings that content must not turn into tokens."""
+
+    def __init__(self, spellings: frozenset[str]) -> None:
+        super().__init__(spellings)
+        self.openers = "".join(sorted({spelling[0] for spelling in spellings}))
+        self.opener = re.compile(f"[{re.escape(self.openers)}]" if spellings else r"\A(?!)")
+        self._longest = max(map(len, spellings), default=0)
+        self._beginnings = {each[:end] for each in spellings for end in range(1, len(each))}
+
+    def unfinished_at(self, text: str) -> list[int]:
+        """Where `text` ends in part of a spelling, which whatever follows might complete."""
+        text = text.rstrip()
+        found = self.opener.finditer(text, max(len(text) - self._longest, 0))
+        return [each.start() for each in found if text[each.start() :] in self._beginnings]
+
+
+controls_for = lru_cache(maxsize=16)(Controls)
+
+
+class Disguise:
+    """For one conversation, swaps the first character of each control spelling for a stand-in.
+
+    Lengths stay, so spans found in the disguised rendering hold for the true one. `everything`
+    is all that the rendering is made of, in which the stand-ins must not occur.
+    """
+
+    def __init__(self, controls: Controls, everything: object) -> None:
+        self._controls, self._everything = controls, everything
+        self._stand_ins: dict[str, str] = {}
+        self.spelled = False
+        """Whether a whole control token was met."""
+
+    def text(self, text: str, controls: Controls | None = None) -> str:
+        controls = controls or self._controls
+        if not controls.opener.search(text):
+            return text
+        text = self._swap(text, controls.unfinished_at(text))
+        while starts := [start for start, _ in controls.find(text)]:  # one may hold another
+            self.spelled = True
+            text = self._swap(text, starts)
+        return text
+
+    def value(self, value: Any) -> Any:
+        """A disguised copy of a JSON value. A template is never handed any other object."""
+        if isinstance(value, str):
+            return self.text(str.__str__(value))
+        if value is None or type(value) in (bool, int, float):
+            return value
+        if isinstance(value, Mapping):
+            return {self.value(key): self.value(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.value(each) for each in value]
+        raise TokenizationError(
+            f"The conversation holds a {type(value).__name__}: {value!r:.60}. Give JSON values."
+        )
+
+    def lift(self, rendered: str) -> tuple[str, list[Span]]:
+        """The true text, and the characters that no control token may cover."""
+        if not self._stand_ins:
+            return rendered, []
+        stand_in = re.compile(f"[{''.join(self._stand_ins.values())}]")
+        literal = [found.span() for found in stand_in.finditer(rendered)]
+        for original, swapped in self._stand_ins.items():
+            # A template that escapes to ASCII would have left the original as it is.
+            escaped = json.dumps(swapped)[1:-1]
+            if escaped in rendered:
+                raise TokenizationError(
+                    "The chat template escapes text that spells a control token, so that text "
+                    "cannot be kept apart from the template's own. Remove it from the conversation."
+                )
+            rendered = rendered.replace(swapped, original)
+        return rendered, literal
+
+    def _swap(self, text: str, places: list[int]) -> str:
+        pieces, position = [], 0
+        for place in places:
+            pieces += [text[position:place], self._stand_in(text[place])]
+            position = place + 1
+        return "".join([*pieces, text[position:]])
+
+    def _stand_in(self, original: str) -> str:
+        if original not in self._stand_ins:
+            free = (each for each in map(chr, chain(*_STAND_INS)) if each not in self._taken)
+            if (found := next(free, None)) is None:
+                raise TokenizationError("The conversation uses too many rare characters. Split it.")
+            self._stand_ins[original] = found
+            self._taken.add(found)
+        return self._stand_ins[original]
+
+    @cached_property
+    def _taken(self) -> set[str]:
+        return set(repr(self._everything))

@@ -1,0 +1,35 @@
+"""`megatok launch`: a stock Megatron-LM script, run with megatok's tokenizer."""
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+
+from megatok.errors import FileError
+from megatok.tools.megatron.hooks import Hooks
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "On many ranks: torchrun --nproc-per-node 8 -m megatok launch SCRIPT ..."
+    parser.add_argument("script", type=Path, help="pretrain_gpt.py, or another Megatron-LM script")
+    parser.add_argument(
+        "arguments",
+        nargs=argparse.REMAINDER,
+        help="the script's flags, megatok's tokenizer flags, and --allow-tokenizer-mismatch",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    script: Path = args.script
+    if not script.is_file():
+        raise FileError(
+            f"There is no script {script}. Give the path of pretrain_gpt.py, or of another script "
+            "in a Megatron-LM checkout, before its flags."
+        )
+    folders = script.resolve().parents
+    sys.path.insert(0, str(folders[0]))  # as under `python SCRIPT`
+    # Scripts deeper in a checkout append its root themselves, but the hooks import Megatron first.
+    sys.path.extend(str(root) for root in folders if (root / "megatron" / "training").is_dir())
+    sys.argv = [str(script), *args.arguments]
+    Hooks().install()
+    runpy.run_path(str(script), run_name="__main__")

@@ -1,0 +1,166 @@
+"""`megatok prune`: cut a vocabulary, and a model, down to what a corpus uses."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatok.builders.build import build_tokenizer, saved_folder
+from megatok.builders.config import TokenizerConfig
+from megatok.builders.flags import add_tokenizer_args
+from megatok.checks import whole_number
+from megatok.data.reading.sources import find_sources
+from megatok.data.run.counting import count_ids
+from megatok.errors import ConfigError
+from megatok.files import read_text, write_atomically
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.pruned import id_map
+from megatok.tokenizer.pruned.true_pruning import Pruner
+from megatok.tools.flags.corpus import add_corpus_args, corpus_options
+from megatok.tools.progress import progress_display
+from megatok.tools.terminal import print_fields, print_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("pruning")
+    add = group.add_argument
+    add("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    add("--target-size", type=int, metavar="N", help="keep this many ids, the most frequent first")
+    add("--min-count", type=int, metavar="N", help="keep the tokens that occur this often")
+    add(
+        "--keep",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="TEXT",
+        help="tokens to keep, or texts whose tokens to keep",
+    )
+    add("--keep-file", type=Path, metavar="FILE", help="more of those, one on each line")
+    add("--model", metavar="NAME", help="a model's folder or Hub name: cut and save it too")
+    add("--workers", type=int, metavar="N", help="processes that count (default: the CPUs)")
+    add("--json", action="store_true", help="print the report as JSON")
+    add_corpus_args(parser)
+    add_tokenizer_args(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    _check(args)
+    is_piped = any(source.size is None for source in find_sources(args.input))
+    base = _base(args)
+    keep = set(_kept_ids(args, base))
+    model = None
+    if args.model:
+        model = _load_model(args, base)
+        keep |= _ids_in_configs(model, base)
+    pruner = Pruner(base, target_size=args.target_size, min_count=args.min_count, keep=keep)
+
+    counts = _count(args, base)
+    total = int(counts.sum())
+    if total == counts[list(base.special_ids)].sum():
+        raise ConfigError("The corpus holds no text to count. Check --input and --json-keys.")
+    pruned, old_to_new = pruner.prune(counts.tolist())
+    covered = int(counts[np.array(old_to_new) != id_map.UNMAPPED].sum())
+    pruned_total: int | None = total  # a corpus of kept tokens is split as before
+    if covered < total:
+        pruned_total = None if is_piped else int(_count(args, pruned).sum())
+    report: dict[str, Any] = {
+        "vocab_size": {"before": base.vocab_size, "after": pruned.vocab_size},
+        "coverage": covered / total,
+        "tokens": {"before": total, "after": pruned_total},
+    }
+
+    if model is not None:
+        report["parameters"] = _prune_and_save(model, old_to_new, args)
+    with write_atomically(args.output / id_map.FILE_NAME) as file:
+        file.write(id_map.to_file(old_to_new))
+    pruned.save_pretrained(args.output)
+    if args.json:
+        print_json(report)
+    else:
+        print_fields([*_rows(report), ("saved in", args.output)])
+
+
+def _check(args: argparse.Namespace) -> None:
+    limits = {"--target-size": args.target_size, "--min-count": args.min_count}
+    if set(limits.values()) == {None}:
+        raise ConfigError("Say how far to prune: give --target-size, --min-count or both.")
+    for flag, limit in limits.items():
+        if limit is not None:
+            whole_number(flag, limit, least=1)
+    # Files of another vocabulary or model would be loaded along with the new ones.
+    if args.output.exists() and not (args.output.is_dir() and not any(args.output.iterdir())):
+        raise ConfigError(f"{args.output} is not an empty folder. Remove it, or name another.")
+
+
+def _base(args: argparse.Namespace) -> Tokenizer:
+    if args.tokenizer_type is None:
+        args.tokenizer_model = args.tokenizer_model or args.model
+        if args.tokenizer_model and not saved_folder(TokenizerConfig.of(args)):
+            args.tokenizer_type = "HuggingFaceTokenizer"
+    return build_tokenizer(args)
+
+
+def _kept_ids(args: argparse.Namespace, base: Tokenizer) -> Iterator[int]:
+    listed = read_text(args.keep_file).split("\n") if args.keep_file else []
+    for text in filter(None, [*args.keep, *listed]):
+        yield from base.tokenize(text)
+        if (token_id := base.token_id(text)) is not None:
+            yield token_id
+
+
+def _count(args: argparse.Namespace, tokenizer: Tokenizer) -> NDArray[np.int64]:
+    with progress_display() as progress:
+        options = {"workers": args.workers, "progress": progress, **corpus_options(args)}
+        return count_ids(args.input, tokenizer, **options)
+
+
+def _load_model(args: argparse.Namespace, base: Tokenizer) -> Any:
+    from megatok.model.pretrained import load_model
+
+    model = load_model(
+        args.model, revision=_revision(args), trust_remote_code=args.trust_remote_code
+    )
+    rows = len(model.get_input_embeddings().weight)
+    if rows < base.vocab_size:
+        raise ConfigError(
+            f"The tokenizer has {base.vocab_size} ids, but {args.model} has only {rows} rows. "
+            "Check that they belong together, or grow the model's embedding first."
+        )
+    return model
+
+
+def _revision(args: argparse.Namespace) -> str | None:
+    return args.tokenizer_revision if args.tokenizer_model == args.model else None
+
+
+def _ids_in_configs(model: Any, base: Tokenizer) -> set[int]:
+    from megatok.model.config_ids import named_ids
+
+    return named_ids(model) & base.inv_vocab.keys()
+
+
+def _prune_and_save(model: Any, old_to_new: list[int], args: argparse.Namespace) -> dict[str, int]:
+    from megatok.model.pretrained import save_model
+    from megatok.model.pruning import prune_model
+
+    before = model.num_parameters()
+    prune_model(model, old_to_new)
+    save_model(model, args.output, source=args.model, revision=_revision(args))
+    return {"before": before, "after": model.num_parameters()}
+
+
+def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "vocabulary", _change(**report["vocab_size"])
+    yield "coverage", f"{report['coverage']:.3%} of the corpus's tokens are kept"
+    yield "corpus tokens", _change(**report["tokens"])
+    if "parameters" in report:
+        yield "parameters", _change(**report["parameters"])
+
+
+def _change(before: int, after: int | None) -> str:
+    if after is None:
+        return f"{before:,} before; a pipe cannot be read again to count them after"
+    return f"{before:,} -> {after:,} ({after / before - 1:+.2%})"

@@ -1,0 +1,74 @@
+"""`megatok train-characters`: a character vocabulary from a corpus."""
+
+import argparse
+from itertools import chain
+from typing import get_args
+
+from megatok.data.run.counting import read_texts
+from megatok.errors import ConfigError
+from megatok.tokenizer.character.counts import Order
+from megatok.tokenizer.character.tokenizer import CharacterTokenizer
+from megatok.tools.flags.corpus import add_corpus_args, corpus_options
+from megatok.tools.progress import progress_display
+from megatok.tools.terminal import print_fields
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_corpus_args(parser)
+    group = parser.add_argument_group("vocabulary")
+    group.add_argument("--output", required=True, metavar="DIR", help="the folder to save it in")
+    group.add_argument(
+        "--min-count", type=int, default=1, metavar="N", help="leave out rarer characters"
+    )
+    group.add_argument(
+        "--max-size", type=int, metavar="N", help="the most ids, special and byte tokens included"
+    )
+    group.add_argument(
+        "--byte-fallback",
+        action="store_true",
+        help="add 256 byte tokens, so that no character becomes [UNK]",
+    )
+    group.add_argument(
+        "--order",
+        choices=get_args(Order),
+        default="appearance",
+        help="number the characters by first appearance (the default) or by code point",
+    )
+    group.add_argument(
+        "--special-tokens-in-text",
+        choices=["parse", "literal"],
+        default="parse",
+        help="whether text that spells [EOS] or the like gets its id (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    tokenizer = CharacterTokenizer(
+        byte_fallback=args.byte_fallback, parse_special=args.special_tokens_in_text == "parse"
+    )
+    with progress_display() as progress:
+        blocks = read_texts(args.input, progress=progress, **corpus_options(args))
+        tokenizer.train(
+            chain.from_iterable(blocks),
+            min_count=args.min_count,
+            max_size=args.max_size,
+            order=args.order,
+            verbose=False,
+        )
+    counts = tokenizer.character_counts
+    if not counts:
+        raise ConfigError("The corpus holds no characters. Check --input and --json-keys.")
+    tokenizer.save_pretrained(args.output)
+
+    left_out = [count for each, count in counts.items() if each not in tokenizer.vocab]
+    total, fate = sum(counts.values()), "bytes" if args.byte_fallback else "[UNK]"
+    print_fields(
+        [
+            ("characters read", total),
+            ("distinct", len(counts)),
+            ("kept", len(counts) - len(left_out)),
+            (f"left to {fate}", f"{sum(left_out):,} ({sum(left_out) / total:.4%} of the text)"),
+            ("vocabulary", tokenizer.vocab_size),
+            ("saved in", args.output),
+        ]
+    )

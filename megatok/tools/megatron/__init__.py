@@ -1,0 +1,1 @@
+"""Running inside Megatron-LM."""
