@@ -1,13 +1,17 @@
 """Records that become ids with a loss mask, such as conversations."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatok.errors import MegatokError
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.engines.encoder import ReferenceEncoder
+
+Record = Mapping[str, Any]
 
 
 class Sample(NamedTuple):
@@ -15,6 +19,15 @@ class Sample(NamedTuple):
 
     ids: NDArray[np.int64]
     mask: NDArray[np.bool_]
+
+
+class RecordSamples(NamedTuple):
+    """What one record gives: a document with a sequence for each sample."""
+
+    samples: list[Sample]
+    notes: Counter[str]
+    fields: dict[str, Any]
+    """What to keep in the document's source, such as the paths of its images."""
 
 
 class SampleFormat(Protocol):
@@ -28,7 +41,7 @@ class SampleFormat(Protocol):
         """Raise ConfigError if this tokenizer cannot serve. Called before any record is read."""
 
     def samples(
-        self, tokenizer: Tokenizer, record: Mapping[str, Any], notes: Counter[str]
+        self, tokenizer: Tokenizer, record: Record, notes: Counter[str]
     ) -> Iterable[Sample]:
         """The samples of one record, which depend on nothing but the arguments.
 
@@ -36,3 +49,35 @@ class SampleFormat(Protocol):
         A MegatokError makes it a bad record. `notes` are counted into the summary and the
         manifest, under short phrases such as "cut to max_length".
         """
+
+
+@runtime_checkable
+class BatchFormat(Protocol):
+    """What our own formats add to `SampleFormat`. A user's format need not have it."""
+
+    def encode_records(
+        self, tokenizer: Tokenizer, encoder: ReferenceEncoder, records: Sequence[Record]
+    ) -> list[RecordSamples | MegatokError]: ...
+
+    def content(self, record: Record) -> Any: ...
+
+
+def encode_records(
+    kind: SampleFormat, tokenizer: Tokenizer, encoder: ReferenceEncoder, records: Sequence[Record]
+) -> list[RecordSamples | MegatokError]:
+    """For each record its samples, or the error that makes it a bad record."""
+    if isinstance(kind, BatchFormat):
+        return kind.encode_records(tokenizer, encoder, records)
+    results: list[RecordSamples | MegatokError] = []
+    for record in records:
+        notes = Counter[str]()
+        try:
+            results.append(RecordSamples(list(kind.samples(tokenizer, record, notes)), notes, {}))
+        except MegatokError as error:
+            results.append(error)
+    return results
+
+
+def content_of(kind: SampleFormat, record: Record) -> Any:
+    """A JSON value that is equal for records that say the same, whatever their ids or URLs."""
+    return kind.content(record) if isinstance(kind, BatchFormat) else record
