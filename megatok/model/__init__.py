@@ -7,11 +7,11 @@ from megatok.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from megatok.model.adapter import load_adapter, save_adapter
+    from megatok.model.checkpoints import train_only_rows
     from megatok.model.constraints import MotionSpanProcessor
     from megatok.model.growth import grow_embeddings
     from megatok.model.padding import join_shards, mask_padding_logits, pad_rows, take_shard
     from megatok.model.pruning import prune_model
-    from megatok.model.trainable_rows import train_only_rows
 
 import_extra("torch", extra="torch")
 
@@ -31,9 +31,9 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     adapter=["load_adapter", "save_adapter"],
+    checkpoints=["train_only_rows"],
     constraints=["MotionSpanProcessor"],
     growth=["grow_embeddings"],
     padding=["join_shards", "mask_padding_logits", "pad_rows", "take_shard"],
     pruning=["prune_model"],
-    trainable_rows=["train_only_rows"],
 )

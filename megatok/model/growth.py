@@ -1,5 +1,6 @@
 """Giving a trained model rows for the tokens that its tokenizer has gained."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 from megatok.errors import ConfigError
-from megatok.model.tables import Model, Table, find_tables, transformers_model_in
+from megatok.model.tables import Model, Table, find_tables, peft_model_in, transformers_model_in
 from megatok.model.trainable_rows import rows_released
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import Padding
@@ -15,10 +16,21 @@ from megatok.tokenizer.extended import ExtendedTokenizer
 
 _BLENDED_ROWS = 4
 _ADDED_IDS = "megatok_added_ids"  # saved in config.json
+_GROWTH = "_megatok_growth"
+
+
+@dataclass(frozen=True)
+class Growth:
+    """How a transformers model in memory differs from the base that an adapter will name."""
+
+    base_rows: int
+    rows: int
+    tokenizer: Any
+    """The one that it grew for. None if that is not known."""
 
 
 def grow_embeddings(
-    model: Model, tokenizer: Any, *, known: int | None = None, seed: int = 0
+    model: Model, tokenizer: Any, *, known: int | None = None, seed: int = 0, pad: bool = True
 ) -> range:
     """Grow the embedding and head to the tokenizer's padded size. Returns the ids that are new.
 
@@ -29,23 +41,26 @@ def grow_embeddings(
         tokenizer: One of megatok's or of transformers'.
         known: The number of ids that the model has learned. By default it is what an earlier call
             left in the model's config, or else the size of the tokenizer's base.
+        pad: If false, grow to the vocabulary's exact size, as a PeftModel always does.
     """
     tables = find_tables(model)
     rows = min(table.size for table in tables)
     vocab_size, padded_size, base_size = _sizes(tokenizer)
-    earlier = added_ids(model)
+    size = padded_size if pad and peft_model_in(model) is None else vocab_size
+    earlier, before = added_ids(model), growth_of(model)
     if known is None:
         known = min(earlier.stop if earlier else base_size, rows)
     elif not 0 < known <= rows:
         raise ConfigError(f"known is {known}, but the model has {rows} rows. Give 1 to {rows}.")
     new = range(known, max(known, vocab_size))
-    if new or rows < padded_size:
+    if new or rows < size:
         with rows_released(model):
-            enlarge(model, padded_size, known=known)
+            enlarge(model, size, known=known)
             for table in find_tables(model):
-                _blend(table, new, seed)
+                blend_rows(table, new, seed)
     if new:
         note_added_ids(model, range(min(earlier.start, known) if earlier else known, new.stop))
+    note_growth(model, base_rows=before.base_rows if before else rows, tokenizer=tokenizer)
     return new
 
 
@@ -71,6 +86,34 @@ def enlarge(model: Model, size: int, *, known: int) -> None:
             _resize(table, size)
     for table, old_size in zip(find_tables(model), old_sizes, strict=True):
         table.values.data[old_size:] = table.mean_of_first(known)
+
+
+def unpadded_size(model: Model) -> int:
+    """The number of rows, less those that `grow_embeddings` has added as padding."""
+    growth, added = growth_of(model), added_ids(model)
+    if growth is None:
+        return find_tables(model)[0].size
+    return max(growth.base_rows, added.stop if added else 0)
+
+
+def drop_padding(model: Model) -> None:
+    """Cut a transformers model's tables to their `unpadded_size`."""
+    growth, size = growth_of(model), unpadded_size(model)
+    if growth and size < growth.rows:
+        with rows_released(model):
+            transformers_model_in(model).resize_token_embeddings(size, mean_resizing=False)
+        note_growth(model, base_rows=growth.base_rows, tokenizer=growth.tokenizer)
+
+
+def growth_of(model: Model) -> Growth | None:
+    """None unless it was we who last sized this transformers model."""
+    growth: Growth | None = getattr(transformers_model_in(model), _GROWTH, None)
+    return growth if growth and growth.rows == find_tables(model)[0].size else None
+
+
+def note_growth(model: Model, *, base_rows: int, tokenizer: Any) -> None:
+    if (inner := transformers_model_in(model)) is not None:
+        setattr(inner, _GROWTH, Growth(base_rows, find_tables(model)[0].size, tokenizer))
 
 
 def added_ids(model: Model) -> range | None:
@@ -112,7 +155,8 @@ def _resize(table: Table, size: int) -> None:
             setattr(layer, name, size)
 
 
-def _blend(table: Table, new: range, seed: int) -> None:
+def blend_rows(table: Table, new: range, seed: int) -> None:
+    """Give each of the `new` ids a random blend of a few rows before them."""
     # Drawn token by token, so a row depends on neither the number of tokens nor that of ranks.
     draws = np.random.default_rng(seed).random((len(new), 2, _BLENDED_ROWS))
     sources = torch.from_numpy(draws[:, 0] * new.start).long()

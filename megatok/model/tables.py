@@ -68,6 +68,16 @@ class Table:
 
 
 def find_tables(model: Model) -> list[Table]:
+    if tables := tables_in(model):
+        return tables
+    raise ConfigError(
+        f"Found no embedding or head in {type(model).__name__}. Give a transformers or "
+        "megatron-core model, or the list [embedding, head]."
+    )
+
+
+def tables_in(model: Model) -> list[Table]:
+    """The embedding's, then the head's. A pipeline stage in the middle has none."""
     embedding, head = _embedding_and_head(model)
     tables: list[Table] = []
     for name, layer, attribute in (
@@ -86,12 +96,7 @@ def find_tables(model: Model) -> list[Table]:
                 "Merge or remove what computes it, such as PEFT's trainable_token_indices."
             )
         tables.append(Table(name, attribute, holders))
-    if not tables:
-        raise ConfigError(
-            f"Found no embedding or head in {type(model).__name__}. Give a transformers or "
-            "megatron-core model, or the list [embedding, head]."
-        )
-    if head is not None and getattr(head, "weight", None) is None:
+    if tables and head is not None and getattr(head, "weight", None) is None:
         tables[0].borrowers.append(head)
     return tables
 
@@ -105,6 +110,14 @@ def transformers_model_in(model: Model) -> Any:
     """The outermost transformers model, below any wrappers. None if there is none."""
     found = (each for each in modules_of(model) if hasattr(type(each), "resize_token_embeddings"))
     return next(found, None)
+
+
+def peft_model_in(model: Model) -> Any:
+    """The PeftModel, below any wrappers. None if there is none."""
+    for module in modules_of(model):
+        if any(kind.__name__ == "PeftModel" for kind in type(module).__mro__):  # peft is optional
+            return module
+    return None
 
 
 def _embedding_and_head(model: Model) -> tuple[nn.Module | None, nn.Module | None]:

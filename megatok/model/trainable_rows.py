@@ -7,7 +7,7 @@ dicts, so tying, saving and megatron-core's collectives work as before.
 """
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,12 +18,19 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from megatok.errors import ConfigError
-from megatok.model.tables import Model, Table, find_tables, modules_of, transformers_model_in
-from megatok.tokenizer.core.decoding import as_id_list
+from megatok.model.tables import (
+    Model,
+    Table,
+    find_tables,
+    modules_of,
+    peft_model_in,
+    transformers_model_in,
+)
 
 logger = logging.getLogger("megatok")
 
 _STATE = "_megatok_trained_rows"
+_MODEL_HOOKS = "_megatok_hooks"
 _POSITIONS = "trained_positions"
 # Megatron's optimizer reads these to tell a shard from a copy, and to choose a learning rate.
 _MEGATRON_MARKS = (
@@ -35,24 +42,43 @@ _MEGATRON_MARKS = (
 )
 
 
-def train_only_rows(model: Model, ids: Iterable[int] | None) -> None:
-    """Of the embedding and the head, train the rows of `ids` and no others.
-
-    Call it after PEFT has wrapped the model, and before making the optimizer. Another call takes
-    this one's place, and `ids=None` undoes it; both keep what was learned.
-    """
-    if ids is None:
-        _release(model)
+def attach_rows(model: Model, ids: list[int]) -> None:
+    """Make the rows of the sorted `ids` the only ones that learn, in place of any others."""
+    tables = find_tables(model)
+    for table in tables:
+        _check(table, ids)
+    release_rows(model)
+    for table in tables:
+        _attach(table, ids)
+    if (inner := transformers_model_in(model)) is None:
         return
-    chosen, tables = sorted(set(as_id_list(ids))), find_tables(model)
-    for table in tables:
-        _check(table, chosen)
-    _release(model)
-    for table in tables:
-        _attach(table, chosen)
+    # Its own method makes a new head, which would silently stop learning.
+    inner.resize_token_embeddings = partial(_resize_token_embeddings, inner)
+    # PEFT calls the inner model's `forward`, which runs no hooks.
+    for caller in {inner, peft_model_in(model)} - {None}:
+        vars(caller)[_MODEL_HOOKS] = [
+            caller.register_forward_pre_hook(_before_model),
+            caller.register_forward_hook(_after_model, always_call=True),
+        ]
+
+
+def release_rows(model: Model) -> None:
+    """Undo `attach_rows`. What the rows have learned stays in the tables."""
+    update_tables(model)
+    for layer, state in _states(model):
+        for hook in state.hooks:
+            hook.remove()
+        for attribute, was_trainable in state.was_trainable.items():
+            layer.get_parameter(attribute).requires_grad_(was_trainable)
+        for name in (*_row_names(state), _POSITIONS, _STATE):
+            delattr(layer, name)
+        if state.fused_accumulation:
+            layer.gradient_accumulation_fusion = True
+    for module in modules_of(model):
+        for hook in vars(module).pop(_MODEL_HOOKS, ()):
+            hook.remove()
     if (inner := transformers_model_in(model)) is not None:
-        # Its own method makes a new head, which would silently stop learning.
-        inner.resize_token_embeddings = partial(_resize_token_embeddings, inner)
+        vars(inner).pop("resize_token_embeddings", None)
 
 
 def trained_ids(model: Model) -> list[int] | None:
@@ -66,15 +92,24 @@ def update_tables(model: Model) -> None:
         _update_own_tables(layer)
 
 
+def update_rows(model: Model) -> None:
+    """Bring what was written into the tables into the rows, which an optimizer may already hold."""
+    for layer, state in _states(model):
+        for attribute in state.was_trainable:
+            written = layer.get_parameter(attribute).data[getattr(layer, _POSITIONS)]
+            getattr(layer, f"trained_{attribute}").data.copy_(written)
+
+
 @contextmanager
 def rows_released(model: Model) -> Iterator[None]:
     """A block in which the tables are plain, so that they can be written or replaced."""
     ids = trained_ids(model)
-    _release(model)
+    release_rows(model)
     try:
         yield
     finally:
-        train_only_rows(model, ids)
+        if ids is not None:
+            attach_rows(model, ids)
 
 
 @dataclass
@@ -140,29 +175,14 @@ def _prepare(layer: Any, ids: list[int], positions: Tensor) -> _State:
     return state
 
 
-def _release(model: Model) -> None:
-    update_tables(model)
-    for layer, state in _states(model):
-        for hook in state.hooks:
-            hook.remove()
-        for attribute, was_trainable in state.was_trainable.items():
-            layer.get_parameter(attribute).requires_grad_(was_trainable)
-        for name in (*_row_names(state), _POSITIONS, _STATE):
-            delattr(layer, name)
-        if state.fused_accumulation:
-            layer.gradient_accumulation_fusion = True
-    if (inner := transformers_model_in(model)) is not None:
-        vars(inner).pop("resize_token_embeddings", None)
-
-
 def _states(model: Model) -> list[tuple[Any, _State]]:
     layers = dict.fromkeys(modules_of(model))
     return [(layer, vars(layer)[_STATE]) for layer in layers if _STATE in vars(layer)]
 
 
 def _row_names(state: _State) -> list[str]:
-    attributes = [*state.was_trainable, *["weight"] * state.borrows_weight]
-    return [f"trained_{attribute}" for attribute in attributes]
+    names = [f"trained_{attribute}" for attribute in state.was_trainable]
+    return [*names, "trained_weight"] if state.borrows_weight else names
 
 
 def _resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -200,9 +220,7 @@ def _with_rows(layer: Any, attribute: str, table: Tensor) -> Any:
 def _before_forward(layer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     state: _State = vars(layer)[_STATE]
     _warn_if_frozen(layer, state)
-    for attribute in state.was_trainable:
-        # An instance attribute hides the parameter, until `_after_forward` takes it away.
-        vars(layer)[attribute] = _with_rows(layer, attribute, layer._parameters[attribute])
+    _show_rows(layer)
     if state.borrows_weight and len(args) > 1:
         args = (args[0], _with_rows(layer, "weight", args[1]), *args[2:])
     elif state.borrows_weight and "weight" in kwargs:
@@ -210,9 +228,31 @@ def _before_forward(layer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     return args, kwargs
 
 
+def _show_rows(layer: Any) -> None:
+    for attribute in vars(layer)[_STATE].was_trainable:
+        # An instance attribute hides the parameter, until `_after_forward` takes it away.
+        vars(layer)[attribute] = _with_rows(layer, attribute, getattr(layer, attribute))
+
+
 def _after_forward(layer: Any, *_: Any) -> None:
     for attribute in vars(layer)[_STATE].was_trainable:
         vars(layer).pop(attribute, None)
+
+
+def _before_model(model: Any, *_: Any) -> None:
+    """A fused loss, such as TRL's, reads the head's weight and never calls the head."""
+    for layer in _head_layers(model):
+        _show_rows(layer)
+
+
+def _after_model(model: Any, *_: Any) -> None:
+    for layer in _head_layers(model):
+        _after_forward(layer)
+
+
+def _head_layers(model: Any) -> list[Any]:
+    head = model.get_output_embeddings()
+    return [] if head is None else [layer for layer, _ in _states(head)]
 
 
 def _warn_if_frozen(layer: Any, state: _State) -> None:

@@ -1,4 +1,4 @@
-"""The sign-language script's entry points, on transformers' tokenizers and models."""
+"""Motion tokens for a transformers tokenizer and model, under the names that scripts use."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -76,7 +76,9 @@ def setup_model_and_tokenizer_raw(
     ensure_tokenizer_has_motion_tokens(
         tokenizer, motion_tokens, whole_codebook=whole_codebook, replace_pad_token=replace_pad_token
     )
-    return _grown_model(model_name, tokenizer, known, trust_remote_code, model_options), tokenizer
+    model = _load_model(model_name, trust_remote_code, model_options)
+    _fit_model(model, tokenizer, known=known, pad=True)
+    return model, tokenizer
 
 
 def setup_model_and_tokenizer(
@@ -105,7 +107,8 @@ def setup_model_and_tokenizer(
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
 
-    model = _grown_model(model_name, tokenizer, known, trust_remote_code, model_options)
+    model = _load_model(model_name, trust_remote_code, model_options)
+    _fit_model(model, tokenizer, known=known, pad=False)  # stock PEFT loads it without padding
     if gradient_checkpointing:
         enable = getattr(model, "activation_checkpointing_enable", None)  # its newer name
         (enable or model.gradient_checkpointing_enable)()
@@ -117,6 +120,7 @@ def setup_model_and_tokenizer(
         lora_dropout=lora_dropout,
         target_modules=targets if isinstance(targets, str) else list(targets),
         bias="none",
+        revision=model_options.get("revision"),
     )
     model = peft.get_peft_model(model, lora)
     ids = set(tokenizer.convert_tokens_to_ids(tokens))
@@ -172,20 +176,21 @@ def _source(trust_remote_code: bool, model_options: dict[str, Any]) -> dict[str,
     return {"trust_remote_code": trust_remote_code} | {name: model_options[name] for name in shared}
 
 
-def _grown_model(
-    name: str, tokenizer: Any, known: int, trust_remote_code: bool, options: dict[str, Any]
-) -> Any:
-    from megatok.model import grow_embeddings
-
+def _load_model(name: str, trust_remote_code: bool, options: dict[str, Any]) -> Any:
     auto = import_extra("transformers", extra="torch").AutoModelForCausalLM
     options = {"use_safetensors": True, **options}
     try:
-        model = auto.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
+        return auto.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
     except (OSError, ValueError) as error:
         raise FileError(
             f"transformers cannot load a model from {name}: {first_line(error)} Check that it is a "
             "causal language model with safetensors weights, and if it needs trust_remote_code."
         ) from error
-    grow_embeddings(model, tokenizer, known=min(known, len(model.get_input_embeddings().weight)))
+
+
+def _fit_model(model: Any, tokenizer: Any, *, known: int, pad: bool) -> None:
+    from megatok.model import grow_embeddings
+
+    rows = len(model.get_input_embeddings().weight)
+    grow_embeddings(model, tokenizer, known=min(known, rows), pad=pad)
     model.config.pad_token_id = model.generation_config.pad_token_id = tokenizer.pad_token_id
-    return model

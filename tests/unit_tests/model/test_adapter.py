@@ -48,8 +48,9 @@ def test_the_adapter_and_the_new_rows_restore_the_model(tied, lora, tmp_path, ca
     assert {len(rows[name]) for name in rows.keys() - {"witnesses"}} == {1 + 14}
     assert ("head" in rows) != tied
     if lora:
-        names = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
-        assert all("lora_" in name for name in names)
+        tensors = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
+        others = [len(values) for name, values in tensors.items() if "lora_" not in name]
+        assert others == [1 + 14] * (1 if tied else 2)
 
 
 def test_the_first_and_last_pipeline_stage_can_share_a_folder(tmp_path):

@@ -1,0 +1,175 @@
+"""The folder of a fine-tune: PEFT's two files, the new or trained rows, and the tokenizer."""
+
+import hashlib
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from megatok.errors import FileError, MegatokError, MismatchError
+from megatok.files import first_line, write_atomically
+from megatok.model import peft_files
+from megatok.model.growth import added_ids, growth_of
+from megatok.model.tables import Model, Table, find_tables, transformers_model_in
+from megatok.model.trainable_rows import trained_ids, update_rows, update_tables
+from megatok.tokenizer.saved import parse_versioned
+
+logger = logging.getLogger("megatok")
+
+FORMAT = 1
+_WITNESSES = 8
+
+
+class Header(msgspec.Struct):
+    """The file's tensors are each table's rows for `ids`, and the first one's for `witness_ids`."""
+
+    format: int
+    table_size: int
+    tables: list[str]
+    ids: list[int]
+    trained_ids: list[int] | None
+    added_ids: tuple[int, int] | None
+    witness_ids: list[int]
+    """A few frozen rows, by which the base model is recognised."""
+    peft_sha256: dict[str, str]
+
+
+class SavedRows(NamedTuple):
+    header: Header
+    tensors: dict[str, Tensor]
+
+    def write_into(self, model: Model) -> None:
+        update_tables(model)
+        for table in peft_files.base_tables(model):
+            table.write(_tensor(self.header.ids), self.tensors[table.name])
+        update_rows(model)
+
+
+def changed_ids(model: Model) -> list[int]:
+    """The ids whose rows are new or trained, and so not the base model's."""
+    return sorted({*(trained_ids(model) or ()), *(added_ids(model) or ())})
+
+
+def embedding_option(model: Model) -> bool | str:
+    """PEFT's `save_embedding_layers`. It stores whole tables if it finds that they were resized.
+
+    That is needed only if someone else has resized them, as we then do not know the new rows.
+    """
+    is_ours = growth_of(model) is not None or transformers_model_in(model) is None
+    return False if is_ours else "auto"
+
+
+def rows_path(model: Model, folder: Path) -> Path:
+    """A last pipeline stage holds only the head, and must not overwrite the first one's file."""
+    has_embedding = find_tables(model)[0].name == "embedding"
+    return folder / (
+        "megatok_rows.safetensors" if has_embedding else "megatok_head_rows.safetensors"
+    )
+
+
+def write_folder(model: Model, folder: Path, *, peft_saved_in: Path | None) -> None:
+    """Under tensor parallelism every rank must call it, and the first one writes.
+
+    `peft_saved_in` is where PEFT has just saved the model's adapter, if it has one.
+    """
+    tables, ids = find_tables(model), changed_ids(model)
+    update_tables(model)
+    if peft_saved_in is None:
+        files, checked = peft_files.adapter_of_rows(model, ids), {}
+    else:
+        files = checked = peft_files.adapter_with_rows(model, ids, peft_saved_in)
+    files = files | {rows_path(model, folder).name: _rows_file(model, checked)}
+
+    group = tables[0].group
+    if group is None or group.rank() == 0:
+        _save_tokenizer(model, folder)
+        for name, content in files.items():
+            with write_atomically(folder / name) as file:
+                file.write(content)
+    if group is not None:
+        torch.distributed.barrier(group)
+
+
+def read_rows(model: Model, folder: Path) -> SavedRows:
+    """The folder's rows, if it is whole and was saved from the same base as `model`."""
+    path = rows_path(model, folder)
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            content = (file.metadata() or {}).get("megatok", "").encode()
+            header = parse_versioned(content, Header, newest=FORMAT, source=str(path))
+            tensors = {name: file.get_tensor(name) for name in (*header.tables, "witnesses")}
+        if header.peft_sha256:
+            _check_peft_files(header, path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise FileError(
+            f"Cannot load an adapter from {folder}: {first_line(error)} Give a whole folder that "
+            "save_adapter wrote."
+        ) from error
+    rows = SavedRows(header, tensors)
+    _check_base(peft_files.base_tables(model), rows, folder)
+    return rows
+
+
+def _rows_file(model: Model, adapter: dict[str, bytes]) -> bytes:
+    tables, ids, added = peft_files.base_tables(model), changed_ids(model), added_ids(model)
+    candidates = range(added.start if added else tables[0].size)[: len(ids) + _WITNESSES]
+    header = Header(
+        format=FORMAT,
+        table_size=tables[0].size,
+        tables=[table.name for table in tables],
+        ids=ids,
+        trained_ids=trained_ids(model),
+        added_ids=(added.start, added.stop) if added else None,
+        witness_ids=sorted(set(candidates).difference(ids))[:_WITNESSES],
+        peft_sha256={name: hashlib.sha256(data).hexdigest() for name, data in adapter.items()},
+    )
+    tensors = {table.name: table.read(_tensor(ids)).cpu() for table in tables}
+    tensors["witnesses"] = tables[0].read(_tensor(header.witness_ids)).cpu()
+    return safetensors.torch.save(tensors, {"megatok": msgspec.json.encode(header).decode()})
+
+
+def _save_tokenizer(model: Model, folder: Path) -> None:
+    growth = growth_of(model)
+    if growth is None or growth.tokenizer is None:
+        return
+    try:
+        growth.tokenizer.save_pretrained(folder)
+    except MegatokError as error:  # no reason to lose the rows
+        logger.warning("%s gets no tokenizer. %s", folder, error)
+
+
+def _check_peft_files(header: Header, rows_file: Path) -> None:
+    # The config need only be there. People edit it, for instance to name a base that has moved.
+    rows_file.with_name(peft_files.CONFIG).stat()
+    weights = rows_file.with_name(peft_files.WEIGHTS)
+    if hashlib.sha256(weights.read_bytes()).hexdigest() != header.peft_sha256.get(weights.name):
+        raise FileError(
+            f"{weights} is not the adapter that was saved with {rows_file.name}. Copy the folder "
+            "again, or save both with save_adapter."
+        )
+
+
+def _check_base(tables: list[Table], rows: SavedRows, folder: Path) -> None:
+    header, tensors = rows
+    saved = {name: tuple(tensors[name].shape[1:]) for name in header.tables}
+    found = {table.name: tuple(table.values.shape[1:]) for table in tables}
+    if saved != found:
+        difference = f"rows of the shapes {saved}, and this model has {found}"
+    else:
+        witnesses = tables[0].read(_tensor(header.witness_ids)).float().cpu()
+        # Loose enough for the same weights in another precision.
+        if torch.allclose(witnesses, tensors["witnesses"].float(), rtol=1e-2, atol=1e-6):
+            return
+        difference = "other values in its frozen rows"
+    raise MismatchError(
+        f"{folder} was saved from a model with {difference}. Give the base that it was trained on."
+    )
+
+
+def _tensor(ids: list[int]) -> Tensor:
+    return torch.tensor(ids, dtype=torch.int64)

@@ -1,0 +1,119 @@
+"""`train_only_rows`, and keeping its rows in a PeftModel's checkpoints.
+
+A whole model's state dict holds the rows anyway. A PeftModel saves its adapter alone, so two of its
+methods are extended: those with which `Trainer` writes a checkpoint and resumes from one.
+"""
+
+import logging
+import os
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from megatok.errors import MismatchError
+from megatok.model import adapter_folder, peft_files
+from megatok.model.growth import drop_padding, unpadded_size
+from megatok.model.tables import Model, find_tables, peft_model_in, transformers_model_in
+from megatok.model.trainable_rows import attach_rows, release_rows
+from megatok.tokenizer.core.decoding import as_id_list
+
+logger = logging.getLogger("megatok")
+
+
+def train_only_rows(model: Model, ids: Iterable[int] | None) -> None:
+    """Of the embedding and the head, train the rows of `ids` and no others.
+
+    Call it after PEFT has wrapped the model, and before making the optimizer. Another call takes
+    this one's place, and `ids=None` undoes it; both keep what was learned.
+
+    A PeftModel's checkpoints then hold the rows. It loses the padding that `grow_embeddings` gave
+    it, because stock PEFT would load it without, and so with other probabilities.
+    """
+    if ids is None:
+        release_rows(model)
+        return
+    chosen = sorted(set(as_id_list(ids)))
+    attach_rows(model, chosen)
+    if (peft_model := peft_model_in(model)) is not None:
+        _size_as_stock_peft_does(model, highest_id=chosen[-1])
+        peft_model.save_pretrained = partial(_save_pretrained, peft_model)
+        peft_model.load_adapter = partial(_load_adapter, peft_model)
+    elif getattr(transformers_model_in(model), "peft_config", None):
+        logger.warning(
+            "This model has a PEFT adapter but is no PeftModel, so its checkpoints will lack the "
+            "trained rows. Give train_only_rows what get_peft_model returns."
+        )
+
+
+def _size_as_stock_peft_does(model: Model, *, highest_id: int) -> None:
+    size, rows = unpadded_size(model), find_tables(model)[0].size
+    if size == rows:
+        return
+    if highest_id < size and peft_files.layers_are_plain(model):
+        drop_padding(model)
+    else:
+        logger.warning(
+            "This model keeps its %d rows of padding, since they are being trained. Stock PEFT "
+            "will not load its checkpoints; load_adapter will. To avoid that, give "
+            "grow_embeddings pad=False.",
+            rows - size,
+        )
+
+
+def _save_pretrained(
+    model: Any,
+    save_directory: str | os.PathLike[str],
+    safe_serialization: bool = True,
+    selected_adapters: list[str] | None = None,
+    save_embedding_layers: bool | str = "auto",
+    is_main_process: bool = True,
+    **options: Any,
+) -> None:
+    has_rows = bool(adapter_folder.changed_ids(model))
+    if has_rows and save_embedding_layers == "auto":
+        save_embedding_layers = adapter_folder.embedding_option(model)
+    type(model).save_pretrained(
+        model,
+        save_directory,
+        safe_serialization=safe_serialization or has_rows,  # we read no pickle
+        selected_adapters=selected_adapters,
+        save_embedding_layers=save_embedding_layers,
+        is_main_process=is_main_process,
+        **options,
+    )
+    if has_rows and is_main_process:
+        for name in model.peft_config if selected_adapters is None else selected_adapters:
+            folder = peft_files.folder_of(name, Path(save_directory))
+            adapter_folder.write_folder(model, folder, peft_saved_in=folder)
+
+
+def _load_adapter(
+    model: Any, model_id: str | os.PathLike[str], adapter_name: str, *args: Any, **options: Any
+) -> Any:
+    load = partial(type(model).load_adapter, model, model_id, adapter_name, *args, **options)
+    ids = adapter_folder.changed_ids(model)
+    if not ids or adapter_name not in model.peft_config:  # a further adapter brings no rows of ours
+        return load()
+    folder = Path(model_id, options.get("subfolder") or "")
+    if not adapter_folder.rows_path(model, folder).exists():
+        with peft_files.whole_tables_cut_to_size(model) as tables_found:
+            result = load()
+        if not tables_found:
+            logger.warning("%s holds none of the trained rows. They stay as they are.", folder)
+        return result
+
+    rows = adapter_folder.read_rows(model, folder)
+    if rows.header.ids != ids:
+        raise MismatchError(
+            f"{folder} holds the rows of {_described(rows.header.ids)}, but this model trains "
+            f"{_described(ids)}. Set the model up as it was then, or use megatok's load_adapter."
+        )
+    with peft_files.rows_passed_over(model):
+        result = load()
+    rows.write_into(model)
+    return result
+
+
+def _described(ids: list[int]) -> str:
+    return f"{len(ids)} ids from {ids[0]} to {ids[-1]}"
