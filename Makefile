@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+MEGATRON := .venv-megatron
 CORPUS ?= out/corpus
 
 # Most of what is installed is never imported, so Python compiles what is, once.
@@ -28,10 +29,9 @@ lint: $(VENV)/.dev
 test-install:
 	sh scripts/check_wheel.sh $(PYTHON)
 
-# The launcher against the newest megatron-core. Needs micromamba.
-test-megatron:
-	sh tests/megatron_lm/setup.sh
-	.venv-megatron/bin/python -m pytest -q tests/megatron_lm
+# Whole jobs on the newest megatron-core, or on the checkout in MEGATRON_LM. Needs micromamba.
+test-megatron: $(MEGATRON)/.megatok
+	$(MEGATRON)/bin/python -m pytest -q tests/megatron_lm
 
 benchmark: $(VENV)/.benchmarks $(CORPUS)/code.jsonl
 	$(BIN)/python -m benchmarks.preprocess $(CORPUS)
@@ -47,7 +47,17 @@ $(VENV)/.plain: pyproject.toml | $(BIN)/python
 	touch $@
 
 # torch goes first and pinned, or the first package that wants it would pick the newest.
+# Of qwen-agent, only the vocabulary file is read.
 $(VENV)/.dev $(VENV)/.benchmarks: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(INSTALL) torch==2.13.0
+	$(INSTALL) --no-deps qwen-agent==0.0.34
 	$(INSTALL) -e ".[$*]"
+	touch $@
+
+$(MEGATRON)/.libraries: tests/megatron_lm/setup.sh
+	sh $<
+	touch $@
+
+$(MEGATRON)/.megatok: pyproject.toml $(MEGATRON)/.libraries
+	$(MEGATRON)/bin/python -m pip install --quiet --no-compile -e .
 	touch $@

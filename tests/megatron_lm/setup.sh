@@ -5,9 +5,11 @@ cd "$(dirname "$0")/../.."
 env=.venv-megatron
 
 if [ ! -x "$env/bin/python" ]; then
-    micromamba create --yes --quiet --prefix "$PWD/$env" --override-channels -c conda-forge \
-        python=3.12 pytorch-cpu=2.13 pip
+    micromamba create --yes --quiet --no-pyc --prefix "$PWD/$env" --override-channels \
+        -c conda-forge python=3.12 pytorch-cpu=2.13 pip
 fi
-# megatron-core imports triton without declaring it, and its SFTDataset reads with datasets.
-"$env/bin/python" -m pip install --quiet --upgrade megatron-core triton omegaconf datasets \
-    hypothesis llama-models mistral-common pytest pytest-timeout -e .
+# Megatron imports these without declaring them.
+undeclared="triton omegaconf datasets psutil six"
+for_tests="hypothesis llama-models mistral-common pytest pytest-timeout moto[s3] flask-cors s3fs"
+set -f  # moto[s3] is no file pattern
+"$env/bin/python" -m pip install --quiet --no-compile --upgrade megatron-core $undeclared $for_tests

@@ -1,0 +1,50 @@
+"""One rank of a test's job. Importing this takes seconds, so ranks are forked after it."""
+
+import os
+import pickle
+import runpy
+import sys
+from pathlib import Path
+
+os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_DEVICE_MAX_CONNECTIONS="1", OMP_NUM_THREADS="1")
+if checkout := os.environ.get("MEGATRON_LM"):
+    sys.path.insert(0, checkout)
+
+import tests.megatron_lm.cuda_stand_in  # noqa: F401
+
+# isort: split
+import megatron.training  # noqa: F401
+import torch
+from megatron.core.models.gpt import GPTModel
+
+from megatok.tools import cli
+
+
+def run(command, environment, report):
+    """Runs `python COMMAND`, or `megatok COMMAND` if that starts with "launch"."""
+    os.environ.update(environment)
+    with Path(f"{report}.log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    batches = record_batches()
+    if command[0] == "launch":
+        status = cli.main(command)
+    else:
+        sys.argv, status = command, 0
+        runpy.run_path(command[0], run_name="__main__")
+    Path(f"{report}.batches").write_bytes(pickle.dumps(batches))
+    sys.exit(status)
+
+
+def record_batches():
+    """A list that gains the tokens and labels of each micro-batch that the model trains on."""
+    batches, forward = [], GPTModel.forward
+
+    def recording(model, tokens, *arguments, labels, **options):
+        if model.training:
+            given = {"tokens": tokens, "labels": labels}
+            batches.append({k: v.tolist() for k, v in given.items() if torch.is_tensor(v)})
+        return forward(model, tokens, *arguments, labels=labels, **options)
+
+    GPTModel.forward = recording
+    return batches
