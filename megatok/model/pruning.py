@@ -91,7 +91,7 @@ def _replace_rows(model: Any, groups: Sequence[Sequence[int]]) -> None:
     # are those whose shape it changes. A size that stays the same is changed and changed back.
     before, size = model.state_dict(), len(groups)
     unchanged = size == len(model.get_input_embeddings().weight)
-    model.resize_token_embeddings(size + unchanged, mean_resizing=False)
+    model.resize_token_embeddings(size + 1 if unchanged else size, mean_resizing=False)
     axes = {
         name: axis
         for name, tensor in model.state_dict().items()

@@ -5,6 +5,7 @@ The output at position i is scored against label i: the labels are not next toke
 """
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 else:
     torch = import_extra("torch", extra="torch")
 
+logger = logging.getLogger("megatok")
+
 __all__ = [
     "Accuracy",
     "Dataset",
@@ -47,6 +50,7 @@ __all__ = [
 task_choices = list(TASKS)
 
 _LENGTHS = ("min_train_length", "max_train_length", "min_eval_length", "max_eval_length")
+_WATCHED_BATCHES = 4096
 
 
 class _UnknownTokenError(TokenizationError, KeyError):
@@ -205,7 +209,7 @@ def generate_seq_and_mask(
         split="eval",
         min_length=length,
         max_length=length,
-        sequence_length=whole_number("length", length) + 2 * kind.marked,
+        sequence_length=whole_number("length", length) + (2 if kind.marked else 0),
         batch_size=1,
     )
     sample = tokenizer._present(batches.draw(_generator(rng)), strings=True)
@@ -249,11 +253,47 @@ def _generator(rng: Generator | None) -> Generator:
     return rng or np.random.default_rng(np.random.randint(1 << 32, size=4, dtype=np.uint32))
 
 
+class _Epochs:
+    """Which pass over a dataset is under way, and which batches it has read.
+
+    It lives in shared memory, because a DataLoader's workers each hold a copy of the dataset.
+    """
+
+    def __init__(self) -> None:
+        shared = torch.zeros(2 + _WATCHED_BATCHES, dtype=torch.int64)
+        shared.share_memory_()  # type: ignore[no-untyped-call]
+        self._epoch, self._warned, self._reads = shared[0], shared[1], shared[2:]
+
+    @property
+    def current(self) -> int:
+        return int(self._epoch)
+
+    def start(self, epoch: int) -> None:
+        if epoch != self.current:
+            self._epoch.fill_(epoch)
+            self._reads.zero_()
+
+    def note_read(self, index: int) -> None:
+        """Warn, once, if this batch was read before in this epoch."""
+        if index >= _WATCHED_BATCHES or self._warned:
+            return
+        reads = self._reads.numpy()
+        reads[index] += 1
+        allowed = 2 if index == 0 else 1  # a look at the first batch is no epoch
+        if reads[index] > allowed:
+            self._warned.fill_(1)
+            logger.warning(
+                "Training batch %d is read again, and holds the same samples as before. For new "
+                "ones, call dataset.set_epoch(epoch) before each epoch, or use dataset.stream().",
+                index,
+            )
+
+
 class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
     """`num_examples` batches whose rows are packed with samples. One item is a whole batch.
 
     Args:
-        seed: A batch depends on this, on the class and on its index, and on nothing else.
+        seed: A batch depends on this, the class, the epoch and its index, and on nothing else.
         separators: End each sample with `<eos>`, in the tasks that have no markers.
         force_answer: Give every sample of decode-recall-last a label.
         strings: Whether a batch also holds its tokens as strings, which take most of the time.
@@ -279,6 +319,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
     ) -> None:
         self.tokenizer = _as_tokenizer(tokenizer)
         self._count, self._strings = whole_number("num_examples", num_examples), strings
+        self._epochs = _Epochs()
         self._batches = Batches(
             task=task_named(train_task)(self.tokenizer.symbolic, p, force_answer),
             split=self._split,
@@ -296,10 +337,17 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
     def __getitem__(self, index: int) -> dict[str, Any]:
         if not -self._count <= index < self._count:
             raise IndexError(f"There is no batch {index} among {self._count}. stream() is endless.")
-        return self._batch(range(self._count)[index])
+        index = range(self._count)[index]
+        if self._split == "train":
+            self._epochs.note_read(index)
+        return self._batch(self._epochs.current * self._count + index)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self._batch, range(self._count))
+        return map(self.__getitem__, range(self._count))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Give each epoch, counted from 0, new batches: the next `num_examples` of the stream."""
+        self._epochs.start(whole_number("epoch", epoch))
 
     def _batch(self, index: int) -> dict[str, Any]:
         return self.tokenizer._present(self._batches.at(index), strings=self._strings)
@@ -346,7 +394,7 @@ def get_train_dataset(
         min_subseq_length=_read(args, "min_train_length"),
         max_subseq_length=_read(args, "max_train_length"),
         batch_size=_read(args, "train_batch_size"),
-        **_shared_options(args) | options,
+        **_options(args, options),
     )
 
 
@@ -362,13 +410,20 @@ def get_eval_dataset(
         min_subseq_length=min_length,
         max_subseq_length=max_length,
         batch_size=_read(args, "eval_batch_size"),
-        **_shared_options(args) | options,
+        **_options(args, options),
     )
 
 
-def _shared_options(args: Any) -> dict[str, Any]:
+def _options(args: Any, given: dict[str, Any]) -> dict[str, Any]:
     optional = [name for name in ("num_examples", "seed") if getattr(args, name, None) is not None]
-    return {name: _read(args, name) for name in ("train_task", "sequence_length", "p", *optional)}
+    names = ("train_task", "sequence_length", "p", *optional)
+    options = {name: _read(args, name) for name in names} | given
+    if "seed" not in options:
+        logger.warning(
+            "The arguments have no seed, so every run gets the batches of seed 0, whatever "
+            "np.random.seed says. Set args.seed."
+        )
+    return options
 
 
 def accuracy(predictions: Any, batch: Mapping[str, Any]) -> Accuracy:

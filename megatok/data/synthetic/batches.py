@@ -15,6 +15,7 @@ from megatok.tokenizer.core.layout import IGNORE_INDEX
 from megatok.tokenizer.symbolic import BOS, EOS
 
 Split = Literal["train", "eval"]
+_SPLITS = ("train", "eval")
 Batch = dict[str, NDArray[np.int64]]
 
 MAX_POSITIONS = 1 << 26  # the six arrays of such a batch take 3 GiB
@@ -53,10 +54,12 @@ class Batches:
     @property
     def markers(self) -> int:
         """How many positions a sample takes beyond its length."""
-        return 2 if self.task.marked else int(self.separators)
+        if self.task.marked:
+            return 2
+        return 1 if self.separators else 0
 
     def at(self, index: int) -> Batch:
-        key = (int(self.split == "eval"), whole_number("The index of a batch", index))
+        key = (_SPLITS.index(self.split), whole_number("The index of a batch", index))
         return self.draw(np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key)))
 
     def draw(self, rng: Generator) -> Batch:
@@ -79,7 +82,8 @@ class Batches:
         firsts = rows * margined + starts
         whole = Ragged(ends - starts) if self.markers else samples
         whole_cells = whole.cells(firsts)
-        cells = samples.cells(firsts + task.marked) if self.markers else whole_cells
+        first_symbols = firsts + 1 if task.marked else firsts
+        cells = samples.cells(first_symbols) if self.markers else whole_cells
 
         def laid(values: Ints, at: Ints, *, blank: int) -> Ints:
             grid = np.full(self.batch_size * margined, blank, np.int32)

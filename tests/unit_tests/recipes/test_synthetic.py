@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from megatok import MegatokError
 from megatok.recipes import synthetic
 from megatok.tokenizer import SymbolicTokenizer
+from tests.distributed import run_ranks
 from tests.synthetic_rules import RULES, mask_of
 from tests.vocabularies import BERT, GPT2
 
@@ -197,6 +198,42 @@ def test_a_batch_depends_on_seed_split_and_index_alone():
         data[5]
 
 
+def test_a_missing_seed_is_reported(caplog):
+    tok = tokenizer_for()
+    synthetic.get_train_dataset(arguments(seed=0), tok)
+    synthetic.get_train_dataset(arguments(), tok, seed=3)
+    assert not caplog.text
+    synthetic.get_train_dataset(arguments(), tok)
+    synthetic.get_eval_dataset(arguments(), tok, 10, 20)
+    assert caplog.text.count("Set args.seed") == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_each_epoch_takes_the_next_batches_of_the_stream(options, caplog):
+    data = synthetic.Dataset(tokenizer_for(), num_examples=3)
+    loader, found = DataLoader(data, batch_size=None, **options), []
+    assert data[0]["input"]  # a look at the first batch
+    for epoch in range(3):
+        data.set_epoch(epoch)
+        found += map(key, loader)
+    assert found == list(map(key, islice(data.stream(), 9)))
+    assert len(set(found)) == 9
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_repeated_training_epoch_is_reported_once(workers, caplog):
+    held_out = synthetic.EvalDataset(tokenizer_for(), num_examples=3)
+    assert list(map(key, held_out)) == list(map(key, held_out))
+    data = synthetic.Dataset(tokenizer_for(), num_examples=3)
+    first = list(map(key, DataLoader(data, batch_size=None, num_workers=workers)))
+    assert not caplog.text
+    assert first == list(map(key, data))
+    assert "set_epoch" in caplog.text
+    assert first == list(map(key, data))
+    assert len(caplog.records) == 1
+
+
 def test_ranks_and_workers_share_the_endless_stream_without_repeats():
     tok = tokenizer_for()
     expected = list(map(key, synthetic.Dataset(tok, num_examples=18)))
@@ -210,19 +247,13 @@ def test_ranks_and_workers_share_the_endless_stream_without_repeats():
         data.stream(rank=3, world_size=3)
 
 
-def _first_batches(rank, folder):
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    batches = islice(synthetic.Dataset(tokenizer_for()).stream(), 2)
-    Path(folder, str(rank)).write_bytes(b"".join(map(key, batches)))
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+def _first_batches(rank):
+    return list(map(key, islice(synthetic.Dataset(tokenizer_for()).stream(), 2)))
 
 
-def test_the_stream_finds_its_rank_in_torch_distributed(tmp_path):
-    torch.multiprocessing.spawn(_first_batches, (tmp_path,), nprocs=2)
+def test_the_stream_finds_its_rank_in_torch_distributed():
     expected = list(map(key, synthetic.Dataset(tokenizer_for(), num_examples=4)))
-    for rank in range(2):
-        assert (tmp_path / str(rank)).read_bytes() == b"".join(expected[rank::2])
+    assert run_ranks(_first_batches, 2) == [expected[0::2], expected[1::2]]
 
 
 @pytest.mark.parametrize("model", [GPT2, BERT])
