@@ -1,8 +1,6 @@
 """Ids and their loss mask, shifted and packed into the rows that Megatron's `--sft` path reads."""
 
 import os
-from bisect import bisect_left, insort
-from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megatok.checks import whole_number
+from megatok.data.samples.packing import pack
 from megatok.data.store.indexed import IndexedReader
 from megatok.data.store.manifest import check_fit, read_manifest
 from megatok.errors import ConfigError, FileError, import_extra
@@ -71,7 +70,7 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
             )
         # Shuffled, so that neighbours of equal length do not share a row.
         order = np.random.RandomState([seed]).permutation(len(samples))
-        rows = _pack(-(-lengths[order] // multiple) * multiple, sequence_length)
+        rows = pack(-(-lengths[order] // multiple) * multiple, sequence_length)
         self._members = samples[order][np.argsort(rows, kind="stable")]
         self._row_starts = np.concatenate([[0], np.bincount(rows).cumsum()])
         self.rows_per_epoch = len(self._row_starts) - 1
@@ -200,26 +199,3 @@ def _sequences_of(reader: IndexedReader, documents: ArrayLike | None) -> NDArray
     except IndexError as error:
         raise ConfigError(f"There are {len(counts):,} documents: {error}.") from error
     return np.flatnonzero(chosen.repeat(counts) & (reader.lengths > 0))
-
-
-def _pack(lengths: NDArray[np.int64], capacity: int) -> NDArray[np.int64]:
-    """The row of each sample: longest first, each into the fullest row that has room for it."""
-    rows = np.empty(len(lengths), np.int64)
-    rooms: list[int] = []  # sorted, and each once, so there are at most `capacity`
-    rows_with: defaultdict[int, list[int]] = defaultdict(list)
-    count = 0
-    order = np.argsort(-lengths, kind="stable")
-    for sample, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        place = bisect_left(rooms, length)
-        if place == len(rooms):
-            row, room, count = count, capacity, count + 1
-        else:
-            room = rooms[place]
-            row = rows_with[room].pop()
-            if not rows_with[room]:
-                del rooms[place]
-        rows[sample] = row
-        if not rows_with[room - length]:
-            insort(rooms, room - length)
-        rows_with[room - length].append(row)
-    return rows
