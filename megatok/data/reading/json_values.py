@@ -1,30 +1,50 @@
 """Cutting a JSON array, or a run of pretty-printed objects, into its records as it streams by."""
 
+import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 from megatok.data.reading.streams import Chunks
 from megatok.errors import FileError
+from megatok.files import read_text
 
 _STRUCTURE = re.compile(rb'["\[\]{},]')
 _STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 
 
+def values_in(path: Path) -> Iterator[Any]:
+    """The objects and arrays of a small file that holds one, or several after one another."""
+    content = read_text(path).encode()
+    values = split_values(iter([content]), in_array=False, max_bytes=len(content), name=str(path))
+    for number, value in enumerate(values, 1):
+        try:
+            yield json.loads(value or b"")
+        except (ValueError, RecursionError) as error:
+            raise FileError(
+                f"{path} is not JSON or JSON Lines: in its value {number}, {error}. Mend it."
+            ) from error
+
+
 def split_values(
     chunks: Chunks, *, in_array: bool, max_bytes: int, name: str
 ) -> Iterator[bytes | None]:
-    """Each record's JSON, or None if that is over `max_bytes`."""
+    """Each record's JSON, or None as soon as that proves to be over `max_bytes`."""
     size, parts = 0, list[bytes]()
     for part, ends_value in _cut(chunks, in_array, name):
         content = part if size else part.lstrip()
-        size += len(content)
-        if content and size <= max_bytes:
+        if size + len(content) <= max_bytes:
             parts.append(content)
-        if size and ends_value:
-            yield b"".join(parts) if size <= max_bytes else None
+        elif size <= max_bytes:
+            yield None
+        size += len(content)
+        if ends_value:
+            if 0 < size <= max_bytes:
+                yield b"".join(parts)
             size, parts = 0, []
-    if size:  # what follows the last value is a record too, though hardly a good one
-        yield b"".join(parts) if size <= max_bytes else None
+    if 0 < size <= max_bytes:  # what follows the last value is a record too, if hardly a good one
+        yield b"".join(parts)
 
 
 def _cut(chunks: Chunks, in_array: bool, name: str) -> Iterator[tuple[bytes, bool]]:
@@ -45,9 +65,9 @@ def _cut(chunks: Chunks, in_array: bool, name: str) -> Iterator[tuple[bytes, boo
                 break
             position, sign = found.end(), found[0]
             in_string = sign == b'"'
-            opens, closes = sign in b"[{", sign in b"]}"
-            outer = depth - closes
-            depth = outer + opens
+            closes = sign in b"]}"
+            outer = depth - 1 if closes else depth
+            depth = outer + 1 if sign in b"[{" else outer
             if depth < 0 or (in_array and outer == 0 and sign not in b"[]"):
                 raise FileError(
                     f"{name} starts as one JSON value over several lines, but has a stray "

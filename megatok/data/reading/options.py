@@ -1,13 +1,18 @@
 """How to read a corpus."""
 
 import codecs
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+from megatok.data.reading.conditions import Condition, parse_conditions
 from megatok.errors import ConfigError
 
-INPUT_FORMATS = ("auto", "jsonl", "parquet", "text")
+INPUT_FORMATS = ("auto", "jsonl", "parquet", "arrow", "csv", "tsv", "tsv-unquoted", "text")
 BAD_RECORD_POLICIES = ("error", "skip")
-PIECE_BYTES = 1 << 21
+BATCH_BYTES = 1 << 21
 MAX_DOCUMENT_BYTES = 64 << 20
 
 
@@ -19,7 +24,33 @@ class Reading:
     encoding: str | None = None
     on_bad_record: str = "error"
     max_document_bytes: int = MAX_DOCUMENT_BYTES
-    piece_bytes: int = PIECE_BYTES
+    rename: tuple[tuple[str, str], ...] = ()
+    """Pairs of an old and a new name. All other options use the new names."""
+    where: tuple[str, ...] = ()
+    keep_fields: tuple[str, ...] = ()
+    batch_bytes: int = BATCH_BYTES
+    piece_bytes: int = BATCH_BYTES
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        json_keys: str | Sequence[str] = ("text",),
+        rename: Mapping[str, str] | None = None,
+        where: str | Sequence[str] | None = None,
+        keep_fields: str | Sequence[str] | None = None,
+        **options: Any,
+    ) -> "Reading":
+        """From a caller's arguments, in which one string may stand for a list of it."""
+        if not isinstance(rename, Mapping | None):
+            raise ConfigError(f"rename is {rename!r}. Give a dict such as {{'content': 'text'}}.")
+        return cls(
+            json_keys=_texts("json_keys", json_keys),
+            rename=tuple((rename or {}).items()),
+            where=_texts("where", where),
+            keep_fields=tuple(dict.fromkeys(_texts("keep_fields", keep_fields))),
+            **options,
+        )
 
     def __post_init__(self) -> None:
         check_choice("input_format", self.input_format, INPUT_FORMATS)
@@ -30,6 +61,9 @@ class Reading:
             )
         if len(set(self.json_keys)) < len(self.json_keys):
             raise ConfigError(f"json_keys names a key twice: {list(self.json_keys)}. Remove one.")
+        for old, new in self.rename:
+            if not (isinstance(old, str) and isinstance(new, str) and old and new):
+                raise ConfigError(f"Cannot rename {old!r} to {new!r}. Give two names of fields.")
         try:
             codecs.lookup(self.encoding or "utf-8")
             "".encode(self.encoding or "utf-8")  # refuses codecs that are not for text
@@ -37,12 +71,51 @@ class Reading:
             raise ConfigError(
                 f"{self.encoding!r} is not a text encoding. Give one such as cp1252 or utf-16-le."
             ) from None
+        _ = self.conditions  # a mistyped one is refused before any work
+
+    @cached_property
+    def conditions(self) -> list[Condition]:
+        return [condition for text in self.where for condition in parse_conditions(text)]
+
+    @cached_property
+    def needed_fields(self) -> list[str]:
+        """Those without which no record of a table could be written."""
+        tested = [condition.field for condition in self.conditions]
+        return list(dict.fromkeys([*self.json_keys, *tested]))
+
+    @cached_property
+    def named_columns(self) -> tuple[str, ...]:
+        """The top-level fields of a file that any option may refer to."""
+        names = [*self.needed_fields, *self.keep_fields, *(old for old, _ in self.rename)]
+        return tuple(dict.fromkeys(column for name in names for column in _columns(name)))
+
+    def columns_for(self, field: str) -> set[str]:
+        """The top-level fields of a file of which any may hold `field`."""
+        renamed = [old for old, new in self.rename if new in _columns(field)]
+        return {column for name in (field, *renamed) for column in _columns(name)}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The options that decide what a record becomes. The others only decide if a run stops."""
+        names = ("json_keys", "input_format", "encoding", "rename", "where", "keep_fields")
+        # Through JSON, so that it equals the copy that was stored in a file.
+        return dict(json.loads(json.dumps({name: getattr(self, name) for name in names})))
 
     @property
     def columns(self) -> list[str]:
-        """The top-level fields that can hold the keys, a dotted key as it is or as a path."""
-        names = (name for key in self.json_keys for name in (key, key.partition(".")[0]))
-        return list(dict.fromkeys(names))
+        return list(self.named_columns) if self.json_keys else []
+
+
+def _columns(field: str) -> tuple[str, str]:
+    """A dotted name is a field as it is, or else a path into one."""
+    return field, field.partition(".")[0]
+
+
+def _texts(name: str, given: str | Sequence[str] | None) -> tuple[str, ...]:
+    texts = (given,) if isinstance(given, str) else given or ()
+    if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
+        raise ConfigError(f"{name} is {given!r:.80}. Give a string or a list of strings.")
+    return tuple(texts)
 
 
 def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -2,7 +2,6 @@
 
 import bz2
 import codecs
-import gzip
 import io
 import lzma
 import sys
@@ -11,10 +10,13 @@ from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO
 
+from isal import igzip
+
 from megatok.errors import FileError
 
 CHUNK_BYTES = 1 << 18
 HEAD_BYTES = 1 << 16
+LFS_POINTER = b"version https://git-lfs"
 Chunks = Iterator[bytes]
 
 _BOMS = {  # UTF-32's comes first, because it starts with UTF-16's
@@ -30,7 +32,6 @@ _OTHER_CONTAINERS = {
     "tar": (257, b"ustar"),
     "7z": (0, b"7z\xbc\xaf"),
     "lz4": (0, b"\x04\x22\x4d\x18"),
-    "Arrow": (0, b"ARROW1"),
 }
 
 
@@ -63,8 +64,10 @@ def encoding_of(head: bytes, given: str | None, name: str) -> str:
     """A BOM outranks the encoding that the user gave for the files without one."""
     for kind, (offset, magic) in _OTHER_CONTAINERS.items():
         if head.startswith(magic, offset) and b"\0" in head:
+            if name.lower().endswith((".xlsx", ".ods")):
+                raise FileError(f"{name} is a workbook. Save its sheet as CSV, in UTF-8.")
             raise FileError(f"{name} is a {kind} file. Unpack it, and give the files in it.")
-    if head.startswith(b"version https://git-lfs"):
+    if head.startswith(LFS_POINTER):
         raise FileError(f"{name} is a Git LFS pointer, not the file. Run 'git lfs pull' beside it.")
     marked = next((encoding for bom, encoding in _BOMS.items() if head.startswith(bom)), given)
     if marked is None and _is_binary(head):
@@ -123,17 +126,24 @@ def _members(new_decompressor: Callable[[], Any], chunks: Chunks) -> Chunks:
 
 
 def _gunzip(chunks: Chunks) -> Chunks:
-    with gzip.GzipFile(fileobj=_ChunkFile(chunks)) as file:
+    with igzip.IGzipFile(fileobj=as_file(chunks)) as file:  # over twice as fast as zlib
         yield from iter(partial(file.read, CHUNK_BYTES), b"")
 
 
-class _ChunkFile(io.RawIOBase):
+def as_file(chunks: Iterable[bytes]) -> BinaryIO:
+    return io.BufferedReader(ChunkFile(chunks))
+
+
+class ChunkFile(io.RawIOBase):
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks, self._current = iter(chunks), io.BytesIO()
 
-    def read(self, size: int = -1) -> bytes:
-        content = self._current.read(size)
-        while len(content) < size and (chunk := next(self._chunks, None)) is not None:
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not (count := self._current.readinto(buffer)):
+            if (chunk := next(self._chunks, None)) is None:
+                return 0
             self._current = io.BytesIO(chunk)
-            content += self._current.read(size - len(content))
-        return content
+        return count

@@ -1,9 +1,12 @@
 """The flags of every subcommand that reads a corpus."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from megatok.data.reading.options import BAD_RECORD_POLICIES, INPUT_FORMATS, MAX_DOCUMENT_BYTES
+from megatok.errors import ConfigError, FileError
+from megatok.files import read_text
 
 _OPTIONS = ("json_keys", "input_format", "encoding", "on_bad_record", "max_document_bytes")
 
@@ -14,8 +17,14 @@ def add_corpus_args(parser: argparse.ArgumentParser) -> None:
         "--input",
         nargs="+",
         action="extend",
-        required=True,
         help="files, folders, globs, fsspec URLs, or - for standard input",
+    )
+    group.add_argument(
+        "--input-list",
+        action="append",
+        type=Path,
+        metavar="FILE",
+        help="a file that names inputs, one a line; they follow those of --input",
     )
     group.add_argument(
         "--json-keys",
@@ -23,6 +32,20 @@ def add_corpus_args(parser: argparse.ArgumentParser) -> None:
         default=["text"],
         metavar="KEY",
         help="the fields that hold text; a.b is b within a (default: text)",
+    )
+    group.add_argument(
+        "--rename",
+        nargs="+",
+        action="extend",
+        metavar="OLD=NEW",
+        help="give a field another name in the records that have it, as in content=text",
+    )
+    group.add_argument(
+        "--where",
+        nargs="+",
+        action="extend",
+        metavar="CONDITION",
+        help="take only the records that meet all of these, as in 'score>=0.5' 'lang in (en, de)'",
     )
     group.add_argument(
         "--input-format",
@@ -46,5 +69,33 @@ def add_corpus_args(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def corpus_inputs(args: argparse.Namespace) -> list[str]:
+    inputs = list(args.input or [])
+    for path in args.input_list or []:
+        lines = (line.strip() for line in read_text(path).splitlines())
+        if not (names := [line for line in lines if line and not line.startswith("#")]):
+            raise FileError(f"{path} names no input. Write one path, glob or URL a line.")
+        inputs += names
+    if not inputs:
+        raise ConfigError("No input is given. Add --input or --input-list.")
+    return inputs
+
+
 def corpus_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in _OPTIONS}
+    options = {name: getattr(args, name) for name in _OPTIONS}
+    if args.rename:
+        options["rename"] = _new_names(args.rename)
+    if args.where:
+        options["where"] = args.where
+    return options
+
+
+def _new_names(pairs: list[str]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for pair in pairs:
+        old, _, new = (part.strip() for part in pair.partition("="))
+        if not old or not new or "=" in new:
+            raise ConfigError(f"Cannot read --rename {pair!r}. Write OLD=NEW, as in content=text.")
+        if names.setdefault(old, new) != new:
+            raise ConfigError(f"--rename gives {old!r} two new names. Keep one.")
+    return names

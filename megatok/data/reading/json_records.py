@@ -1,0 +1,169 @@
+"""JSON Lines, and JSON that is one array or a run of pretty-printed objects."""
+
+import codecs
+import io
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, BinaryIO, TypedDict
+
+import msgspec
+
+from megatok.checks import replace_surrogates
+from megatok.data.reading import streams
+from megatok.data.reading.batches import Batch, Record, Segment, not_utf8, too_long
+from megatok.data.reading.json_values import split_values
+from megatok.data.reading.options import Reading
+from megatok.data.reading.streams import Chunks
+from megatok.errors import RecordError
+
+SURROGATES_NOTE = "records with a lone surrogate, replaced by U+FFFD"
+_NOTHING = b" \t\r\n\f\v\x1a"  # old Windows tools end a file with Ctrl-Z
+
+
+@dataclass(kw_only=True)
+class Lines(Segment):
+    values: list[bytes]
+    overlong: bool = False
+    """Whether one more follows, which was too long to keep."""
+
+    def __len__(self) -> int:
+        return len(self.values) + 1 if self.overlong else len(self.values)
+
+    @property
+    def ends_overlong(self) -> bool:
+        return self.overlong
+
+    def parse_into(self, batch: Batch, first: int, reading: Reading) -> None:
+        decode = _decoder(reading.named_columns if reading.json_keys else ()).decode
+        limit, positions = reading.max_document_bytes, range(first, first + len(self.values))
+        if self.overlong:
+            batch.bad[positions.stop] = too_long(reading)
+        if self.size <= limit:
+            try:
+                records = list(map(decode, self.values))
+            except (ValueError, RecursionError):
+                pass
+            else:
+                batch.records += records
+                batch.positions += positions
+                return
+        for position, value in zip(positions, self.values, strict=True):
+            if len(value.rstrip(b"\r\n")) > limit:
+                batch.bad[position] = too_long(reading)
+            elif value := value.removeprefix(codecs.BOM_UTF8).strip(_NOTHING):
+                try:
+                    batch.add(position, _parse_one(value, decode, batch))
+                except RecordError as error:
+                    batch.bad[position] = str(error)
+
+    def fields_of(self, index: int) -> list[str] | None:
+        text = self.values[index].decode("utf-8-sig", "replace").strip(_NOTHING.decode())
+        try:
+            return list(json.loads(text))
+        except (ValueError, RecursionError):
+            return None
+
+
+class Values(Lines):
+    """Elements of an array. Several may share a line, so they go by their number."""
+
+    unit = "record"
+
+
+def line_range(file: BinaryIO, part: range) -> Chunks:
+    """The lines that start in those bytes of a file."""
+    position, has_begun = max(part.start - 1, 0), part.start == 0
+    file.seek(position)
+    for chunk in streams.read_chunks(file):
+        start = 0
+        if not has_begun:
+            start = chunk.find(b"\n") + 1 or len(chunk)
+            has_begun = chunk[start - 1] == ord("\n")
+            if position + start >= part.stop:
+                return
+        if (end := chunk.find(b"\n", max(part.stop - 1 - position, start))) >= 0:
+            yield chunk[start : end + 1]
+            return
+        yield chunk[start:]
+        position += len(chunk)
+    if position < part.stop:
+        raise EOFError("it has shrunk during the run")
+
+
+def cut_lines(chunks: Chunks, reading: Reading) -> Iterator[Lines]:
+    begun: list[bytes] = []  # the parts of a line whose end is yet to come
+    begun_bytes, skipping = 0, False
+    for chunk in chunks:
+        if skipping:
+            _, newline, chunk = chunk.partition(b"\n")
+            skipping = not newline
+        if whole := chunk.rfind(b"\n") + 1:
+            yield from _lines_in(b"".join([*begun, memoryview(chunk)[:whole]]), reading)
+            begun, begun_bytes = [], 0
+        begun.append(chunk[whole:])
+        begun_bytes += len(chunk) - whole
+        if begun_bytes > reading.max_document_bytes + len(b"\r"):
+            yield Lines(values=[], size=0, overlong=True)
+            begun, begun_bytes, skipping = [], 0, True
+    yield from _lines_in(b"".join(begun), reading)
+
+
+def _lines_in(content: bytes, reading: Reading) -> Iterator[Lines]:
+    """With their line ends, since the fastest way to split keeps them."""
+    if b"\r" in content:  # like Megatron, take a lone CR for a line's end
+        yield Lines(values=content.splitlines(keepends=True), size=len(content))
+        return
+    file, start = io.BytesIO(content), 0
+    while lines := file.readlines(reading.batch_bytes):
+        yield Lines(values=lines, size=file.tell() - start)
+        start = file.tell()
+
+
+def cut_values(chunks: Chunks, reading: Reading, name: str) -> Iterator[Values]:
+    head, chunks = streams.peek(chunks)
+    in_array, limit = head.lstrip().startswith(b"["), reading.max_document_bytes
+    values, size = [], 0
+    for value in split_values(chunks, in_array=in_array, max_bytes=limit, name=name):
+        if value is not None:
+            values.append(value)
+            size += len(value)
+        if value is None or size >= reading.batch_bytes:
+            yield Values(values=values, size=size, overlong=value is None)
+            values, size = [], 0
+    yield Values(values=values, size=size)
+
+
+@cache
+def _decoder(columns: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
+    """Skips the other fields without building them."""
+    wanted = TypedDict("wanted", dict.fromkeys(columns, Any), total=False)  # type: ignore[misc]
+    return msgspec.json.Decoder(wanted if columns else dict)
+
+
+def _parse_one(value: bytes, decode: Callable[[bytes], Record], batch: Batch) -> Record:
+    try:
+        return decode(value)
+    except (ValueError, RecursionError):
+        pass
+    # Megatron reads with the standard library, which also takes NaN and lone surrogates.
+    try:
+        record = json.loads(value.decode())
+        spelled = json.dumps(record, ensure_ascii=False)
+    except UnicodeDecodeError as error:
+        raise RecordError(not_utf8(error)) from None
+    except json.JSONDecodeError as error:
+        raise RecordError(
+            f"not valid JSON ({error.msg}: column {error.colno}); it starts "
+            f"{error.doc[:30]!r}. Write one object a line, or name the format with --input-format"
+        ) from None
+    except (ValueError, RecursionError):
+        raise RecordError("the JSON is nested too deeply, or holds a huge number") from None
+    if not isinstance(record, dict):
+        raise RecordError(f'expected an object such as {{"text": "..."}}, not {spelled[:30]!r}')
+    mended = replace_surrogates(spelled)
+    if mended == spelled:
+        return record
+    batch.notes[SURROGATES_NOTE] += 1
+    return dict(json.loads(mended))

@@ -1,0 +1,190 @@
+"""CSV and TSV as spreadsheets save them. Every cell is text, and rows count as on the screen."""
+
+import csv
+import io
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from megatok.data.reading import streams
+from megatok.data.reading.batches import Record, not_utf8, too_long
+from megatok.data.reading.options import MAX_DOCUMENT_BYTES, Reading
+from megatok.data.reading.streams import Chunks
+from megatok.data.reading.texts import Parsed
+from megatok.errors import FileError, RecordError
+
+logger = logging.getLogger("megatok")
+
+_SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|", "tsv-unquoted": "\t"}
+_NO_SEPARATOR = "\ud800"  # decoding never gives it
+_SEPARATOR_HINT = re.compile(r'"?sep=.?"?', re.IGNORECASE)
+_HEADER_ROWS = 30
+
+
+class Rows(Parsed):
+    unit = "row"
+
+
+@dataclass(frozen=True)
+class _Header:
+    separator: str
+    row: int
+    """Counted from 0."""
+    cells: list[str]
+    titles: list[str]
+    """The rows above it that hold anything."""
+
+
+def cut_rows(chunks: Chunks, reading: Reading, input_format: str, name: str) -> Iterator[Rows]:
+    head, chunks = streams.peek(chunks)
+    if not head.strip():
+        return
+    csv.field_size_limit(max(csv.field_size_limit(), _row_limit(reading)))
+    header = _find_header(head.decode(errors="surrogateescape"), reading, input_format, name)
+    columns = _columns(header.cells, reading, name)
+    lines = _Lines(chunks, reading)
+    rows = _rows(lines, header.separator, input_format)
+    entries: list[Record | RecordError | None] = []
+    done = size = 0
+    try:
+        for cells in rows:
+            is_above = done <= header.row
+            if is_above or not any(cells) or _repeats(header, cells):
+                entries.append(None)
+            else:
+                entries.append(_record(cells, columns, header, lines.row_bytes, reading))
+            done, size, lines.row_bytes = done + 1, size + lines.row_bytes, 0
+            if size >= reading.batch_bytes:
+                yield Rows(entries=entries, size=size)
+                entries, size = [], 0
+    except csv.Error as error:
+        # Nothing tells where the next row starts, so this cannot be skipped as one bad record.
+        remedy = "tsv-unquoted" if header.separator == "\t" else "text"
+        raise FileError(
+            f"{name}, row {done + 1}: {error}. Check that row's quotes. If quotes have no "
+            f"meaning in this file, pass --input-format {remedy}."
+        ) from error
+    yield Rows(entries=entries, size=size)
+
+
+class _Lines:
+    """The lines of a stream, with a count of bytes so that an open quote cannot fill memory."""
+
+    def __init__(self, chunks: Chunks, reading: Reading) -> None:
+        # Latin-1 keeps the bytes as they are, while lines end as in any text file.
+        self._file = io.TextIOWrapper(streams.as_file(chunks), "latin-1", newline="")
+        self._reading = reading
+        self.row_bytes = 0
+
+    def __iter__(self) -> Iterator[str]:
+        limit = _row_limit(self._reading)
+        while line := self._file.readline(limit + 1):
+            self.row_bytes += len(line)
+            if self.row_bytes > limit:
+                raise csv.Error(too_long(self._reading))
+            yield line.encode("latin-1").decode(errors="surrogateescape")
+
+
+def _row_limit(reading: Reading) -> int:
+    """A longer row ends the run. A shorter one is read whole, and can be skipped as too long."""
+    return max(reading.max_document_bytes, MAX_DOCUMENT_BYTES)
+
+
+def _rows(lines: Iterable[str], separator: str, input_format: str) -> Iterator[list[str]]:
+    quoting: Any = csv.QUOTE_NONE if input_format == "tsv-unquoted" else csv.QUOTE_MINIMAL
+    return csv.reader(lines, delimiter=separator, quoting=quoting, strict=True)
+
+
+def _find_header(head: str, reading: Reading, input_format: str, name: str) -> _Header:
+    """The first row that names the columns wanted, under the separator that splits it most."""
+    candidates = []
+    for separator in (*_SEPARATORS[input_format], _NO_SEPARATOR):
+        titles: list[str] = []
+        with suppress(csv.Error):
+            rows = _rows(io.StringIO(head, newline=""), separator, input_format)
+            for number, cells in enumerate(islice(rows, _HEADER_ROWS)):
+                text = separator.join(cells).strip(f"{separator} ")
+                if not text or _SEPARATOR_HINT.fullmatch(text):
+                    continue
+                # A row that a separator does not split says nothing for that separator.
+                if len(cells) > 1 or separator == _NO_SEPARATOR:
+                    candidates.append(_Header(separator, number, cells, titles.copy()))
+                titles.append(text)
+    candidates.sort(key=lambda each: (each.row, -len(each.cells)))
+    header = next((each for each in candidates if _is_header(each.cells, reading)), None)
+    if header is None:
+        first = [cell[:30] for cell in candidates[0].cells[:20]] if candidates else []
+        wanted = f"the column(s) {reading.needed_fields}" if reading.needed_fields else "columns"
+        raise FileError(
+            f"{name} has no header that names {wanted}; its first row is {first!a}. Check "
+            "--json-keys, or add --rename or a header row."
+        )
+    if header.titles:
+        logger.warning(
+            "Passing over %d row(s) above the header of %s, such as %.60a.",
+            len(header.titles),
+            name,
+            header.titles[0],
+        )
+    return header
+
+
+def _is_header(cells: Sequence[str], reading: Reading) -> bool:
+    names = {cell.strip().casefold() for cell in cells} - {""}
+    for field in reading.needed_fields:
+        if not names & {column.casefold() for column in reading.columns_for(field)}:
+            return False
+    if reading.needed_fields:
+        return True
+    # With no name to go by, a title is told by its single cell, unless a record fits in one.
+    return len(names) > 1 or names <= {"messages", "conversations", "conversation"}
+
+
+def _columns(cells: Sequence[str], reading: Reading, name: str) -> dict[str, int]:
+    """Where each field lies. Letter case counts only where it tells two columns apart."""
+    titles = [cell.strip() for cell in cells]
+    wanted = [*reading.named_columns]
+    if not reading.json_keys:
+        known = {column.casefold() for column in wanted}
+        wanted += [title.lower() for title in titles if title and title.casefold() not in known]
+    columns = {}
+    for field in wanted:
+        exact = [at for at, title in enumerate(titles) if title == field]
+        alike = [at for at, title in enumerate(titles) if title.casefold() == field.casefold()]
+        if len(found := exact or alike) > 1:
+            raise FileError(f"{name} has {len(found)} columns named {field!r}. Rename all but one.")
+        if found:
+            columns[field] = found[0]
+    return columns
+
+
+def _repeats(header: _Header, cells: list[str]) -> bool:
+    """As in files that were joined. In a single column, the same word may be a document."""
+    if len(cells) < 2 or cells[1:] != header.cells[1:]:
+        return False
+    return cells[0].lstrip("\ufeff").strip('"') == header.cells[0]
+
+
+def _record(
+    cells: list[str], columns: dict[str, int], header: _Header, size: int, reading: Reading
+) -> Record | RecordError:
+    width = len(header.cells)
+    if size > reading.max_document_bytes:
+        return RecordError(too_long(reading))
+    if any(cells[width:]) or any(header.cells[len(cells) :]):
+        return RecordError(
+            f"it has {len(cells)} cell(s), and the header has {width}. A cell that holds "
+            f"{header.separator!r} or a line break must be in quotes"
+        )
+    record = {field: cells[at] for field, at in columns.items()}
+    try:
+        for cell in record.values():
+            if not cell.isascii():
+                cell.encode(errors="surrogateescape").decode()
+    except UnicodeDecodeError as error:
+        return RecordError(not_utf8(error))
+    return record
