@@ -1,6 +1,8 @@
 """The errors that megatok raises. Each message says what was found and what to do."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -34,6 +36,33 @@ class RunError(MegatokError):
 
 class MissingDependencyError(MegatokError, ImportError):
     """An optional library is not installed."""
+
+
+@contextmanager
+def library_failure(kind: type[MegatokError], problem: str, remedy: str = "") -> Iterator[None]:
+    """Turn whatever a library raises in the block into `kind("problem: cause. remedy")`.
+
+    Libraries let the errors of every parser and HTTP client through, so no list would be whole.
+    """
+    try:
+        yield
+    except (MegatokError, MemoryError):
+        raise
+    except BaseException as error:
+        if not (isinstance(error, Exception) or is_panic(error)):
+            raise
+        raise kind(f"{problem}: {first_line(error)} {remedy}".rstrip()) from error
+
+
+def is_panic(error: BaseException) -> bool:
+    """A Rust library's panic is no Exception, and its class cannot be imported."""
+    return type(error).__name__ == "PanicException"
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error as one sentence, to quote in ours."""
+    line = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    return line.rstrip(".") + "."
 
 
 def import_extra(module: str, *, extra: str) -> ModuleType:

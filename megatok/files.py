@@ -1,23 +1,23 @@
-"""Fetching files from a path, the Hub or a URL, and writing files that appear whole."""
+"""Reading small local files, and writing files that appear whole."""
 
-import hashlib
 import os
-import re
 import secrets
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
-from urllib.parse import urldefrag, urlsplit
+from typing import BinaryIO, TypeVar
 
-from megatok.errors import FileError, MegatokError
+import msgspec
+
+from megatok.errors import FileError, library_failure
+
+T = TypeVar("T")
 
 MAX_FILE_BYTES = 1 << 30  # the largest real vocabularies take some 35 MB
-CONNECT_SECONDS, READ_SECONDS, LOCK_SECONDS = 10, 60, 600
-DOWNLOAD_ATTEMPTS, RETRY_SECONDS = 4, 0.25
-_RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
-_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(?:/[\w.-]+)?)(?:/(?P<file>.+))?", re.ASCII)
+
+
+class _Versioned(msgspec.Struct):
+    format: int
 
 
 @contextmanager
@@ -68,6 +68,46 @@ def read_text(path: Path) -> str:
         ) from error
 
 
+def read_json(
+    path: Path, shape: type[T], *, newest: int | None = None, remedy: str = "Copy it again."
+) -> T:
+    """A JSON file as an instance of `shape`. The options are those of `parse_json`."""
+    return parse_json(read_text(path), shape, source=str(path), newest=newest, remedy=remedy)
+
+
+def parse_json(
+    content: bytes | str,
+    shape: type[T],
+    *,
+    source: str,
+    newest: int | None = None,
+    remedy: str = "Copy it again.",
+) -> T:
+    """`newest` is for our own files: the highest `format` field that this release can read."""
+    with library_failure(FileError, f"{source} is damaged, or another kind of file", remedy):
+        if isinstance(content, bytes):
+            content = content.decode("utf-8-sig")
+        if newest is not None:
+            version = msgspec.json.decode(content, type=_Versioned).format
+            if not 1 <= version <= newest:
+                raise FileError(
+                    f"{source} has format version {version}, and this megatok reads versions 1 "
+                    f"to {newest}. Upgrade megatok."
+                )
+        return msgspec.json.decode(content, type=shape)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Name the file in the errors of code that sees only its content."""
+    try:
+        yield
+    except FileError as error:
+        raise FileError(
+            f"Cannot load {path}: {error} Check the path and the tokenizer type, or copy it again."
+        ) from error
+
+
 def cache_folder() -> Path:
     """Where downloads and conversions are kept."""
     if chosen := os.environ.get("MEGATOK_CACHE"):
@@ -75,146 +115,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatok")
 
 
-def is_url(location: str) -> bool:
-    return location.startswith(("http://", "https://"))
-
-
 def existing_path(location: str | os.PathLike[str]) -> Path | None:
     """`location` with `~` expanded, if something is there. Unlike pathlib, this never raises."""
     path = os.path.expanduser(location)  # noqa: PTH111
     return Path(path) if os.path.exists(path) else None  # noqa: PTH110
-
-
-def is_hub_name(location: str) -> bool:
-    """Whether `location` is no path here, and has the form OWNER/NAME or OWNER/NAME/FILE."""
-    return not existing_path(location) and _HUB_NAME.fullmatch(location) is not None
-
-
-def fetch(location: str, *, names: Sequence[str] = (), revision: str | None = None) -> Path:
-    """A local copy of the file at `location`.
-
-    If that is a folder or a Hub repository, the first of `names` in it is taken.
-    """
-    if is_url(location):
-        return _download(location)
-    path = existing_path(location)
-    if path and path.is_dir():
-        for name in names:
-            if (found := existing_path(path / name)) and found.is_file():
-                return found
-        raise FileError(f"The folder {path} holds none of {', '.join(names)}. Name the file.")
-    if path:
-        return path
-    hub = _HUB_NAME.fullmatch(location)
-    if hub is None or ("/" not in location and Path(location).suffix):
-        raise FileError(f"There is no file {location}. Give a path, a Hub name or an http(s) URL.")
-    repo, names = hub["repo"], [hub["file"]] if hub["file"] else names
-    if found := find_on_hub(repo, names, revision=revision):
-        return found
-    raise FileError(
-        f"There is no file {location}, and the Hub serves none of {', '.join(names)} for {repo}. "
-        "Check the path, or the name, revision and access token."
-    )
-
-
-def find_on_hub(repo: str, names: Sequence[str], *, revision: str | None) -> Path | None:
-    """The first of `names` in the Hub's cache, or else on the Hub. None if it has none of them."""
-    import huggingface_hub
-
-    try:
-        # Each answer is a path, a note that the repository has no such file, or None for unknown.
-        cached = {
-            name: huggingface_hub.try_to_load_from_cache(repo, name, revision=revision)
-            for name in names
-        }
-        for found in cached.values():
-            if isinstance(found, str):
-                return Path(found)
-        for name in (name for name in names if cached[name] is None):
-            try:
-                return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
-            except huggingface_hub.errors.EntryNotFoundError as error:
-                if not _says_absent(error):
-                    raise
-    except Exception as error:  # its HTTP client, and so its errors, differ between versions
-        raise FileError(
-            f"{repo} is no path here, and the Hub did not serve it: {first_line(error)} Check the "
-            "path, or the name, revision and access token."
-        ) from error
-    return None
-
-
-def _says_absent(error: Exception) -> bool:
-    """Whether the Hub answered. The library takes a mirror's plain 404 for a lost connection."""
-    replies = (getattr(each, "response", None) for each in (error, error.__cause__))
-    return any(getattr(reply, "status_code", None) == 404 for reply in replies)
-
-
-def is_library_failure(error: BaseException) -> bool:
-    """Whether a library gave up on its input. A Rust panic is that too, but is no Exception."""
-    if isinstance(error, MegatokError | MemoryError):
-        return False
-    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
-
-
-def first_line(error: BaseException) -> str:
-    """A library's error as one sentence, to quote in ours."""
-    line = str(error).strip().partition("\n")[0][:300] or type(error).__name__
-    return line.rstrip(".") + "."
-
-
-def _download(location: str) -> Path:
-    from filelock import FileLock, Timeout
-
-    url, fragment = urldefrag(location)
-    pinned = re.fullmatch(r"sha256=([0-9a-f]{64})", fragment.lower())
-    if fragment and not pinned:
-        raise FileError(f"Cannot read '#{fragment}' in the URL. Write #sha256= and 64 hex digits.")
-    folder = cache_folder() / "downloads" / hashlib.sha256(location.encode()).hexdigest()[:32]
-    path = folder / (re.sub(r"[^\w.-]", "_", Path(urlsplit(url).path).name).strip(".") or "file")
-    if path.exists():
-        return path
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # The system drops this lock when its holder dies, so the next in line takes over.
-        with FileLock(folder.with_suffix(".lock"), timeout=LOCK_SECONDS):
-            if not path.exists():
-                _download_with_retries(url, path, pinned[1] if pinned else None)
-    except Timeout as error:
-        raise FileError(f"Another process has been downloading {url} for too long.") from error
-    except OSError as error:
-        raise FileError(f"Cannot use the cache {folder}: {error}. Set MEGATOK_CACHE.") from error
-    return path
-
-
-def _download_with_retries(url: str, path: Path, sha256: str | None) -> None:
-    import requests
-
-    # urllib3's own retries stop at the headers; a body that breaks off needs another try too.
-    for attempt in range(1, DOWNLOAD_ATTEMPTS + 1):
-        try:
-            with requests.get(url, stream=True, timeout=(CONNECT_SECONDS, READ_SECONDS)) as reply:
-                reply.raise_for_status()
-                _store(reply.iter_content(1 << 20), url, path, sha256)
-                return
-        except requests.RequestException as error:
-            status = None if error.response is None else error.response.status_code
-            if attempt == DOWNLOAD_ATTEMPTS or status not in (None, *_RETRIED_STATUSES):
-                raise FileError(
-                    f"Cannot download {url}: {first_line(error)} Check the URL, or give a path."
-                ) from error
-            time.sleep(RETRY_SECONDS * 2**attempt)
-
-
-def _store(chunks: Iterator[bytes], url: str, path: Path, sha256: str | None) -> None:
-    digest = hashlib.sha256()
-    with write_atomically(path) as file:
-        for chunk in chunks:
-            digest.update(chunk)
-            file.write(chunk)
-            if file.tell() > MAX_FILE_BYTES:
-                raise FileError(f"{url} is over {MAX_FILE_BYTES >> 30} GiB. Is it the right URL?")
-        if sha256 not in (None, digest.hexdigest()):
-            raise FileError(
-                f"{url} has SHA-256 {digest.hexdigest()}, not {sha256}. Check the URL and the hash."
-            )

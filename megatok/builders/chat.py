@@ -1,18 +1,22 @@
 """Builders of MultimodalTokenizer and SFTTokenizer."""
 
-from megatok.builders.build import build_base, logger
+import logging
+from collections.abc import Callable
+
 from megatok.builders.config import TokenizerConfig
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat import MultimodalTokenizer, SFTTokenizer
 from megatok.tokenizer.chat.tokenizers import ConversationTokenizer
 from megatok.tokenizer.templates.formats import IMAGE
 
+logger = logging.getLogger("megatok")
 
-def build_multimodal(config: TokenizerConfig) -> Tokenizer:
+
+def build_multimodal(config: TokenizerConfig, build_base: Callable[[], Tokenizer]) -> Tokenizer:
     follows_template = config.chat_template and config.tokenizer_prompt_format is None
     prompt_format = "default" if follows_template else config.required("tokenizer_prompt_format")
     tokenizer = MultimodalTokenizer(
-        build_base(config),
+        build_base(),
         prompt_format,
         [IMAGE] if config.special_tokens is None else config.special_tokens,
         config.image_tag_type,
@@ -23,10 +27,17 @@ def build_multimodal(config: TokenizerConfig) -> Tokenizer:
     return _with_warnings(tokenizer, config)
 
 
-def build_sft(config: TokenizerConfig) -> Tokenizer:
-    follows_template = config.chat_template and "sft_tokenizer_prompt_format" not in config.given()
+def build_sft(config: TokenizerConfig, build_base: Callable[[], Tokenizer]) -> Tokenizer:
+    has_format = config.was_given("sft_tokenizer_prompt_format")
+    follows_template = config.chat_template and not has_format
+    if follows_template and has_format is None and not config.rank:
+        logger.warning(
+            "Following the chat template: these arguments do not show whether the prompt format "
+            "%s was given, or is just the default. To get that format, leave out the template.",
+            config.sft_tokenizer_prompt_format,
+        )
     tokenizer = SFTTokenizer(
-        build_base(config),
+        build_base(),
         "default" if follows_template else config.sft_tokenizer_prompt_format,
         special_tokens=config.special_tokens,
         chat_template=config.chat_template,
@@ -36,6 +47,7 @@ def build_sft(config: TokenizerConfig) -> Tokenizer:
 
 
 def _with_warnings(tokenizer: ConversationTokenizer, config: TokenizerConfig) -> Tokenizer:
-    for warning in () if config.rank else tokenizer.warnings():
-        logger.warning(warning)
+    if not config.rank:
+        for warning in tokenizer.warnings():
+            logger.warning(warning)
     return tokenizer

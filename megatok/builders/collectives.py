@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from megatok import errors
-from megatok.errors import ConfigError, MegatokError, RunError, import_extra
-from megatok.files import first_line
+from megatok.errors import ConfigError, MegatokError, RunError, first_line, import_extra
 from megatok.tokenizer.core.layout import as_ranges
 
 T = TypeVar("T")

@@ -5,12 +5,14 @@ import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import wraps
 from typing import Any, Literal, Self, get_type_hints
 
 import msgspec
 
 from megatok.checks import whole_number
 from megatok.errors import ConfigError
+from megatok.locations import Location, locate
 
 
 def _option(default: Any, help: str, *, flags: Sequence[str] | None = None, least: int = 0) -> Any:
@@ -18,6 +20,19 @@ def _option(default: Any, help: str, *, flags: Sequence[str] | None = None, leas
     return field(default=default, metadata={"help": help, "flags": flags, "least": least})
 
 
+def _recording_keywords(cls: Any) -> Any:
+    """Have the constructor note in `given_options` which keywords it was called with."""
+    construct = cls.__init__
+
+    @wraps(construct)
+    def record(self: Any, **options: Any) -> None:
+        construct(self, **{"given_options": list(options), **options})
+
+    cls.__init__ = record
+    return cls
+
+
+@_recording_keywords
 @dataclass(frozen=True, kw_only=True)
 class TokenizerConfig:
     """The options of `build_tokenizer`. Those that Megatron has keep its names and defaults."""
@@ -101,6 +116,11 @@ class TokenizerConfig:
         ],
     )
 
+    given_options: Sequence[str] | None = field(
+        default=None, compare=False, repr=False, metadata={"flags": [], "least": 0}
+    )
+    """The options that were named, be it with their default. It is filled in by itself."""
+
     def __post_init__(self) -> None:
         for option in fields(self):
             value = _checked(option.name, getattr(self, option.name), option.metadata["least"])
@@ -130,6 +150,8 @@ class TokenizerConfig:
         else:
             given = {name: getattr(args, name, None) for name in known}
         values = {_ALIASES.get(name, name): v for name, v in given.items() if v is not None}
+        if not isinstance(args, Mapping):  # another parser leaves no record of what was typed
+            values.setdefault("given_options", None)
         return cls(**values)
 
     def given(self) -> set[str]:
@@ -137,8 +159,14 @@ class TokenizerConfig:
         return {
             option.name
             for option in fields(self)
-            if getattr(self, option.name) not in (option.default, ())
+            if option.compare and getattr(self, option.name) not in (option.default, ())
         }
+
+    def was_given(self, name: str) -> bool | None:
+        """Whether an option was named. None if it has its default, and there is no telling."""
+        if name in self.given():
+            return True
+        return None if self.given_options is None else name in self.given_options
 
     def required(self, name: str) -> Any:
         """The value of an option that this type cannot do without."""
@@ -146,6 +174,10 @@ class TokenizerConfig:
         if value is None:
             raise ConfigError(f"{self.tokenizer_type} needs {name} (--{name.replace('_', '-')}).")
         return value
+
+    def location(self, name: str) -> Location:
+        """Where the files lie that a required option names."""
+        return locate(self.required(name), revision=self.tokenizer_revision)
 
     def parses_special(self, *, auto: bool) -> bool:
         choice = self.special_tokens_in_text

@@ -9,9 +9,9 @@ from megatok.builders.build import apply_padding, build_tokenizer
 from megatok.builders.collectives import Ranks, ranks_by_value
 from megatok.builders.config import OPTION_TYPES, TokenizerConfig
 from megatok.errors import MismatchError
-from megatok.tokenizer import saved
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.fingerprint import IDS_PER_DIGEST
+from megatok.tokenizer.loading import from_files
 
 # Where files lie is each machine's own matter, and padding is compared by its result.
 _MAY_DIFFER = {
@@ -23,6 +23,7 @@ _MAY_DIFFER = {
     "metadata_path",
     "trust_remote_code",
     "rank",
+    "given_options",
     "make_vocab_size_divisible_by",
     "tensor_model_parallel_size",
     "padded_vocab_size",
@@ -41,10 +42,10 @@ def build_on_all_ranks(args: object, group: Any = None) -> Tokenizer:
         return build_tokenizer(args)
     config = ranks.together(lambda: TokenizerConfig.of(args))
     _check_options(config, ranks)
-    files = ranks.from_first(lambda: saved.to_files(build_tokenizer(config)))
+    files = ranks.from_first(lambda: build_tokenizer(config).to_files())
 
     def restore() -> Tokenizer:  # on the reader too, so that all ranks hold the very same thing
-        tokenizer = saved.from_files(
+        tokenizer = from_files(
             files.__getitem__,
             source=f"the tokenizer from rank {ranks.members[0]}",
             trust_remote_code=config.trust_remote_code,

@@ -20,6 +20,16 @@ _OPENED = {
     "--tokenizer-prompt-format",
     "--sft-tokenizer-prompt-format",
 }
+# With these, typing the default is not the same as leaving the flag out.
+_RECORDED = {"--sft-tokenizer-prompt-format", "--tiktoken-num-special-tokens"}
+
+
+class _StoreAndRecord(argparse.Action):
+    def __call__(
+        self, parser: Any, args: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        setattr(args, self.dest, value)
+        args.given_options = [*args.given_options, self.dest]
 
 
 def add_tokenizer_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -45,6 +55,9 @@ def add_tokenizer_args(parser: argparse.ArgumentParser) -> argparse.ArgumentPars
             group.add_argument(
                 *free, dest=option.name, default=option.default, help=help, **parsing
             )
+    parser.set_defaults(given_options=[])
+    for flag in _RECORDED:
+        taken[flag].__class__ = _StoreAndRecord  # in place, since the flag may be Megatron's
     for flag, name in _OPT_INS.items():
         if flag not in taken:
             group.add_argument(flag, dest=name, action="store_false", default=False, help="default")

@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from megatok.builders.build import reading
 from megatok.builders.compat import compat_of
 from megatok.builders.config import TokenizerConfig
-from megatok.files import existing_path, fetch, is_hub_name, is_url, read_text
+from megatok.files import naming, read_text
+from megatok.locations import locate
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer
-from megatok.tokenizer.from_transformers import adopt, load_definition, load_transformers
+from megatok.tokenizer.formats.transformers_folder import load_definition, load_transformers
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
+from megatok.tokenizer.loading import adopt
 
 
 def build(config: TokenizerConfig) -> Tokenizer:
@@ -36,17 +37,15 @@ def with_special_tokens(tokenizer: Tokenizer, config: TokenizerConfig) -> Tokeni
 
 
 def _load(config: TokenizerConfig) -> Any:
-    location = config.required("tokenizer_model")
-    names_hub_file = is_hub_name(location) and location.count("/") > 1
-    local = existing_path(location)
-    if is_url(location) or names_hub_file or (local and local.is_file()):
-        path = fetch(location, revision=config.tokenizer_revision)
+    location = config.location("tokenizer_model")
+    if not location.is_folder:
+        path = location.fetch()
         if path.name != "tokenizer.json" or not path.with_name("tokenizer_config.json").exists():
             return _load_lone_file(path)
-        location = str(path.parent)
+        location = locate(path.parent)
     return load_transformers(
-        location,
-        revision=config.tokenizer_revision,
+        location.name,
+        revision=location.revision,
         trust_remote_code=config.trust_remote_code,
         use_fast=not config.tokenizer_hf_no_use_fast,
     )
@@ -55,6 +54,6 @@ def _load(config: TokenizerConfig) -> Any:
 def _load_lone_file(path: Path) -> Any:
     """A tokenizer.json without its config. It does not say which token ends a document."""
     definition = read_text(path).encode()
-    with reading(path):
+    with naming(path):
         HuggingFaceTokenizer(definition=definition, roles={})  # for its errors
     return load_definition(definition)

@@ -1,10 +1,9 @@
 """Builders of the three SentencePiece types."""
 
-from megatok.builders.build import reading
 from megatok.builders.compat import compat_of
 from megatok.builders.config import TokenizerConfig
 from megatok.errors import ConfigError
-from megatok.files import fetch, read_bytes
+from megatok.files import naming, read_bytes
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer, sentinels
 from megatok.tokenizer.sentencepiece import SentencePieceTokenizer
@@ -43,10 +42,9 @@ def build_with_specials(config: TokenizerConfig) -> Tokenizer:
 def _load(config: TokenizerConfig, *, parse_special: bool, add_bos: bool = False) -> Tokenizer:
     if config.megatron_compat == "core":  # legacy Megatron never reads these options
         _refuse_core_modes(config)
-    location = config.required("tokenizer_model")
-    path = fetch(location, names=_FILE_NAMES, revision=config.tokenizer_revision)
+    path = config.location("tokenizer_model").fetch(_FILE_NAMES)
     model = read_bytes(path)
-    with reading(path):
+    with naming(path):
         return SentencePieceTokenizer(model=model, add_bos=add_bos, parse_special=parse_special)
 
 

@@ -14,21 +14,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TokenizerType:
-    builder: "str | Callable[[TokenizerConfig], Tokenizer]"
+    builder: "str | Callable[..., Tokenizer]"
     """A function, or its name within `megatok.builders` so that it is imported on demand."""
     options: str
     """The options that it reads. `legacy:` or `core:` before one limits it to that compat."""
     compat_changes: str | None = None
     """What `core` would do otherwise than `legacy`, if that changes ids."""
     wraps: bool = False
-    """Whether it is built over a base, which reads the other options."""
+    """Whether it is built over a base. Its builder also gets a function that builds that."""
 
-    def build(self, config: TokenizerConfig) -> "Tokenizer":
+    def build(self, config: TokenizerConfig, *build_base: "Callable[[], Tokenizer]") -> "Tokenizer":
         builder = self.builder
         if isinstance(builder, str):
             builder = pkgutil.resolve_name(f"megatok.builders.{builder}")
         assert callable(builder)
-        return builder(config)
+        return builder(config, *build_base)
 
     def options_under(self, compat: str) -> set[str]:
         return {name.removeprefix(f"{compat}:") for name in self.options.split()}
@@ -89,9 +89,9 @@ TYPES = {
         wraps=True,
     ),
     "PrunedTokenizer": TokenizerType("pruned:build", "pruned_id_map pruned_unmapped", wraps=True),
-    "CharacterTokenizer": TokenizerType("character:build", f"{_MODEL} vocab_file"),
+    "CharacterTokenizer": TokenizerType("vocab_files:build_character", f"{_MODEL} vocab_file"),
     "SymbolicTokenizer": TokenizerType(
-        "symbolic:build", "symbolic_num_vocab symbolic_num_numbers symbolic_first_number"
+        "fileless:build_symbolic", "symbolic_num_vocab symbolic_num_numbers symbolic_first_number"
     ),
 }
 

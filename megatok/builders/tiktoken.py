@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from megatok.builders.compat import LEGACY, compat_of
 from megatok.builders.config import TokenizerConfig
 from megatok.errors import ConfigError
-from megatok.files import fetch, read_text
+from megatok.files import read_text
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats.rank_files import RankFile, read_rank_file
 from megatok.tokenizer.tiktoken import PATTERNS, TikTokenizer
@@ -17,11 +17,10 @@ _MAX_SPECIAL_TOKENS = 1 << 20
 
 
 def build(config: TokenizerConfig) -> Tokenizer:
-    location = config.required("tokenizer_model")
-    path = fetch(location, names=_FILE_NAMES, revision=config.tokenizer_revision)
+    path = config.location("tokenizer_model").fetch(_FILE_NAMES)
     file = read_rank_file(read_text(path), str(path))
     slots = config.tiktoken_num_special_tokens
-    if "tiktoken_num_special_tokens" not in config.given() and file.special_count is not None:
+    if not config.was_given("tiktoken_num_special_tokens") and file.special_count is not None:
         slots = file.special_count
     whole = _MEGATRON_VOCAB_SIZE if file.specials_first else len(file.tokens) + slots
     size = config.vocab_size or file.vocab_size or whole

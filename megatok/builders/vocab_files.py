@@ -1,21 +1,20 @@
-"""Builders of the GPT-2 and BERT types, from their original vocabulary files."""
+"""Builders of the GPT-2, BERT and character types, from their vocabulary files."""
 
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from megatok.builders.build import reading
 from megatok.builders.compat import compat_of
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.huggingface import with_special_tokens
-from megatok.errors import FileError
-from megatok.files import fetch, first_line, read_text
+from megatok.errors import ConfigError, FileError
+from megatok.files import naming, read_json, read_text
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer, sentinels
 from megatok.tokenizer.formats import tokenizer_json, wordpiece
-from megatok.tokenizer.from_transformers import with_borrowed_roles
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
+from megatok.tokenizer.loading import with_borrowed_roles
 
 _END_OF_TEXT = "<|endoftext|>"
 _BERT_ROLES = {role: f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
@@ -24,10 +23,7 @@ _CORE_CASED_SENTINELS = 100
 
 def build_gpt2(config: TokenizerConfig) -> Tokenizer:
     path = _fetch(config, "vocab_file", "vocab.json")
-    try:
-        vocab = msgspec.json.decode(read_text(path), type=dict[str, int])
-    except ValueError as error:
-        raise FileError(f"{path} is cut short, or no vocab.json: {first_line(error)}") from error
+    vocab = read_json(path, dict[str, int], remedy="Give a whole vocab.json.")
     _require(vocab, [_END_OF_TEXT], path)
     merges = _read_merges(_fetch(config, "merge_file", "merges.txt"), vocab)
     end = vocab[_END_OF_TEXT]
@@ -53,6 +49,22 @@ def build_bert_cased(config: TokenizerConfig) -> Tokenizer:
         return bert
     extra = sentinels(_CORE_CASED_SENTINELS)
     return ExtendedTokenizer(bert, tokens=extra, additional=extra, parse_special=bert.parse_special)
+
+
+def build_character(config: TokenizerConfig) -> Tokenizer:
+    from megatok.tokenizer.character.tokenizer import CharacterTokenizer  # it needs numpy
+
+    location = config.tokenizer_model or config.vocab_file
+    if not location or (config.tokenizer_model and config.vocab_file):
+        raise ConfigError(
+            "CharacterTokenizer needs either tokenizer_model (--tokenizer-model) or vocab_file "
+            "(--vocab-file). `megatok train-characters` makes a folder to give as the first."
+        )
+    chosen = config.special_tokens_in_text
+    options = {} if chosen == "auto" else {"parse_special": chosen == "parse"}
+    return CharacterTokenizer.from_pretrained(
+        location, revision=config.tokenizer_revision, **options
+    )
 
 
 def _build_bert(config: TokenizerConfig, *, lower_case: bool) -> Tokenizer:
@@ -85,7 +97,7 @@ def _finish(
     compat = compat_of(config)
     if compat.borrows_roles:
         roles = with_borrowed_roles(roles)
-    with reading(path):
+    with naming(path):
         return HuggingFaceTokenizer(
             definition=msgspec.json.encode(definition),
             roles={**roles, "eod": roles.get("eos")},
@@ -94,7 +106,7 @@ def _finish(
 
 
 def _fetch(config: TokenizerConfig, option: str, name: str) -> Path:
-    return fetch(config.required(option), names=[name], revision=config.tokenizer_revision)
+    return config.location(option).fetch([name])
 
 
 def _require(vocab: dict[str, int], tokens: list[str], path: Path) -> None:

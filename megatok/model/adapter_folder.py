@@ -11,13 +11,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from megatok.errors import FileError, MegatokError, MismatchError
-from megatok.files import first_line, write_atomically
+from megatok.errors import FileError, MegatokError, MismatchError, first_line
+from megatok.files import parse_json, write_atomically
 from megatok.model import peft_files
 from megatok.model.growth import added_ids, growth_of
 from megatok.model.tables import Model, Table, find_tables, transformers_model_in
 from megatok.model.trainable_rows import trained_ids, update_rows, update_tables
-from megatok.tokenizer.saved import parse_versioned
 
 logger = logging.getLogger("megatok")
 
@@ -101,7 +100,7 @@ def read_rows(model: Model, folder: Path) -> SavedRows:
     try:
         with safetensors.safe_open(path, "pt") as file:
             content = (file.metadata() or {}).get("megatok", "").encode()
-            header = parse_versioned(content, Header, newest=FORMAT, source=str(path))
+            header = parse_json(content, Header, newest=FORMAT, source=str(path))
             tensors = {name: file.get_tensor(name) for name in (*header.tables, "witnesses")}
         if header.peft_sha256:
             _check_peft_files(header, path)

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from megatok.errors import FileError
-from megatok.files import existing_path, first_line, is_hub_name
+from megatok.errors import FileError, library_failure
+from megatok.locations import locate
 
 logger = logging.getLogger("megatok")
 
@@ -22,13 +22,18 @@ _COMPANIONS = (
 
 def load_model(location: str, *, revision: str | None, trust_remote_code: bool) -> Any:
     """The model in a folder or Hub repository, in its own dtype, from safetensors files."""
-    if not existing_path(location) and not is_hub_name(location):
+    if not locate(location).is_folder:
         raise FileError(f"There is no folder {location}. Give a model's folder or Hub name.")
 
     import transformers
 
     options = {"revision": revision, "trust_remote_code": trust_remote_code}
-    try:
+    with library_failure(
+        FileError,
+        f"transformers cannot load a model from {location}",
+        "Check the name, that it has safetensors weights, and whether it needs "
+        "--trust-remote-code.",
+    ):
         config = transformers.AutoConfig.from_pretrained(location, **options)
         name = (config.architectures or ["AutoModel"])[0]
         for auto_class, target in getattr(config, "auto_map", {}).items():
@@ -37,11 +42,6 @@ def load_model(location: str, *, revision: str | None, trust_remote_code: bool) 
         model, report = getattr(transformers, name).from_pretrained(
             location, use_safetensors=True, dtype="auto", output_loading_info=True, **options
         )
-    except Exception as error:  # transformers lets the errors of every parser through
-        raise FileError(
-            f"transformers cannot load a model from {location}: {first_line(error)} Check the "
-            "name, that it has safetensors weights, and whether it needs --trust-remote-code."
-        ) from error
     if missing := sorted(report["missing_keys"]):
         raise FileError(
             f"{location} lacks weights of a {name}, such as {missing[0]}, and random ones would be "
@@ -54,16 +54,11 @@ def load_model(location: str, *, revision: str | None, trust_remote_code: bool) 
 
 def save_model(model: Any, folder: Path, *, source: str, revision: str | None) -> None:
     """Write `model` into `folder`, with the files of `source` that belong to its other layers."""
-    from huggingface_hub import snapshot_download
-
-    try:
-        if is_hub_name(source):
-            patterns = ["config.json", *_COMPANIONS]  # it warns if nothing matches
-            source = snapshot_download(source, revision=revision, allow_patterns=patterns)
+    # With config.json, since the Hub's library warns if nothing matches.
+    origin = locate(source, revision=revision).fetch_folder(["config.json", *_COMPANIONS])
+    with library_failure(FileError, f"Cannot save the model in {folder}"):
         model.save_pretrained(folder)
-        for path in (path for pattern in _COMPANIONS for path in Path(source).glob(pattern)):
-            copy = folder / path.relative_to(source)
+        for path in (path for pattern in _COMPANIONS for path in origin.glob(pattern)):
+            copy = folder / path.relative_to(origin)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
-    except Exception as error:  # safetensors and the Hub have errors of their own
-        raise FileError(f"Cannot save the model in {folder}: {first_line(error)}") from error

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from megatok.errors import ConfigError, FileError, MismatchError, import_extra
-from megatok.files import first_line
-from megatok.tokenizer.from_transformers import extra_tokens_name, load_transformers
+from megatok.errors import ConfigError, FileError, MismatchError, first_line, import_extra
+from megatok.tokenizer.formats.transformers_folder import extra_tokens_name, load_transformers
 from megatok.tokenizer.motion.spelling import (
     RAW_BEGIN,
     RAW_END,

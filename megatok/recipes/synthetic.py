@@ -21,7 +21,7 @@ from megatok.data.synthetic.tasks import TASKS, VarCopy, VarCopyRep, task_named
 from megatok.errors import ConfigError, TokenizationError, import_extra
 from megatok.tokenizer.core.decoding import as_id
 from megatok.tokenizer.core.layout import IGNORE_INDEX
-from megatok.tokenizer.from_transformers import load_transformers
+from megatok.tokenizer.formats.transformers_folder import load_transformers
 from megatok.tokenizer.symbolic import BOS, EOS, NULL, SymbolicTokenizer
 
 if TYPE_CHECKING:

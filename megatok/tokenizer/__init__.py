@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from megatok.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from megatok.tokenizer.base import Roles, Tokenizer
+    from megatok.tokenizer.base import Tokenizer
     from megatok.tokenizer.character.tokenizer import CharacterTokenizer
     from megatok.tokenizer.chat import MultimodalTokenizer, SFTTokenizer
+    from megatok.tokenizer.core.codec import Roles
     from megatok.tokenizer.core.decoding import Piece, Stream
     from megatok.tokenizer.core.layout import Layout
     from megatok.tokenizer.motion.tokenizer import MotionTokenizer
@@ -31,9 +32,10 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     **{
-        "base": ["Roles", "Tokenizer"],
+        "base": ["Tokenizer"],
         "character.tokenizer": ["CharacterTokenizer"],
         "chat": ["MultimodalTokenizer", "SFTTokenizer"],
+        "core.codec": ["Roles"],
         "core.decoding": ["Piece", "Stream"],
         "core.layout": ["Layout"],
         "motion.tokenizer": ["MotionTokenizer"],

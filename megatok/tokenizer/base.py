@@ -1,121 +1,85 @@
-"""The contract of every tokenizer, and all that can be derived from a backend's primitives."""
+"""`Tokenizer`: a codec that can be saved, chat and serve Megatron. `Wrapper`: one over another."""
 
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from functools import cache, cached_property, partial
-from typing import Any, ClassVar, Self
+import pkgutil
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from megatok.checks import MAX_VOCAB_SIZE, has_surrogates, replace_surrogates, whole_number
-from megatok.errors import TokenizationError
-from megatok.files import first_line, is_library_failure
-from megatok.tokenizer import saved
+from megatok.errors import ConfigError, FileError
 from megatok.tokenizer.core import fingerprint
-from megatok.tokenizer.core.decoding import Ids, Piece, Stream, as_id_list
-from megatok.tokenizer.core.description import Description
-from megatok.tokenizer.core.layout import Layout, Padding, as_ranges
-from megatok.tokenizer.core.markers import Span, Spellings
-from megatok.tokenizer.core.spans import Encoding, Place, piece_spans, within
-from megatok.tokenizer.megatron_view import MegatronView
+from megatok.tokenizer.core.layout import Padding
+from megatok.tokenizer.formats import saved_folder
+from megatok.tokenizer.megatron_view import MegatronMembers
+
+if TYPE_CHECKING:
+    from megatok.tokenizer.templates.encoder import ConversationEncoder
+    from megatok.tokenizer.templates.template import Renderer
+
+# The class of each backend. A saved folder can name only a backend, never a module. Ours are
+# given by name, so that they are imported on demand; users' classes enter when they are defined.
+BACKENDS: dict[str, "str | type[Tokenizer]"] = {
+    "bytes": "megatok.tokenizer.byte_level:ByteLevelTokenizer",
+    "character": "megatok.tokenizer.character.tokenizer:CharacterTokenizer",
+    "extended": "megatok.tokenizer.extended:ExtendedTokenizer",
+    "foreign": "megatok.tokenizer.foreign:ForeignTokenizer",
+    "motion": "megatok.tokenizer.motion.tokenizer:MotionTokenizer",
+    "multimodal": "megatok.tokenizer.chat.tokenizers:MultimodalTokenizer",
+    "null": "megatok.tokenizer.null:NullTokenizer",
+    "null-multimodal": "megatok.tokenizer.null:NullMultimodalTokenizer",
+    "opaque": "megatok.tokenizer.foreign:OpaqueTokenizer",
+    "pruned": "megatok.tokenizer.pruned.tokenizer:PrunedTokenizer",
+    "sentencepiece": "megatok.tokenizer.sentencepiece:SentencePieceTokenizer",
+    "sft": "megatok.tokenizer.chat.tokenizers:SFTTokenizer",
+    "symbolic": "megatok.tokenizer.symbolic:SymbolicTokenizer",
+    "tiktoken": "megatok.tokenizer.tiktoken:TikTokenizer",
+    "tokenizers": "megatok.tokenizer.huggingface:HuggingFaceTokenizer",
+}
+_WAYS_TO_ENCODE = {"tokenize", "_encode", "_encode_plain"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Roles:
-    """The ids that have a job. `additional` are T5's sentinels and the like."""
-
-    eod: int | None = None
-    bos: int | None = None
-    eos: int | None = None
-    unk: int | None = None
-    cls: int | None = None
-    sep: int | None = None
-    mask: int | None = None
-    pad: int | None = None
-    additional: Sequence[int] = ()
-
-    def named(self) -> dict[str, int]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, int)}
-
-
-@dataclass(kw_only=True)
 class Context:
     """What the builder knows about a tokenizer. None of it changes an id of a plain text."""
 
     tokenizer_type: str | None = None
     megatron_compat: str | None = None
     chat_template: str | None = None
+    named_templates: Mapping[str, str] | None = None
+    """The other chat templates that came with it, such as `tool_use`."""
     padding: Padding = field(default_factory=Padding)
 
 
-class Tokenizer(ABC):
+class Tokenizer(MegatronMembers):
     """Text to ids and back, with everything that Megatron reads from a tokenizer.
 
-    A backend sets `backend`, calls this constructor and supplies the four abstract methods.
+    A backend sets `backend`, calls the constructor and supplies the four abstract methods.
     """
 
-    backend: ClassVar[str]
-    """The name under which saved folders know this class."""
+    context = Context()
 
     _file_names: ClassVar[Mapping[str, str]] = {}
     """For each argument that is bytes, the file to save it in."""
 
-    _markers_reopen: bool = False
-    """Whether the text between markers is encoded as whole texts, dummy prefix and all."""
-
-    _late_markers: frozenset[str] = frozenset()
-    """Markers that are looked for only in what a wrapper's own markers leave of a text."""
-
     def __init_subclass__(cls) -> None:
         if "backend" in vars(cls):
-            saved.register_backend(cls)
+            _register(cls)
+        # Engines and Hugging Face's files would give the parent's ids, not this class's.
+        if not cls.__module__.startswith("megatok.") and vars(cls).keys() & _WAYS_TO_ENCODE:
+            for name in {"describe", "huggingface_files"} - vars(cls).keys():
+                setattr(cls, name, getattr(Tokenizer, name))
 
-    def __init__(
-        self,
-        *,
-        vocab_size: int,
-        roles: Roles,
-        markers: Mapping[str, int] | None = None,
-        special_ids: Iterable[int] = (),
-        parse_special: bool = False,
-        prefix: Sequence[int] = (),
-        suffix: Sequence[int] = (),
-    ) -> None:
-        """
-        Args:
-            markers: Tokens that are found in text by their whole spelling.
-            special_ids: Control tokens, beside those that have a role.
-            parse_special: Whether a document that spells a special marker gets its id.
-            prefix, suffix: The ids that go around every text by default.
-        """
-        self.vocab_size = whole_number("The vocabulary's size", vocab_size, most=MAX_VOCAB_SIZE)
-        self.roles = roles
-        self.markers = dict(markers or {})
-        self.special_ids = frozenset((*special_ids, *roles.named().values(), *roles.additional))
-        self.parse_special = parse_special
-        self.prefix, self.suffix = tuple(prefix), tuple(suffix)
-        self.context = Context()
+    def note(self, **facts: Any) -> None:
+        """Replace `context` by one in which these fields differ."""
+        self.context = replace(self.context, **facts)
 
-        self.eod, self.bos, self.eos, self.unk = roles.eod, roles.bos, roles.eos, roles.unk
-        self.cls, self.sep, self.mask = roles.cls, roles.sep, roles.mask
-        self.pad = -1 if roles.pad is None else roles.pad  # None would crash Megatron's datasets
-        self.additional_special_tokens_ids = list(roles.additional)
-        self._pieces: dict[int, Piece | None] = {}
+    @property
+    def padding(self) -> Padding:
+        return self.context.padding
 
-    # What a backend must supply.
-
-    @abstractmethod
-    def _encode_plain(self, text: str) -> list[int]:
-        """A new list with the ids of a text in which no marker is to be parsed."""
-
-    @abstractmethod
-    def _piece(self, token_id: int) -> Piece | None:
-        """What an id below `vocab_size` decodes to. None is nothing; KeyError, a gap in the ids."""
-
-    @abstractmethod
-    def _vocabulary(self) -> Mapping[Any, int]:
-        """Every token with its id, markers included."""
+    # What a backend must supply, beside the codec's three methods, and what it may refine.
 
     @abstractmethod
     def _arguments(self) -> dict[str, Any]:
@@ -123,8 +87,6 @@ class Tokenizer(ABC):
 
         They are what is pickled, saved and broadcast, so their names are a stored format.
         """
-
-    # What a backend may refine.
 
     @classmethod
     def _restore(cls, arguments: dict[str, Any], *, trust_remote_code: bool) -> Self:
@@ -137,249 +99,26 @@ class Tokenizer(ABC):
             for name, value in self._arguments().items()
         }
 
-    def _encode_plain_spans(self, text: str, place: Place) -> Encoding:
-        """This default is exact if the ids decode to the very text, and a close guess if not."""
-        return self._with_spans(self._encode_plain(text), text)
-
-    def _with_spans(self, ids: list[int], text: str) -> Encoding:
-        spans = piece_spans(list(map(self._opening_bytes, ids)), text)
-        if spans is None:
-            firsts = self.stream().align(ids, text, frozenset())
-            lasts = map(max, [*firsts[1:], len(text)], (first + 1 for first in firsts))
-            spans = list(zip(firsts, lasts, strict=False))
-        return Encoding(ids, spans)
-
-    @cached_property
-    def _opening_bytes(self) -> Callable[[int], bytes]:
-        return cache(lambda token_id: (self._piece_of(token_id) or Piece.plain(b"")).opening)
-
-    def _motion_ranges(self) -> tuple[range, ...]:
-        return ()
-
-    def meanings(self) -> list[bytes]:
-        """What each id stands for, in a form that is comparable between tokenizers."""
-        tokens = map(self.inv_vocab.get, range(self.vocab_size))
-        return [token.encode() if isinstance(token, str) else token or b"" for token in tokens]
-
-    def describe(self) -> Description | None:
-        """How an engine could get the same ids, if one could."""
-        return None
-
     def huggingface_files(self) -> dict[str, bytes]:
         """The files from which stock AutoTokenizer gets the same ids; none if it cannot."""
         return {}
 
-    # Encoding.
-
-    def tokenize(self, text: str, *, bos: bool | None = None, eos: bool | None = None) -> list[int]:
-        """The ids of `text`. For `bos` and `eos`, None is the type's default."""
-        try:
-            ids = self._encode(text)
-        except BaseException as error:
-            if not is_library_failure(error):
-                raise
-            if not has_surrogates(_checked(text)):  # asked only now, to keep the common case fast
-                raise self._failure(text, error) from error
-            return self.tokenize(replace_surrogates(text), bos=bos, eos=eos)
-        if bos is None and eos is None and not self.prefix and not self.suffix:
-            return ids
-        before = _edge(self.prefix, self.bos, bos, "bos")
-        return [*before, *ids, *_edge(self.suffix, self.eos, eos, "eos")]
-
-    def tokenize_batch(
-        self, texts: Iterable[str], *, bos: bool | None = None, eos: bool | None = None
-    ) -> list[list[int]]:
-        """What `tokenize` gives for each text."""
-        if isinstance(texts, str):
-            raise TokenizationError("tokenize_batch got one string. Use tokenize, or give a list.")
-        return [self.tokenize(text, bos=bos, eos=eos) for text in texts]
-
-    def encode_spans(
-        self, text: str, *, literal: Sequence[Span] | None = None, place: Place = Place.WHOLE
-    ) -> Encoding:
-        """The ids of `text` with their spans, and without prefix or suffix.
-
-        Given `literal` (sorted, disjoint spans), special markers are parsed wherever they do not
-        touch one of those spans. Otherwise they are treated as in a document.
-        """
-        text = replace_surrogates(_checked(text))
-        try:
-            return self._encode_spans(text, literal, place)
-        except BaseException as error:
-            if not is_library_failure(error):
-                raise
-            raise self._failure(text, error) from error
-
-    def _encode_spans(self, text: str, literal: Sequence[Span] | None, place: Place) -> Encoding:
-        whole = Encoding([], [])
-        for start, end, run_place, marker in self._split(text, literal, place):
-            if start < end:
-                run = self._encode_run(text[start:end], within(literal, start, end), run_place)
-                whole.ids.extend(run.ids)
-                whole.spans.extend((start + first, start + last) for first, last in run.spans)
-            if marker:
-                whole.ids.append(self.markers[marker])
-                whole.spans.append((end, end + len(marker)))
-        return whole
-
-    def _encode(self, text: str) -> list[int]:
-        """The ids of a document, without prefix or suffix."""
-        if self._document_markers and self._document_markers.occur_in(text):
-            return self.encode_spans(text).ids
-        return self._encode_plain(text)
-
-    def _encode_run(self, text: str, literal: Sequence[Span] | None, place: Place) -> Encoding:
-        """The text between two markers. A wrapper hands it, with `literal`, to its base."""
-        return self._encode_plain_spans(text, place)
-
-    def _failure(self, text: str, error: BaseException) -> TokenizationError:
-        return TokenizationError(
-            f"The {self.backend} library failed on a text of {len(text):,} characters that starts "
-            f"{text[:30]!r}: {first_line(error)} Split the text or leave it out."
-        )
-
-    def _split(
-        self, text: str, literal: Sequence[Span] | None, place: Place
-    ) -> list[tuple[int, int, Place, str]]:
-        """Each run of plain text, with the marker that ends it."""
-        runs, position = [], 0
-        for start, end in self._rival_markers.find(text):
-            marker = text[start:end]
-            if marker not in self.markers:  # it is left whole, for the base to find
-                continue
-            is_literal = not self.parse_special if literal is None else within(literal, start, end)
-            if not (is_literal and self.markers[marker] in self.special_ids):
-                runs.append((position, start, marker))
-                position = end
-        if not runs:
-            return [(0, len(text), place, "")]
-        runs.append((position, len(text), ""))
-        first, later = Place.LATER if place is Place.LATER else Place.FIRST, Place.LATER
-        if self._markers_reopen:
-            first, later = place, Place.WHOLE
-        return [(start, end, later if start else first, marker) for start, end, marker in runs]
-
-    @cached_property
-    def _rival_markers(self) -> Spellings:
-        """Where markers overlap, the leftmost and longest wins, be it a wrapper's or its base's."""
-        return Spellings([*self.markers, *(self.all_markers().keys() - self._late_markers)])
-
-    @cached_property
-    def _document_markers(self) -> Spellings:
-        return Spellings(self.parsed_markers())
-
-    def parsed_markers(self) -> frozenset[str]:
-        """The markers that get their own id when a document spells them."""
-        return frozenset(
-            spelling
-            for spelling, token_id in self.markers.items()
-            if self.parse_special or token_id not in self.special_ids
-        )
-
-    @property
-    def special_tokens_in_text(self) -> str:
-        """The value of that option which this tokenizer follows."""
-        return "parse" if self.parse_special else "literal"
-
-    def all_markers(self) -> Mapping[str, int]:
-        """`markers`, and for a wrapper those of its base too."""
-        return self.markers
-
-    def control_tokens(self) -> dict[str, int]:
-        """The special tokens that a text could spell out, parsed or not."""
-        return {name: each for name, each in self.all_markers().items() if each in self.special_ids}
-
-    # Decoding.
-
-    def detokenize(self, ids: Ids, skip_special_tokens: bool = False) -> str:
-        """The text of a list, array or tensor of ids. Padding ids give nothing."""
-        return self.stream(skip_special_tokens=skip_special_tokens).whole(as_id_list(ids))
-
-    def stream(self, prompt_ids: Ids = (), *, skip_special_tokens: bool = False) -> Stream:
-        """A decoder for the ids that follow `prompt_ids`."""
-        stream = Stream(self._text_piece_of if skip_special_tokens else self._piece_of)
-        for token_id in as_id_list(prompt_ids):
-            stream.step(token_id)
-        return stream
-
-    def offsets(self, ids: Ids, text: str) -> list[int]:
-        """For each id, the index in `text` of the character where it starts."""
-        ids, text = as_id_list(ids), _checked(text)
-        try:
-            own = self.encode_spans(text)
-        except TokenizationError:  # generated ids may spell what a pruned vocabulary refuses
-            return self.stream().align(ids, text, self.special_ids)
-        # A text's own ids may stand between special ones. Only they can be traced through a
-        # normaliser; any others are decoded and held against the text.
-        for before in range(len(self.prefix) + 2):
-            after = before + len(own.ids)
-            around = [*ids[:before], *ids[after:]]
-            if ids[before:after] == own.ids and self.special_ids.issuperset(around):
-                starts, latest = [0] * before, 0
-                for start, _ in own.spans:
-                    starts.append(latest := max(latest, start))
-                return starts + [len(text)] * (len(ids) - after)
-        return self.stream().align(ids, text, self.special_ids)
-
-    def _piece_of(self, token_id: int) -> Piece | None:
-        try:
-            return self._pieces[token_id]
-        except KeyError:
-            if 0 <= token_id < self.vocab_size:
-                with suppress(KeyError):
-                    return self._pieces.setdefault(token_id, self._piece(token_id))
-        if token_id in self.layout.padding:
-            return None
-        raise TokenizationError(
-            f"The id {token_id} is not in this vocabulary of {self.vocab_size} ids (padded to "
-            f"{self.layout.padded_size}). Remove label values such as -100 before decoding, and "
-            "check that the ids come from this tokenizer."
-        )
-
-    def marker_piece(self, spelling: str) -> Piece:
-        """What a marker decodes to where it is written out."""
-        return Piece(spelling.encode(), spelling.encode(), reopens=self._markers_reopen)
-
-    def _text_piece_of(self, token_id: int) -> Piece | None:
-        return None if token_id in self.special_ids else self._piece_of(token_id)
-
-    # The vocabulary.
-
-    @cached_property
-    def vocab(self) -> Mapping[Any, int]:
-        """Token to id. A token is a `str`, or `bytes` for TikToken's ordinary tokens."""
-        return self._vocabulary()
-
-    @cached_property
-    def inv_vocab(self) -> Mapping[int, Any]:
-        """Id to token, in the order of the ids."""
-        return dict(sorted(zip(self.vocab.values(), self.vocab, strict=True)))
-
-    def token_id(self, spelling: str) -> int | None:
-        """The id of the token spelled so, if there is one."""
-        found = self.markers.get(spelling)
-        return self.vocab.get(spelling) if found is None else found
-
-    @property
-    def layout(self) -> Layout:
-        padding = self.context.padding
-        return Layout(
-            vocab_size=self.vocab_size,
-            padded_size=padding.padded_size(self.vocab_size),
-            tensor_parallel_size=padding.tensor_parallel_size,
-            special=self._special_ranges,
-            motion=self._motion_ranges(),
-        )
-
-    @cached_property
-    def _special_ranges(self) -> tuple[range, ...]:
-        return as_ranges(self.special_ids.difference(*self._motion_ranges()))
-
-    # For Megatron's inference servers.
+    # Conversations. Their modules are imported on demand: Jinja and numpy slow the start.
 
     @property
     def chat_template(self) -> str | None:
         return self.context.chat_template
+
+    def renderer(self, template: str | None = None) -> "Renderer":
+        """For `template`, or else for this tokenizer's own way to render a conversation."""
+        from megatok.tokenizer.templates.encoder import renderer_for
+
+        return renderer_for(self, template or self.chat_template)
+
+    def conversation_encoder(self, template: str | None = None) -> "ConversationEncoder":
+        from megatok.tokenizer.templates.encoder import ConversationEncoder
+
+        return ConversationEncoder(self, self.renderer(template))
 
     def apply_chat_template(
         self,
@@ -390,16 +129,7 @@ class Tokenizer(ABC):
         """The ids of a prompt, or with `tokenize=False` its text. Options reach the template."""
         from megatok.tokenizer.templates.encoder import apply_chat_template
 
-        return apply_chat_template(self, conversation, {"chat_template": chat_template, **options})
-
-    @property
-    def eos_id(self) -> int | None:
-        return self.eod if self.eos is None else self.eos
-
-    @cached_property
-    def _tokenizer(self) -> MegatronView:
-        """Megatron's FIM dataset and inference servers reach for this private attribute."""
-        return MegatronView(self)
+        return apply_chat_template(self.conversation_encoder(chat_template), conversation, options)
 
     # Identity and storage.
 
@@ -425,7 +155,59 @@ class Tokenizer(ABC):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a self-contained folder that `build_tokenizer` restores."""
-        saved.save(self, folder)
+        saved_folder.write(self.to_files(for_other_tools=True), folder, self.chat_template)
+
+    def to_files(self, *, for_other_tools: bool = False) -> dict[str, bytes]:
+        """Everything that `loading.from_files` needs, by file name.
+
+        `for_other_tools` adds the files of a saved folder that transformers and Megatron read.
+        """
+        files: dict[str, bytes] = {}
+        node = self._flatten("", files)
+        if for_other_tools:
+            files = saved_folder.signed(self.huggingface_files()) | files
+        files = saved_folder.with_index(files, node, self.fingerprint, self.context.megatron_compat)
+        return saved_folder.megatron_metadata() | files if for_other_tools else files
+
+    def _flatten(self, folder: str, files: dict[str, bytes]) -> saved_folder.Node:
+        """This tokenizer's entry in the index. What it keeps in files is added to `files`."""
+        if "backend" not in vars(type(self)):
+            raise ConfigError(
+                f"{type(self).__name__} names no backend of its own, so it would be restored as "
+                f"another class, with other ids. Give it a line such as backend = 'my-name'."
+            )
+        node = saved_folder.Node(
+            self.backend,
+            tokenizer_type=self.context.tokenizer_type or type(self).__name__,
+            chat_template=self.context.chat_template,
+            named_templates=dict(self.context.named_templates or {}) or None,
+        )
+        for name, value in self._arguments().items():
+            if isinstance(value, bytes):
+                node.files[name] = folder + self._file_names.get(name, name)
+                files[node.files[name]] = value
+            elif isinstance(value, Tokenizer):
+                node.bases[name] = value._flatten(f"{folder}{name}/", files)
+            else:
+                node.settings[name] = value
+        return node
+
+    @staticmethod
+    def restored(
+        node: saved_folder.Node, files: Mapping[str, bytes], *, trust_remote_code: bool
+    ) -> "Tokenizer":
+        """The tokenizer that an entry of a saved folder's index describes."""
+        arguments = node.settings | {name: files[path] for name, path in node.files.items()}
+        for name, base in node.bases.items():
+            arguments[name] = Tokenizer.restored(base, files, trust_remote_code=trust_remote_code)
+        backend = _backend_named(node.backend)
+        tokenizer = backend._restore(arguments, trust_remote_code=trust_remote_code)
+        tokenizer.note(
+            tokenizer_type=node.tokenizer_type,
+            chat_template=node.chat_template,
+            named_templates=node.named_templates,
+        )
+        return tokenizer
 
     def __reduce__(self) -> tuple[Any, ...]:
         rebuild = partial(type(self)._restore, trust_remote_code=True)  # a pickle is code already
@@ -436,23 +218,44 @@ class Tokenizer(ABC):
         return f"<{name} of {self.vocab_size} ids>"
 
 
-def _checked(text: object) -> str:
-    if not isinstance(text, str):
-        raise TokenizationError(
-            f"Expected a string to tokenize, but found {type(text).__name__} {text!r:.60}."
-        ) from None
-    return text
+class Wrapper(Tokenizer):
+    """A tokenizer over another, its `base`, whose chat templates and rules for markers it keeps.
+
+    It uses only the public members of its base, so that any tokenizer can be one:
+    `encode_text` and `encode_spans` to encode, `piece` and `marker_piece`
+    to decode, and `vocab`, `token_id`, `all_markers`, `meanings` and `unpadded_layout` to look up.
+    """
+
+    def __init__(self, base: Tokenizer, **codec: Any) -> None:
+        super().__init__(**codec)
+        self.base = base
+        self.normalized_markers = base.normalized_markers
+        self.note(chat_template=base.chat_template, named_templates=base.context.named_templates)
+
+    @property
+    def innermost(self) -> Tokenizer:
+        """The base that wraps no other. It is the one that encodes plain text."""
+        return self.base.innermost if isinstance(self.base, Wrapper) else self.base
 
 
-def _edge(
-    default: tuple[int, ...], token_id: int | None, wanted: bool | None, name: str
-) -> tuple[int, ...]:
-    if wanted is None:
-        return default
-    if not wanted:
-        return ()
-    if token_id in default or (token_id is None and default):
-        return default
-    if token_id is None:
-        raise TokenizationError(f"{name}=True, but this tokenizer has no {name} token.")
-    return (token_id, *default) if name == "bos" else (*default, token_id)
+def _register(cls: type[Tokenizer]) -> None:
+    known = BACKENDS.get(cls.backend, cls)
+    holder = known if isinstance(known, str) else f"{known.__module__}:{known.__qualname__}"
+    # A user's class may be defined again: in a notebook, or by a script that is also imported.
+    is_redefined = not holder.startswith("megatok.") and holder.endswith(f":{cls.__qualname__}")
+    if holder != f"{cls.__module__}:{cls.__qualname__}" and not is_redefined:
+        raise ConfigError(
+            f"The backend name {cls.backend!r} belongs to {holder}, whose saved tokenizers would "
+            f"be restored as {cls.__name__}. Choose another name."
+        )
+    BACKENDS[cls.backend] = cls
+
+
+def _backend_named(name: str) -> type[Tokenizer]:
+    if name not in BACKENDS:
+        raise FileError(
+            f"This tokenizer was saved by the backend {name!r}, which is not known here. "
+            "Import the module that defines it first, or upgrade megatok."
+        )
+    known = BACKENDS[name]
+    return pkgutil.resolve_name(known) if isinstance(known, str) else known

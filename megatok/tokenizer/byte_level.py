@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from megatok.tokenizer.base import Roles, Tokenizer
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece
 from megatok.tokenizer.core.description import Description, RawBytes
 from megatok.tokenizer.formats import tokenizer_json

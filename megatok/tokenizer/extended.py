@@ -6,16 +6,17 @@ from functools import cached_property
 from typing import Any
 
 from megatok.errors import ConfigError, TokenizationError
-from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.base import Tokenizer, Wrapper
 from megatok.tokenizer.core.decoding import Piece
 from megatok.tokenizer.core.description import Description
+from megatok.tokenizer.core.layout import Layout, as_ranges
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding, Place
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.tokenizer_json import Definition
 
 
-class ExtendedTokenizer(Tokenizer):
+class ExtendedTokenizer(Wrapper):
     """`base` with more tokens, which are found in text before the base sees it.
 
     Args:
@@ -40,8 +41,7 @@ class ExtendedTokenizer(Tokenizer):
         parse_special: bool = True,
         reopen: bool = False,
     ) -> None:
-        self.base = base
-        self._markers_reopen, self._late_markers = reopen, base._late_markers
+        self.markers_restart_text = reopen
         self._new_tokens: list[str] = []
         markers = {}
         for token in dict.fromkeys(tokens):
@@ -66,6 +66,7 @@ class ExtendedTokenizer(Tokenizer):
         self._ordinary = frozenset(ordinary)
         special = (each for name, each in markers.items() if name not in self._ordinary)
         super().__init__(
+            base,
             vocab_size=base.vocab_size + len(self._new_tokens),
             roles=replace(base.roles, **changes),
             markers=markers,
@@ -74,11 +75,10 @@ class ExtendedTokenizer(Tokenizer):
             prefix=base.prefix,
             suffix=base.suffix,
         )
-        self.context.chat_template = base.chat_template
         self._held = {each: name for name, each in markers.items() if each < base.vocab_size}
 
     def _encode_plain(self, text: str) -> list[int]:
-        return self.base._encode(text)
+        return self.base.encode_text(text)
 
     def _encode_run(self, text: str, literal: Sequence[Span] | None, place: Place) -> Encoding:
         return self.base.encode_spans(text, literal=literal, place=place)
@@ -86,7 +86,7 @@ class ExtendedTokenizer(Tokenizer):
     def _piece(self, token_id: int) -> Piece | None:
         if token_id >= self.base.vocab_size:
             return self.marker_piece(self._new_tokens[token_id - self.base.vocab_size])
-        piece = self.base._piece(token_id)
+        piece = self.base.piece(token_id)
         if token_id in self._held and (self.parse_special or token_id not in self.special_ids):
             written = self.marker_piece(self._held[token_id])
             # What we parse must be written out, and what follows it was encoded by our rule.
@@ -125,8 +125,11 @@ class ExtendedTokenizer(Tokenizer):
     def meanings(self) -> list[bytes]:
         return self.base.meanings() + [token.encode() for token in self._new_tokens]
 
-    def _motion_ranges(self) -> tuple[range, ...]:
-        return self.base._motion_ranges()
+    @cached_property
+    def unpadded_layout(self) -> Layout:
+        inner, size = self.base.unpadded_layout, self.vocab_size
+        special = as_ranges(self.special_ids.difference(*inner.motion))
+        return replace(inner, vocab_size=size, padded_size=size, special=special)
 
     def _arguments(self) -> dict[str, Any]:
         return {
@@ -136,7 +139,7 @@ class ExtendedTokenizer(Tokenizer):
             "roles": self._role_names,
             "additional": None if self._additional is None else list(self._additional),
             "parse_special": self.parse_special,
-            "reopen": self._markers_reopen,
+            "reopen": self.markers_restart_text,
         }
 
     def describe(self) -> Description | None:
@@ -145,8 +148,8 @@ class ExtendedTokenizer(Tokenizer):
 
     def huggingface_files(self) -> dict[str, bytes]:
         # A tokenizer.json has one rule for the dummy prefix after all added tokens.
-        reopens = self._markers_reopen or self.base._markers_reopen
-        form = None if reopens else tokenizer_json.standard_form(self.base)
+        reopens = self.markers_restart_text or self.base.markers_restart_text
+        form = None if reopens else tokenizer_json.standard_form(self.base.huggingface_files())
         if form is None:
             return {}
         definition, config = form

@@ -1,6 +1,5 @@
 """Tokenizer objects that give no offsets: transformers' slow ones, and any other that decodes."""
 
-import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -11,34 +10,17 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from megatok.errors import ConfigError, TokenizationError
-from megatok.tokenizer import saved
-from megatok.tokenizer.base import Roles, Tokenizer
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece, as_id_list
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding, Place
 from megatok.tokenizer.formats.tokenizer_json import unspell_bytes
-from megatok.tokenizer.from_transformers import PROBES, adopt, load_transformers
+from megatok.tokenizer.formats.transformers_folder import load_transformers
 from megatok.tokenizer.huggingface import BYTE_TOKEN
 
+PROBES = ("", "Hello, world!", "  It's 1234.50\n\n\tfor x_y", "Съешь 東京 café 🦊")
 _MAX_IDS_PER_CHARACTER_RUN = 64
-
-
-def as_tokenizer(given: Any) -> Tokenizer:
-    """One of our tokenizers for a folder, a Hub name or any object, which is left unchanged."""
-    if isinstance(given, Tokenizer):
-        return given
-    if isinstance(given, str | os.PathLike):
-        location = os.fspath(given)
-        folder = saved.find(location)
-        return saved.load(folder) if folder else adopt(load_transformers(location))
-    if hasattr(given, "split_special_tokens"):  # every transformers tokenizer has it
-        return adopt(given)
-    if all(hasattr(given, name) for name in ("encode", "decode", "__len__")):
-        return OpaqueTokenizer(given)
-    raise ConfigError(
-        f"Expected a tokenizer, but found {given!r:.60}. Give one of megatok's or transformers', "
-        "its folder or Hub name, or an object with encode, decode and a length."
-    )
 
 
 class ForeignTokenizer(Tokenizer):
@@ -84,7 +66,7 @@ class ForeignTokenizer(Tokenizer):
         return self._call(text, parse_special=self.parse_special)
 
     def _encode_plain(self, text: str) -> list[int]:
-        return self._call(text, parse_special=not self._rival_markers.occur_in(text))
+        return self._call(text, parse_special=not self.marker_search.occur_in(text))
 
     def _encode_spans(self, text: str, literal: Sequence[Span] | None, place: Place) -> Encoding:
         if literal:
@@ -147,7 +129,9 @@ class ForeignTokenizer(Tokenizer):
             for name, content in files.items():
                 Path(folder, Path(name).name).write_bytes(content)
             wrapped = load_transformers(
-                folder, use_fast=settings.pop("use_fast"), trust_remote_code=trust_remote_code
+                folder,
+                use_fast=settings.pop("use_fast"),
+                trust_remote_code=trust_remote_code,
             )
         return cls(wrapped, **settings)
 
@@ -185,7 +169,7 @@ class OpaqueTokenizer(Tokenizer):
         )
         self.markers.pop("", None)  # a control token may decode to nothing
         template = getattr(wrapped, "chat_template", None)
-        self.context.chat_template = template if isinstance(template, str) else None
+        self.note(chat_template=template if isinstance(template, str) else None)
         if hasattr(wrapped, "apply_chat_template"):
             self.render_conversation = self._render
 

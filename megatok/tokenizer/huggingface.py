@@ -2,21 +2,21 @@
 
 import re
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
 import msgspec
 
-from megatok.errors import FileError
-from megatok.files import first_line, is_library_failure
-from megatok.tokenizer.base import Roles, Tokenizer
+from megatok.errors import FileError, library_failure
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece
 from megatok.tokenizer.core.description import Description, TokenizersModel
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding, Place, within
 from megatok.tokenizer.formats import tokenizer_json
-from megatok.tokenizer.formats.tokenizer_json import Definition
+from megatok.tokenizer.formats.tokenizer_json import Definition, stages
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _IRRELEVANT_TO_IDS = ("trim_offsets", "str_rep")
@@ -60,7 +60,9 @@ class HuggingFaceTokenizer(Tokenizer):
             prefix=prefix,
             suffix=suffix,
         )
-        self._late_markers = frozenset(each.content for each in added.values() if each.normalized)
+        self.normalized_markers = frozenset(
+            each.content for each in added.values() if each.normalized
+        )
 
     def parsed_definition(self) -> Definition:
         parsed: Definition = msgspec.json.decode(self.definition)
@@ -184,15 +186,6 @@ class HuggingFaceTokenizer(Tokenizer):
         return tokenizer_json.folder_files(self, self.definition, self.config)
 
 
-def stages(component: Definition | None) -> Iterator[Definition]:
-    """The steps of a normalizer, pre-tokenizer or decoder, with sequences flattened."""
-    if component and component["type"] == "Sequence":
-        for step in next(value for value in component.values() if isinstance(value, list)):
-            yield from stages(step)
-    elif component:
-        yield component
-
-
 def _essentials(value: Any) -> Any:
     """`value` without the unset fields that each version of the library adds to its files."""
     if isinstance(value, list):
@@ -220,12 +213,8 @@ def _load(definition: bytes, *, parse_special: bool) -> tuple[Any, dict[str, int
     """The library's tokenizer, and its vocabulary."""
     import tokenizers
 
-    try:
+    with library_failure(FileError, "it is cut short, or no tokenizer.json"):
         library = tokenizers.Tokenizer.from_buffer(definition)
-    except BaseException as error:
-        if not is_library_failure(error):
-            raise
-        raise FileError(f"it is cut short, or no tokenizer.json: {first_line(error)}") from error
     ids = library.get_vocab(with_added_tokens=True)
     if isinstance(library.model, tokenizers.models.Unigram):
         # Built again, for exact scores (see unigram_scores.py). Also, such a model would find

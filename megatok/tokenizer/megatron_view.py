@@ -1,20 +1,41 @@
-"""What Megatron's FIM dataset and inference servers expect to find under `tokenizer._tokenizer`."""
+"""What Megatron reads from a tokenizer, beside its three verbs and its special ids."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from megatok.errors import TokenizationError
+from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.core.decoding import Ids
 
 if TYPE_CHECKING:
-    from megatok.tokenizer.base import Tokenizer
+    from megatok.tokenizer.templates.encoder import ConversationEncoder
+
+
+class MegatronMembers(Codec):
+    """The part of `Tokenizer` that is there for Megatron's code alone."""
+
+    @abstractmethod
+    def huggingface_files(self) -> dict[str, bytes]: ...
+
+    @abstractmethod
+    def conversation_encoder(self, template: str | None = None) -> "ConversationEncoder": ...
+
+    @property
+    def eos_id(self) -> int | None:
+        return self.eod if self.eos is None else self.eos
+
+    @cached_property
+    def _tokenizer(self) -> "MegatronView":
+        """Megatron's FIM dataset and inference servers reach for this private attribute."""
+        return MegatronView(self)
 
 
 class MegatronView:
     """A tokenizer under the method names of Megatron's library wrappers."""
 
-    def __init__(self, owner: "Tokenizer") -> None:
+    def __init__(self, owner: MegatronMembers) -> None:
         self._owner = owner
 
     def text_to_ids(self, text: str) -> list[int]:
@@ -40,10 +61,10 @@ class MegatronView:
     @cached_property
     def tokenizer(self) -> Any:
         """The same tokenizer as a `PreTrainedTokenizerFast`, which streaming needs, or None."""
-        from megatok.tokenizer.from_transformers import to_transformers
+        from megatok.tokenizer.formats.transformers_folder import to_transformers
 
         # Around images, servers hand it rendered text, whose control tokens must be parsed.
-        inner = to_transformers(self._owner, split_special_tokens=False)
+        inner = to_transformers(self._owner.huggingface_files(), split_special_tokens=False)
         if inner is not None:  # servers prefer it for prompts too, which must be those of training
             inner.apply_chat_template = self._prompt
         return inner
@@ -51,4 +72,5 @@ class MegatronView:
     def _prompt(self, conversation: object, **options: Any) -> str | list[int]:
         from megatok.tokenizer.templates.encoder import apply_chat_template
 
-        return apply_chat_template(self._owner, conversation, options, text_is_parsed=True)
+        encoder = self._owner.conversation_encoder(options.pop("chat_template", None))
+        return apply_chat_template(encoder, conversation, options, text_is_parsed=True)

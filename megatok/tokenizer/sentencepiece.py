@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
-from megatok.errors import ConfigError, FileError
-from megatok.files import first_line
-from megatok.tokenizer.base import Roles, Tokenizer
+from megatok.errors import ConfigError, FileError, library_failure
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece
 from megatok.tokenizer.core.description import Description, SentencePieceModel
 from megatok.tokenizer.core.spans import Encoding, Place
@@ -19,7 +19,7 @@ _SPACE = "\u2581"
 class SentencePieceTokenizer(Tokenizer):
     backend = "sentencepiece"
     _file_names: ClassVar[Mapping[str, str]] = {"model": "tokenizer.model"}
-    _markers_reopen = True
+    markers_restart_text = True
 
     def __init__(self, *, model: bytes, add_bos: bool = False, parse_special: bool = False) -> None:
         self._model = model
@@ -63,8 +63,8 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _encode_plain_spans(self, text: str, place: Place) -> Encoding:
         processor = self._processor if place is Place.WHOLE else self._fragment_processor
-        lead = int(place is Place.FIRST and self._has_dummy_prefix)
-        mapping = processor.encode(" " * lead + text, out_type="offset_mapping")
+        space = " " if place is Place.FIRST and self._has_dummy_prefix else ""
+        mapping, lead = processor.encode(space + text, out_type="offset_mapping"), len(space)
         # All but the last byte token of a character come with an empty span.
         spans = [(max(a - lead, 0), max(b, a + 1) - lead) for a, b in mapping["offsets"]]
         return Encoding(mapping["ids"], spans)
@@ -101,14 +101,13 @@ class SentencePieceTokenizer(Tokenizer):
         merges = _as_merges(parse_model(self._model))
         if merges is None:
             return {}
-        lead = int(self._has_dummy_prefix)
-        prepend = [{"type": "Prepend", "prepend": _SPACE}] * lead
+        prepend = [{"type": "Prepend", "prepend": _SPACE}] if self._has_dummy_prefix else []
         escape = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
         decoders = [
             {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
             {"type": "ByteFallback"},
             {"type": "Fuse"},
-            {"type": "Strip", "content": " ", "start": lead, "stop": 0},
+            {"type": "Strip", "content": " ", "start": len(prepend), "stop": 0},
         ]
         prefix = {self.inv_vocab[each]: each for each in self.prefix}
         definition = tokenizer_json.define(
@@ -143,7 +142,5 @@ def _as_merges(proto: Any) -> list[tuple[str, str]] | None:
 def _load(model: bytes) -> Any:
     import sentencepiece
 
-    try:
+    with library_failure(FileError, "sentencepiece cannot load it"):
         return sentencepiece.SentencePieceProcessor(model_proto=model)
-    except (RuntimeError, OSError, ValueError) as error:
-        raise FileError(f"sentencepiece cannot load it: {first_line(error)}") from error

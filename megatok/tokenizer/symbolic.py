@@ -4,7 +4,8 @@ from typing import Any
 
 from megatok.checks import MAX_VOCAB_SIZE, whole_number
 from megatok.errors import ConfigError, TokenizationError
-from megatok.tokenizer.base import Roles, Tokenizer
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece
 from megatok.tokenizer.core.spans import Encoding, Place, word_spans
 from megatok.tokenizer.formats import tokenizer_json

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from megatok.errors import ConfigError, TokenizationError
-from megatok.files import first_line, is_library_failure
-from megatok.tokenizer.base import Roles, Tokenizer
+from megatok.errors import ConfigError, TokenizationError, first_line
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece
 from megatok.tokenizer.core.description import Description, RankTable
 from megatok.tokenizer.formats import tokenizer_json
@@ -72,13 +72,11 @@ class TikTokenizer(Tokenizer):
 
     def _check_pattern(self) -> None:
         try:
-            self._encode_plain("A word,  12 3\n\t猫")
-        except BaseException as error:  # tiktoken panics where the pattern matches an empty text
-            if not (isinstance(error, TokenizationError) or is_library_failure(error)):
-                raise
+            self.tokenize("A word,  12 3\n\t猫")
+        except TokenizationError as error:  # also where the pattern matches an empty text
             raise ConfigError(
                 f"tiktoken_pattern {self._table.pattern!r} is none of {', '.join(PATTERNS)}, nor a "
-                f"regex that cuts all of a text into words: {first_line(error)}"
+                f"regex that cuts all of a text into words: {first_line(error.__cause__ or error)}"
             ) from error
 
     @cached_property

@@ -7,8 +7,8 @@ from typing import Any
 
 from megatok.builders.build import build_tokenizer
 from megatok.errors import ConfigError
-from megatok.tokenizer import saved
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.formats import saved_folder
 from megatok.tools.megatron.data import check_data
 
 _FROM_ARGUMENTS = (
@@ -24,7 +24,7 @@ class SavedTokenizer:
     """Calling this gives the tokenizer saved at `path`. Saved folders store its name and module."""
 
     def __new__(cls, path: str, config: Mapping[str, Any], **options: Any) -> Tokenizer:  # type: ignore[misc]
-        if not saved.find(path):
+        if not saved_folder.find(path):
             raise ConfigError(
                 f"{config.get('metadata_path')} belongs to a folder that megatok saved, but "
                 f"Megatron was told to load {path}. Pass --tokenizer-type HuggingFaceTokenizer, "

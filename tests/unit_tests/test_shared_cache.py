@@ -13,9 +13,9 @@ import pytest
 CONTENT = bytes(range(256)) * (16 << 10)
 FETCH = """
 import hashlib, sys
-from megatok.files import fetch
+from megatok.locations import locate
 print("ready", flush=True)
-print(hashlib.sha256(fetch(sys.argv[1]).read_bytes()).hexdigest())
+print(hashlib.sha256(locate(sys.argv[1]).fetch().read_bytes()).hexdigest())
 """
 
 

@@ -10,8 +10,7 @@ from megatok.data.reading.options import Reading
 from megatok.data.reading.pieces import Piece
 from megatok.data.reading.records import Block, Record, not_utf8, too_long
 from megatok.data.reading.sources import Source
-from megatok.errors import FileError, RecordError
-from megatok.files import first_line
+from megatok.errors import FileError, RecordError, first_line
 
 # A larger row group is streamed by the driver, to bound memory. Rows count as well as bytes,
 # because a file's sizes count a text once, however many rows repeat it.

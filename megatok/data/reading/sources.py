@@ -13,8 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from megatok.data.store.manifest import is_manifest
-from megatok.errors import ConfigError, FileError, MegatokError, RunError
-from megatok.files import first_line
+from megatok.errors import ConfigError, FileError, MegatokError, RunError, first_line
 
 logger = logging.getLogger("megatok")
 

@@ -10,10 +10,9 @@ import msgspec
 
 from megatok.data.store.indexed import IndexedWriter, Prefix, as_prefix, file_of
 from megatok.errors import FileError, MismatchError
-from megatok.files import read_bytes
+from megatok.files import parse_json, read_bytes
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core import fingerprint
-from megatok.tokenizer.saved import parse_versioned
 
 FORMAT = 1
 _LIBRARIES = (
@@ -118,7 +117,7 @@ def read_manifest(prefix: Prefix) -> Manifest | None:
     path = file_of(as_prefix(prefix), ".json")
     if not path.exists():
         return None
-    return parse_versioned(read_bytes(path), Manifest, newest=FORMAT, source=str(path))
+    return parse_json(read_bytes(path), Manifest, newest=FORMAT, source=str(path))
 
 
 def is_manifest(file: BinaryIO) -> bool:

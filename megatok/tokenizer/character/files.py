@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from megatok.errors import FileError
-from megatok.files import existing_path, fetch, first_line, is_hub_name, read_text
+from megatok.errors import FileError, library_failure
+from megatok.files import read_json, read_text
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.tokenizer_json import Definition
@@ -22,6 +22,7 @@ Options = dict[str, Any]
 VOCABULARY, DEFINITION = "vocab.json", "tokenizer.json"
 BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 _ROLES = [f"{role}_token" for role in tokenizer_json.ROLES]
+_REMEDY = "Check the path and the tokenizer type."
 _NO_LIMIT = 10**20  # transformers writes 1e30 for "no maximum length"
 
 
@@ -69,7 +70,9 @@ def define(tokenizer: Tokenizer, between: Sequence[int], *, byte_fallback: bool)
     }
     edges = (tokenizer.prefix, tokenizer.suffix, between)
     template = ({tokenizer.inv_vocab[each]: each for each in ids} for ids in edges)
-    decoders = [{"type": "ByteFallback"}] * byte_fallback + [{"type": "Fuse"}]
+    decoders = [{"type": "Fuse"}]
+    if byte_fallback:
+        decoders.insert(0, {"type": "ByteFallback"})
     return tokenizer_json.define(
         model,
         specials={},
@@ -82,29 +85,9 @@ def define(tokenizer: Tokenizer, between: Sequence[int], *, byte_fallback: bool)
     )
 
 
-def locate(location: str, revision: str | None) -> Path:
-    """The local folder or file that a path, Hub name or URL stands for."""
-    if path := existing_path(location):
-        return path
-    if not is_hub_name(location) or location.count("/") > 1 or location.endswith(".json"):
-        return fetch(location, revision=revision)
-
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(
-            snapshot_download(location, revision=revision, allow_patterns=["*.json", "*.jinja"])
-        )
-    except Exception as error:  # its HTTP client, and so its errors, differ between versions
-        raise FileError(
-            f"There is no folder {location}, and the Hub did not serve it: {first_line(error)} "
-            "Check the path, or the name, revision and access token."
-        ) from error
-
-
 def read_file(path: Path) -> Options:
     """What one file says: a token-to-id object, or a `tokenizer.json`."""
-    content = _read(path, dict[str, Any])
+    content = read_json(path, dict[str, Any], remedy=_REMEDY)
     if not isinstance(content.get("model"), dict):
         return {"vocab": _converted(content, dict[str, int], path)}
     definition = _converted(content, _Definition, path)
@@ -136,7 +119,7 @@ def read_with_settings(path: Path) -> Options:
         if found := beside(name):
             _apply_config(options, found)
     if found := beside("added_tokens.json"):
-        added = _read(found, dict[str, int])
+        added = read_json(found, dict[str, int], remedy=_REMEDY)
         _add_tokens(options, [_Token(token, each) for token, each in added.items()], found)
     if found := beside("chat_template.jinja"):
         options["chat_template"] = read_text(found)
@@ -210,7 +193,7 @@ def _around_texts(template: Sequence[Definition]) -> list[list[str]]:
 
 
 def _apply_config(options: Options, path: Path) -> None:
-    content = _read(path, dict[str, Any])
+    content = read_json(path, dict[str, Any], remedy=_REMEDY)
     config = _converted(content, _Config, path)
     roles = {role: content[role] for role in _ROLES if content.get(role)}
     for role, token in _converted(roles, dict[str, str | _Token], path).items():
@@ -256,22 +239,6 @@ def _give_ids(vocab: dict[str, int], tokens: Iterable[_Token], path: Path) -> No
             taken.add(token.id)
 
 
-def _read(path: Path, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(read_text(path), type=shape)
-    except (ValueError, RecursionError) as error:
-        raise _unusable(path, error) from error
-
-
 def _converted(content: Mapping[str, Any], shape: type[T], path: Path) -> T:
-    try:
+    with library_failure(FileError, f"{path} is damaged, or not a character tokenizer's", _REMEDY):
         return msgspec.convert(content, shape, str_keys=True)
-    except msgspec.ValidationError as error:
-        raise _unusable(path, error) from error
-
-
-def _unusable(path: Path, error: Exception) -> FileError:
-    return FileError(
-        f"{path} is damaged, or not a character tokenizer's: {first_line(error)} "
-        "Check the path and the tokenizer type."
-    )

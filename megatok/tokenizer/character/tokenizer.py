@@ -11,15 +11,17 @@ from numpy.typing import NDArray
 
 from megatok.checks import MAX_VOCAB_SIZE, has_surrogates, whole_number
 from megatok.errors import ConfigError, FileError
-from megatok.files import fetch, write_atomically
-from megatok.tokenizer import saved
-from megatok.tokenizer.base import Roles, Tokenizer
+from megatok.files import write_atomically
+from megatok.locations import locate
+from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.character import files as character_files
 from megatok.tokenizer.character.counts import Order, choose, code_points, count_characters
+from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Ids, Piece, as_id_list
 from megatok.tokenizer.core.spans import Encoding, Place
-from megatok.tokenizer.formats import tokenizer_json
-from megatok.tokenizer.from_transformers import to_transformers
+from megatok.tokenizer.formats import saved_folder, tokenizer_json
+from megatok.tokenizer.formats.transformers_folder import to_transformers
+from megatok.tokenizer.loading import load_saved
 
 _BYTES = character_files.BYTE_TOKENS
 _AS_BYTES = -1
@@ -96,7 +98,7 @@ class CharacterTokenizer(Tokenizer):
             prefix=[roles["bos"]] if add_bos else [],
             suffix=[roles["eos"]] if add_eos else [],
         )
-        self.context.chat_template = chat_template
+        self.note(chat_template=chat_template)
         self.character_counts: dict[str, int] = {}
         """What `train` counted, kept or not. It is not saved."""
         self._between = [roles["sep"]] if add_sep else []
@@ -216,13 +218,16 @@ class CharacterTokenizer(Tokenizer):
         """
         rows = self.tokenize_batch(texts, bos=add_special_tokens, eos=add_special_tokens)
         if max_length is not None:
-            max_length = whole_number("max_length", max_length, least=2 * add_special_tokens)
-            for row in rows if truncation else ():
-                del row[max_length - add_special_tokens : len(row) - add_special_tokens]
-        width = max([max_length or 0, *map(len, rows)])
-        for row in rows if padding else ():
-            at = 0 if self.padding_side == "left" else len(row)
-            row[at:at] = [self.pad] * (width - len(row))
+            edge = 1 if add_special_tokens else 0  # the ids at each end that are never cut
+            max_length = whole_number("max_length", max_length, least=2 * edge)
+            if truncation:
+                for row in rows:
+                    del row[max_length - edge : len(row) - edge]
+        if padding:
+            width = max([max_length or 0, *map(len, rows)])
+            for row in rows:
+                at = 0 if self.padding_side == "left" else len(row)
+                row[at:at] = [self.pad] * (width - len(row))
         return rows
 
     def convert_ids_to_tokens(self, ids: Ids) -> list[str]:
@@ -288,7 +293,7 @@ class CharacterTokenizer(Tokenizer):
 
     def to_huggingface(self) -> Any:
         """A fast transformers tokenizer with the same ids, and with offsets."""
-        return to_transformers(self)
+        return to_transformers(self.huggingface_files())
 
     def save_vocabulary(
         self, save_directory: str | os.PathLike[str], filename_prefix: str | None = None
@@ -307,7 +312,7 @@ class CharacterTokenizer(Tokenizer):
     @classmethod
     def from_json(cls, vocab_file: str | os.PathLike[str], **options: Any) -> Self:
         """From one file: a token-to-id object, or a `tokenizer.json` without merges."""
-        path = fetch(os.fspath(vocab_file), names=[character_files.VOCABULARY])
+        path = locate(vocab_file).fetch([character_files.VOCABULARY])
         return cls._from_files(character_files.read_file(path) | options, path)
 
     @classmethod
@@ -315,10 +320,13 @@ class CharacterTokenizer(Tokenizer):
         cls, name_or_path: str | os.PathLike[str], *, revision: str | None = None, **options: Any
     ) -> Self:
         """From a folder, a Hub name, or a file with the settings beside it. `options` override."""
-        path = character_files.locate(os.fspath(name_or_path), revision)
-        if not saved.is_saved_folder(path):
+        location = locate(name_or_path, revision=revision)
+        path = (
+            location.fetch_folder(["*.json", "*.jinja"]) if location.is_folder else location.fetch()
+        )
+        if not saved_folder.is_saved_folder(path):
             return cls._from_files(character_files.read_with_settings(path) | options, path)
-        loaded = saved.load(path)
+        loaded = load_saved(path)
         if not isinstance(loaded, CharacterTokenizer):
             raise FileError(f"{name_or_path} holds {loaded!r}. Load it with build_tokenizer.")
         options.setdefault("chat_template", loaded.chat_template)

@@ -20,7 +20,7 @@ def choose_pad(
     in_use |= {each for name, each in controls.items() if name in written or name in declared}
     if base.unk is not None and base.unk in base.tokenize(_HARD_TO_ENCODE):
         in_use.add(base.unk)  # any answer may hold it
-    motion = base._motion_ranges()
+    motion = base.unpadded_layout.motion
     free = {
         each: name
         for name, each in sorted(controls.items(), key=lambda item: -item[1])

@@ -19,9 +19,9 @@ from megatok.tokenizer.core.layout import IGNORE_INDEX
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding, Place
 from megatok.tokenizer.extended import ExtendedTokenizer
-from megatok.tokenizer.foreign import as_tokenizer
+from megatok.tokenizer.loading import as_tokenizer
 from megatok.tokenizer.templates import frames
-from megatok.tokenizer.templates.encoder import ConversationEncoder, renderer_for
+from megatok.tokenizer.templates.encoder import ConversationEncoder
 from megatok.tokenizer.templates.formats import IMAGE, IMAGE_TAGS, format_named
 from megatok.tokenizer.templates.images import expand_images
 
@@ -71,7 +71,7 @@ class ConversationTokenizer(ExtendedTokenizer):
         self._declared, self._policy = list(special_tokens or ()), special_tokens_in_text
         # A pad that we add is no reason to parse documents that the base keeps literal.
         auto = bool(self._declared) or base.parse_special
-        self._renderer = renderer_for(base, self._format.template or chat_template)
+        self._renderer = base.renderer(self._format.template or chat_template)
         self._pad_token = pad_token or choose_pad(
             base, self._renderer, wanted=self._format.pad, declared=self._declared
         )
@@ -84,7 +84,7 @@ class ConversationTokenizer(ExtendedTokenizer):
             roles={"pad": self._pad_token},
             parse_special=auto if self._policy == "auto" else self._policy == "parse",
         )
-        self.context.chat_template = self._renderer.source or None
+        self.note(chat_template=self._renderer.source or None)
         if self._format.adds_bos and self.bos is not None:
             self.prefix = (self.bos,)
         self._image_id = self.control_tokens().get(IMAGE) if image_tags else None
@@ -105,6 +105,11 @@ class ConversationTokenizer(ExtendedTokenizer):
             image_tags=self._image_tags,
             system_message=self._system_message,
         )
+
+    def conversation_encoder(self, template: str | None = None) -> ConversationEncoder:
+        if template in (None, self.chat_template):
+            return self._encoder
+        return super().conversation_encoder(template)
 
     def encode_conversation(
         self,
@@ -245,10 +250,7 @@ class ConversationTokenizer(ExtendedTokenizer):
         piece = super()._piece(token_id)
         if name is None or (piece and name.encode() in piece.inside):
             return piece
-        owner = self.base
-        while hasattr(owner, "base"):  # whoever finds it in text knows what follows it
-            owner = owner.base
-        return owner.marker_piece(name)
+        return self.innermost.marker_piece(name)  # it knows how the text after it was encoded
 
     @cached_property
     def _base_controls(self) -> dict[int, str]:

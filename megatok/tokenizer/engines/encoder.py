@@ -14,8 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from megatok.errors import MismatchError
-from megatok.files import first_line
+from megatok.errors import MismatchError, first_line
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.description import Description
 from megatok.tokenizer.core.markers import Spellings

@@ -19,8 +19,7 @@ from megatok.tokenizer.engines.route import Encoded, Engine, NoRouteError, Route
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.rank_files import write_rank_lines
 from megatok.tokenizer.formats.sentencepiece_file import BPE, Kind, parse_model
-from megatok.tokenizer.formats.tokenizer_json import Definition
-from megatok.tokenizer.huggingface import stages
+from megatok.tokenizer.formats.tokenizer_json import Definition, stages
 from megatok.tokenizer.tiktoken import PATTERNS
 
 QWEN2_PATTERN = PATTERNS["llama3"].replace("{1,3}", "")

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from megatok.tokenizer.engines.route import Encoded, Engine, NoRouteError, Route, temporary_file
 from megatok.tokenizer.formats import tokenizer_json, unigram_scores, wordpiece
-from megatok.tokenizer.formats.tokenizer_json import Definition
-from megatok.tokenizer.huggingface import stages
+from megatok.tokenizer.formats.tokenizer_json import Definition, stages
 
 # From 64 KiB on, tokie cuts a BERT text among threads, and within a word if no space is near.
 _PART_CHARACTERS = 16_000

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from megatok.errors import FileError
-from megatok.files import first_line
+from megatok.errors import FileError, first_line
 
 _FORMATS = "Megatron's JSON list, Mistral's tekken JSON or a .tiktoken rank file"
 

@@ -8,8 +8,7 @@ from enum import IntEnum
 from functools import cache
 from typing import Any
 
-from megatok.errors import FileError
-from megatok.files import first_line
+from megatok.errors import FileError, first_line
 
 BPE = 2  # a model_type
 

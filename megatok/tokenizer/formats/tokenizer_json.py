@@ -1,14 +1,12 @@
 """Writing Hugging Face's `tokenizer.json` and `tokenizer_config.json`, without its libraries."""
 
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Protocol
 
 import msgspec
 
+from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.formats.unigram_scores import with_exact_digits
-
-if TYPE_CHECKING:
-    from megatok.tokenizer.base import Tokenizer
 
 Definition = dict[str, Any]
 
@@ -21,6 +19,19 @@ _MOVED = [byte for byte in range(256) if byte not in _PRINTABLE]
 _TO_ALPHABET = {byte: 256 + place for place, byte in enumerate(_MOVED)}
 _FROM_ALPHABET = {shown: byte for byte, shown in _TO_ALPHABET.items()}
 _FROM_ALPHABET |= dict.fromkeys(_MOVED, 0xFFFD)  # so that text outside the alphabet is noticed
+
+
+class Exported(Protocol):
+    """What `tokenizer_config.json` says of a tokenizer."""
+
+    roles: Roles
+    parse_special: bool
+
+    @property
+    def inv_vocab(self) -> Mapping[int, Any]: ...
+
+    @property
+    def chat_template(self) -> str | None: ...
 
 
 def spell_bytes(token: bytes) -> str:
@@ -75,7 +86,9 @@ def from_ranks(
     So every way to cut a token in two is a merge, and `ignore_merges` is on.
     """
     vocab = {spell_bytes(token): token_id for token, token_id in ids.items()}
-    steps = [*([split_on(pattern)] if pattern else []), byte_level(use_regex=False)]
+    steps = [byte_level(use_regex=False)]
+    if pattern:
+        steps.insert(0, split_on(pattern))
     # Without a pattern, a whole text is one word, and could be taken for a special token.
     model = {"type": "BPE", "ignore_merges": pattern is not None, "merges": every_merge(vocab)}
     return define(
@@ -122,6 +135,15 @@ def template(
     }
 
 
+def stages(component: Definition | None) -> Iterator[Definition]:
+    """The steps of a normalizer, pre-tokenizer or decoder, with sequences flattened."""
+    if component and component["type"] == "Sequence":
+        for step in next(value for value in component.values() if isinstance(value, list)):
+            yield from stages(step)
+    elif component:
+        yield component
+
+
 def encode(definition: Definition) -> bytes:
     if definition["model"].get("type") == "Unigram":
         definition = definition | {"model": with_exact_digits(definition["model"])}
@@ -129,7 +151,7 @@ def encode(definition: Definition) -> bytes:
 
 
 def folder_files(
-    tokenizer: "Tokenizer", definition: Definition | bytes, config: Definition | None = None
+    tokenizer: Exported, definition: Definition | bytes, config: Definition | None = None
 ) -> dict[str, bytes]:
     """The two files for AutoTokenizer. `config` adds to, and overrides, what is derived here."""
     derived: Definition = {
@@ -159,9 +181,8 @@ def standard_config(files: Mapping[str, bytes]) -> Definition | None:
     return config if is_plain else None
 
 
-def standard_form(tokenizer: "Tokenizer") -> tuple[Definition, Definition] | None:
-    """Its definition, and the settings that name no token, if the library alone can run it."""
-    files = tokenizer.huggingface_files()
+def standard_form(files: Mapping[str, bytes]) -> tuple[Definition, Definition] | None:
+    """The definition, and the settings that name no token, if the library alone can run it."""
     config = standard_config(files)
     if config is None:
         return None

@@ -15,7 +15,6 @@ from numpy.typing import ArrayLike
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer.core.layout import IGNORE_INDEX
 from megatok.tokenizer.motion.spelling import TASK_TOKENS, participant_token
-from megatok.tokenizer.templates.encoder import ConversationEncoder, renderer_for
 from megatok.tokenizer.templates.template import FIXED_DATE
 
 if TYPE_CHECKING:
@@ -128,7 +127,7 @@ def _participant(tokenizer: "MotionTokenizer", participant: str | int | None) ->
 def _checked_text(tokenizer: "MotionTokenizer", text: str | None) -> str:
     if not isinstance(text, str) or not text.strip():
         raise TokenizationError(f"Expected some text, but found {text!r:.60}. Give a caption.")
-    for start, end in tokenizer._rival_markers.find(text):
+    for start, end in tokenizer.marker_search.find(text):
         if tokenizer.markers.get(text[start:end]) in tokenizer._motion_ids:
             raise TokenizationError(
                 f"The text {text!r:.60} spells the motion token {text[start:end]}, which a model "
@@ -171,7 +170,7 @@ def _encode_as_chat(
 ) -> MotionExample:
     encoders = tokenizer._chat_encoders
     if template not in encoders:
-        encoders[template] = ConversationEncoder(tokenizer, renderer_for(tokenizer, template))
+        encoders[template] = tokenizer.conversation_encoder(template)
     turns = zip(("system", "user", "assistant"), exchange, strict=True)
     conversation = [{"role": role, "content": content} for role, content in turns if content]
     rendered = encoders[template].render(conversation, FIXED_DATE, prompt=False, masks=True)

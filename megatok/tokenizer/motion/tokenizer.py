@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,9 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer.core.decoding import Ids, as_id_list
-from megatok.tokenizer.core.layout import as_ranges
+from megatok.tokenizer.core.layout import Layout, as_ranges
 from megatok.tokenizer.extended import ExtendedTokenizer
-from megatok.tokenizer.foreign import as_tokenizer
+from megatok.tokenizer.loading import as_tokenizer
 from megatok.tokenizer.motion import examples as motion_examples
 from megatok.tokenizer.motion import spelling as motion_spelling
 from megatok.tokenizer.motion.examples import MotionExample, Task
@@ -193,7 +194,7 @@ class MotionTokenizer(ExtendedTokenizer):
         return {token_id: number for number, token_id in enumerate(self._ready_ids.flat)}
 
     def _is_space(self, token_id: int) -> bool:
-        piece = self._piece_of(token_id)
+        piece = self.piece(token_id) if token_id in self.inv_vocab else None
         return piece is not None and piece.inside.isspace()
 
     def _malformed(self, ids: Sequence[int], position: int, fault: str) -> TokenizationError:
@@ -255,19 +256,14 @@ class MotionTokenizer(ExtendedTokenizer):
 
     # The contract.
 
-    def _motion_ranges(self) -> tuple[range, ...]:
-        return self._code_ranges
-
     @cached_property
-    def _code_ranges(self) -> tuple[range, ...]:
+    def unpadded_layout(self) -> Layout:
         own = [ids for level in self._ready_ids for ids in as_ranges(level)]
-        inherited = set().union(*self.base._motion_ranges()) - self._code_numbers.keys()
-        return (*as_ranges(inherited), *own)
-
-    @cached_property
-    def _special_ranges(self) -> tuple[range, ...]:
-        """The markers and task tokens are no text either."""
-        return as_ranges((self.special_ids | self._motion_ids).difference(*self._code_ranges))
+        inherited = set().union(*self.base.unpadded_layout.motion) - self._code_numbers.keys()
+        motion = (*as_ranges(inherited), *own)
+        # The markers and task tokens are no text either.
+        special = as_ranges((self.special_ids | self._motion_ids).difference(*motion))
+        return replace(super().unpadded_layout, special=special, motion=motion)
 
     def _arguments(self) -> dict[str, Any]:
         return {

@@ -1,18 +1,15 @@
 """A `PrunedTokenizer` for Hugging Face: a standard file if one can say it, else a small class."""
 
+from collections.abc import Sequence
 from importlib import resources
-from typing import TYPE_CHECKING
 
 import msgspec
 
+from megatok.tokenizer.base import Wrapper
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.tokenizer_json import Definition
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
-from megatok.tokenizer.pruned.id_map import UNMAPPED
 from megatok.tokenizer.pruned.renumbering import inserted_ids, renumbered
-
-if TYPE_CHECKING:
-    from megatok.tokenizer.pruned.tokenizer import PrunedTokenizer
 
 FORMAT = 1
 _MODULE = "mapped_tokenizer"
@@ -21,15 +18,17 @@ _NEEDS_ITS_CLASS = "this tokenizer maps its ids: load it with trust_remote_code=
 _NEEDS_MEGATOK = "this tokenizer maps its ids in a way that only megatok can follow"
 
 
-def exported_files(tokenizer: "PrunedTokenizer") -> dict[str, bytes]:
-    form = tokenizer_json.standard_form(tokenizer.base)
-    resplits = tokenizer.unmapped == "resplit" and UNMAPPED in tokenizer.old_to_new
+def exported_files(
+    tokenizer: Wrapper, old_to_new: Sequence[int], representatives: Sequence[int], *, resplits: bool
+) -> dict[str, bytes]:
+    """`resplits` says that some of the base's tokens become several, which no file can say."""
+    form = tokenizer_json.standard_form(tokenizer.base.huggingface_files())
     if form is None or resplits:
         # With no file at all, transformers would make up a vocabulary from a model's config.
         refusal = {"version": _NEEDS_MEGATOK, "added_tokens": []}
         return {"tokenizer.json": msgspec.json.encode(refusal), "tokenizer_config.json": b"{}"}
     definition, settings = form
-    if standard := _standard_definition(tokenizer, definition):
+    if standard := _standard_definition(tokenizer, old_to_new, representatives, definition):
         return tokenizer_json.folder_files(tokenizer, standard, settings)
     parts = msgspec.json.decode(tokenizer_json.encode(definition), type=dict[str, msgspec.Raw])
     model = bytes(parts.pop("model")).decode()
@@ -37,8 +36,8 @@ def exported_files(tokenizer: "PrunedTokenizer") -> dict[str, bytes]:
         "version": _NEEDS_ITS_CLASS,
         "added_tokens": [],
         "format": FORMAT,
-        "old_to_new": tokenizer.old_to_new,
-        "representatives": tokenizer.representatives,
+        "old_to_new": old_to_new,
+        "representatives": representatives,
         "base": parts,
         "base_model": model,  # as text, so that no parser rounds a unigram score
     }
@@ -51,16 +50,21 @@ def exported_files(tokenizer: "PrunedTokenizer") -> dict[str, bytes]:
     return {f"{_MODULE}.py": source} | files
 
 
-def _standard_definition(tokenizer: "PrunedTokenizer", definition: Definition) -> bytes | None:
+def _standard_definition(
+    tokenizer: Wrapper,
+    old_to_new: Sequence[int],
+    representatives: Sequence[int],
+    definition: Definition,
+) -> bytes | None:
     """The base's definition with the new ids, if that encodes every text as `tokenizer` does."""
-    new_ids = {old: new for new, old in enumerate(tokenizer.representatives)}
+    new_ids = {old: new for new, old in enumerate(representatives)}
     dropped = tokenizer.base.inv_vocab.keys() - new_ids.keys()
     # Only a model of whole words gives its unknown token for just the tokens that it lost.
     fixed = inserted_ids(definition).union(token["id"] for token in definition["added_tokens"])
     if dropped and (
         definition["model"].get("type") != "WordLevel"
         or not dropped.isdisjoint(fixed)
-        or {tokenizer.old_to_new[old] for old in dropped} != {tokenizer.unk}
+        or {old_to_new[old] for old in dropped} != {tokenizer.unk}
     ):
         return None
     standard = tokenizer_json.encode(renumbered(definition, new_ids))

@@ -2,13 +2,11 @@
 
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import msgspec
 
-from megatok.errors import ConfigError, FileError
-from megatok.files import first_line
-from megatok.tokenizer.saved import parse_versioned
+from megatok.errors import ConfigError
+from megatok.files import parse_json
 
 FORMAT = 1
 FILE_NAME = "id_map.json"
@@ -70,13 +68,8 @@ def to_file(table: list[int]) -> bytes:
 
 def from_file(content: bytes, *, source: str) -> IdMap:
     """Our own file, or a bare JSON object or list."""
-    try:
-        parsed: dict[str, Any] | list[Any] = msgspec.json.decode(content, type=dict | list)
-    except (ValueError, RecursionError) as error:
-        raise FileError(
-            f"{source} is not an id map: {first_line(error)} Give a JSON object from old ids to "
-            "new ones, or a list of new ids."
-        ) from error
+    remedy = "It is not an id map. Give an object from old ids to new ones, or a list of new ids."
+    parsed: IdMap = parse_json(content, dict | list, source=source, remedy=remedy)  # type: ignore[arg-type]
     if isinstance(parsed, dict) and "format" in parsed:
-        return parse_versioned(content, _File, newest=FORMAT, source=source).old_to_new
+        return parse_json(content, _File, newest=FORMAT, source=source).old_to_new
     return parsed

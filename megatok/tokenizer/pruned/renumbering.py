@@ -5,8 +5,7 @@ from typing import Any
 
 import msgspec
 
-from megatok.tokenizer.formats.tokenizer_json import Definition
-from megatok.tokenizer.huggingface import stages
+from megatok.tokenizer.formats.tokenizer_json import Definition, stages
 
 
 def renumbered(definition: Definition, new_ids: Mapping[int, int]) -> Definition:

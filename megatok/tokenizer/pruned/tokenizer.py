@@ -6,20 +6,21 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, Self, get_args
 
 from megatok.errors import ConfigError, TokenizationError
-from megatok.tokenizer.base import Roles, Tokenizer
+from megatok.tokenizer.base import Tokenizer, Wrapper
+from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece
 from megatok.tokenizer.core.description import Description
-from megatok.tokenizer.core.layout import as_ranges
+from megatok.tokenizer.core.layout import Layout, as_ranges
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding, Place
 from megatok.tokenizer.pruned import id_map
 from megatok.tokenizer.pruned.export import exported_files
 from megatok.tokenizer.pruned.id_map import UNMAPPED, IdMap
 
-Policy = Literal["error", "unknown", "shared", "resplit"]
+UnmappedRule = Literal["error", "unknown", "shared", "resplit"]
 
 
-class PrunedTokenizer(Tokenizer):
+class PrunedTokenizer(Wrapper):
     """`base` with its ids mapped, several to one if need be. Every id that it shows is a new one.
 
     Args:
@@ -38,16 +39,15 @@ class PrunedTokenizer(Tokenizer):
     _file_names: ClassVar[Mapping[str, str]] = {"old_to_new": id_map.FILE_NAME}
 
     def __init__(
-        self, base: Tokenizer, old_to_new: IdMap | None = None, *, unmapped: Policy = "error"
+        self, base: Tokenizer, old_to_new: IdMap | None = None, *, unmapped: UnmappedRule = "error"
     ) -> None:
         if not isinstance(base, Tokenizer):
             raise ConfigError(f"The base is a {type(base).__name__}. Make it with build_tokenizer.")
-        if unmapped not in get_args(Policy):
-            raise ConfigError(
-                f"{unmapped!r} is no policy for unmapped ids. Give {', '.join(get_args(Policy))}."
-            )
+        if unmapped not in get_args(UnmappedRule):
+            choices = ", ".join(get_args(UnmappedRule))
+            raise ConfigError(f"{unmapped!r} is no policy for unmapped ids. Give {choices}.")
         self.base, self.unmapped = base, unmapped
-        self._markers_reopen, self._late_markers = base._markers_reopen, base._late_markers
+        self.markers_restart_text = base.markers_restart_text
         self._given = given = id_map.as_table(
             range(base.vocab_size) if old_to_new is None else old_to_new, old_size=base.vocab_size
         )
@@ -64,6 +64,7 @@ class PrunedTokenizer(Tokenizer):
                 )
         roles: dict[str, Any] = self._mapped(base.roles.named())
         super().__init__(
+            base,
             vocab_size=len(self.representatives),
             roles=Roles(**roles, additional=self._kept(base.roles.additional)),
             markers=self._mapped(base.all_markers()),
@@ -72,7 +73,6 @@ class PrunedTokenizer(Tokenizer):
             prefix=self._kept(base.prefix),
             suffix=self._kept(base.suffix),
         )
-        self.context.chat_template = base.chat_template
 
     def _fallback_id(self) -> int:
         unk = self.base.unk
@@ -114,11 +114,12 @@ class PrunedTokenizer(Tokenizer):
 
     # The base finds markers itself, so each route maps what the base's own route gives.
 
-    def _encode(self, text: str) -> list[int]:
-        return self._map_row(self.base._encode(text))
-
     def _encode_plain(self, text: str) -> list[int]:
-        return self._map_row(self.base._encode_plain(text))
+        ids = self.base.encode_text(text)
+        mapped = list(map(self.old_to_new.__getitem__, ids))
+        return [new for old in ids for new in self._new_ids(old)] if UNMAPPED in mapped else mapped
+
+    _encode = _encode_plain
 
     def _encode_spans(self, text: str, literal: Sequence[Span] | None, place: Place) -> Encoding:
         mapped = Encoding([], [])
@@ -128,10 +129,6 @@ class PrunedTokenizer(Tokenizer):
             mapped.ids.extend(ids)
             mapped.spans.extend([span] * len(ids))
         return mapped
-
-    def _map_row(self, old_ids: list[int]) -> list[int]:
-        ids = list(map(self.old_to_new.__getitem__, old_ids))
-        return [new for old in old_ids for new in self._new_ids(old)] if UNMAPPED in ids else ids
 
     def _new_ids(self, old: int) -> list[int]:
         if self.old_to_new[old] != UNMAPPED:
@@ -147,7 +144,7 @@ class PrunedTokenizer(Tokenizer):
 
     def _spell(self, old: int) -> list[int]:
         """The fewest new ids that decode to what `old` decodes to."""
-        piece = self.base._piece_of(old)
+        piece = self.base.piece(old)
         content = piece.inside if piece else b""
         shortest: dict[int, list[int]] = {0: []}  # for each beginning of `content`, by its length
         for end in range(1, len(content) + 1):
@@ -173,11 +170,11 @@ class PrunedTokenizer(Tokenizer):
             for new, old in enumerate(self.representatives)
             if new not in self.special_ids and old in self.base.inv_vocab
         )
-        pieces = ((self.base._piece(old), self.old_to_new[old]) for old in ordinary)
+        pieces = ((self.base.piece(old), self.old_to_new[old]) for old in ordinary)
         return {piece.inside: new for piece, new in pieces if piece}
 
     def _piece(self, token_id: int) -> Piece | None:
-        return self.base._piece(self.representatives[token_id])
+        return self.base.piece(self.representatives[token_id])
 
     def _vocabulary(self) -> dict[Any, int]:
         tokens = self.base.inv_vocab
@@ -193,8 +190,11 @@ class PrunedTokenizer(Tokenizer):
     def meanings(self) -> list[bytes]:
         return list(map(self.base.meanings().__getitem__, self.representatives))
 
-    def _motion_ranges(self) -> tuple[range, ...]:
-        return as_ranges(new for ids in self.base._motion_ranges() for new in self._kept(ids))
+    @cached_property
+    def unpadded_layout(self) -> Layout:
+        codes = {new for ids in self.base.unpadded_layout.motion for new in self._kept(ids)}
+        special = as_ranges(self.special_ids - codes)
+        return replace(super().unpadded_layout, special=special, motion=as_ranges(codes))
 
     def _rules(self) -> dict[str, Any]:
         return {"base": self.base.fingerprint, "old_to_new": self._given, "unmapped": self.unmapped}
@@ -218,4 +218,5 @@ class PrunedTokenizer(Tokenizer):
         return replace(inner, id_map=table)
 
     def huggingface_files(self) -> dict[str, bytes]:
-        return exported_files(self)
+        resplits = self.unmapped == "resplit" and UNMAPPED in self.old_to_new
+        return exported_files(self, self.old_to_new, self.representatives, resplits=resplits)

@@ -37,7 +37,7 @@ class Pruner:
         min_count: int | None = None,
         keep: Iterable[int] = (),
     ) -> None:
-        form = tokenizer_json.standard_form(base)
+        form = tokenizer_json.standard_form(base.huggingface_files())
         if form is None or form[0]["model"].get("type") not in _ALPHABETS:
             raise ConfigError(
                 f"Cannot prune {base!r}: it has no BPE, unigram or WordPiece tokenizer.json. Give "
@@ -85,8 +85,11 @@ class Pruner:
             parse_special=not self._settings["split_special_tokens"],
             config=self._settings,
         )
-        tokenizer.context.chat_template = base.chat_template
-        tokenizer.context.megatron_compat = base.context.megatron_compat
+        tokenizer.note(
+            chat_template=base.chat_template,
+            megatron_compat=base.context.megatron_compat,
+            named_templates=base.context.named_templates,
+        )
         return tokenizer
 
 

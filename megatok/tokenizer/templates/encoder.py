@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatok.errors import ConfigError, TokenizationError
-from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding
 from megatok.tokenizer.templates import frames
@@ -60,7 +60,7 @@ class ConversationEncoder:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: Codec,
         renderer: Renderer,
         *,
         parsed: Collection[str] | None = (),
@@ -72,7 +72,7 @@ class ConversationEncoder:
         hidden: set[str] = set()
         unprotected: set[str] = set()
         if parsed is not None:
-            controls, motion = tokenizer.control_tokens(), tokenizer._motion_ranges()
+            controls, motion = tokenizer.control_tokens(), tokenizer.unpadded_layout.motion
             frame = turn_frame(renderer)
             hidden = {
                 name
@@ -198,9 +198,8 @@ class ConversationEncoder:
             raise
 
 
-def renderer_for(tokenizer: Tokenizer, template: str | None) -> Renderer:
+def renderer_for(tokenizer: Codec, template: str | None) -> Renderer:
     """For `template`, or else for the tokenizer's own way to render."""
-    template = template or tokenizer.chat_template
     if template:
         roles = tokenizer.roles.named()
         names = {token_id: name for name, token_id in tokenizer.control_tokens().items()}
@@ -226,7 +225,7 @@ def turn_frame(renderer: Renderer) -> str:
 
 
 def apply_chat_template(
-    tokenizer: Tokenizer,
+    encoder: ConversationEncoder,
     conversation: object,
     arguments: Mapping[str, Any],
     *,
@@ -237,13 +236,10 @@ def apply_chat_template(
     `text_is_parsed` says that the caller will take every control token in the text for real.
     """
     options = dict(arguments)
-    template, tokenize = options.pop("chat_template", None), options.pop("tokenize", True)
+    tokenize = options.pop("tokenize", True)
     prompt = options.pop("add_generation_prompt", False)
     for name in filter(options.get, _UNSUPPORTED_ARGUMENTS):
         raise ConfigError(f"megatok's apply_chat_template does not take {name}. Leave it out.")
-    encoder = getattr(tokenizer, "_encoder", None)
-    if encoder is None or template not in (None, tokenizer.chat_template):
-        encoder = ConversationEncoder(tokenizer, renderer_for(tokenizer, template))
     rendered = encoder.render(conversation, options, prompt=prompt, masks=False)
     if tokenize:
         return encoder.encode(rendered)[0].ids

@@ -15,8 +15,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from megatok.errors import ConfigError, TokenizationError
-from megatok.files import first_line
+from megatok.errors import ConfigError, TokenizationError, first_line
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.templates.messages import Message
 

@@ -17,10 +17,9 @@ from megatok.builders.collectives import Ranks
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.distributed import check_agreement
 from megatok.builders.flags import add_tokenizer_args
-from megatok.errors import MissingDependencyError
-from megatok.files import first_line
-from megatok.tokenizer import saved
+from megatok.errors import MissingDependencyError, first_line
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.formats import saved_folder
 from megatok.tools.megatron.compat import choose_compat
 from megatok.tools.megatron.data import check_data
 
@@ -85,8 +84,8 @@ class Hooks:
         # The script would fill an unset type with its default, which a saved folder refuses.
         model = getattr(args, "tokenizer_model", None)
         is_open = model and getattr(args, "tokenizer_type", None) is None
-        if is_open and (folder := saved.find(str(model), revision=args.tokenizer_revision)):
-            args.tokenizer_model, args.tokenizer_type = str(folder), saved.saved_type(folder)
+        if is_open and (folder := saved_folder.find(str(model), revision=args.tokenizer_revision)):
+            args.tokenizer_model, args.tokenizer_type = str(folder), saved_folder.saved_type(folder)
         return args
 
     def _build_tokenizer(self, _stock: Any, given: Any, **_: Any) -> Tokenizer:

@@ -20,7 +20,7 @@ from megatok import (
     register_tokenizer,
 )
 from megatok.builders import table
-from megatok.files import fetch
+from megatok.locations import locate
 from tests.corpora import write
 from tests.vocabularies import (
     BERT,
@@ -82,8 +82,11 @@ def test_without_padding_the_size_stays_unset():
         (OPTIONS["tekken"] | {"vocab_size": 200_000}, "150000 tokens.*--vocab-size 151000"),
         (OPTIONS["tekken"] | {"tiktoken_special_tokens": ["<s>"]}, "lack <unk> and </s>"),
         (OPTIONS["llama3"] | {"tiktoken_pattern": None}, "--tiktoken-pattern"),
-        (OPTIONS["mistral"] | {"tokenizer_model": "/no/such.model"}, "no file /no/such.model"),
-        (OPTIONS["gpt2"] | {"tokenizer_model": "/no/such"}, "no folder /no/such"),
+        (
+            OPTIONS["mistral"] | {"tokenizer_model": "/no/such.model"},
+            "no file or folder /no/such.model",
+        ),
+        (OPTIONS["gpt2"] | {"tokenizer_model": "/no/such"}, "no file or folder /no/such"),
     ],
 )
 def test_bad_options_get_a_clear_error(options, message):
@@ -155,11 +158,11 @@ def test_an_open_choice_that_changes_ids_is_logged_once_on_rank_zero(name, warns
 FILE_OPTIONS = {
     "sentencepiece": ("mistral", "tokenizer_model", lambda: MISTRAL_MODEL),
     "tekken": ("tekken", "tokenizer_model", lambda: TEKKEN),
-    "vocab.json": ("gpt2-files", "vocab_file", lambda: fetch(f"{GPT2}/vocab.json")),
-    "merges.txt": ("gpt2-files", "merge_file", lambda: fetch(f"{GPT2}/merges.txt")),
-    "tokenizer.json": ("gpt2", "tokenizer_model", lambda: fetch(f"{GPT2}/tokenizer.json")),
+    "vocab.json": ("gpt2-files", "vocab_file", lambda: locate(f"{GPT2}/vocab.json").fetch()),
+    "merges.txt": ("gpt2-files", "merge_file", lambda: locate(f"{GPT2}/merges.txt").fetch()),
+    "tokenizer.json": ("gpt2", "tokenizer_model", lambda: locate(f"{GPT2}/tokenizer.json").fetch()),
     "ranks": ("llama3", "tokenizer_model", lambda: LLAMA3_RANKS),
-    "vocab.txt": ("bert-files", "vocab_file", lambda: fetch(f"{BERT}/vocab.txt")),
+    "vocab.txt": ("bert-files", "vocab_file", lambda: locate(f"{BERT}/vocab.txt").fetch()),
 }
 DAMAGE = {
     "empty": lambda content: b"",
@@ -180,7 +183,7 @@ def test_a_bad_tokenizer_file_is_named(kind, damage, tmp_path):
 
 
 def test_a_merge_list_cut_between_lines_is_noticed(tmp_path):
-    lines = fetch(f"{GPT2}/merges.txt").read_text().splitlines(keepends=True)
+    lines = locate(f"{GPT2}/merges.txt").fetch().read_text().splitlines(keepends=True)
     with pytest.raises(MegatokError, match="49,999 merges"):
         build_tokenizer(
             OPTIONS["gpt2-files"] | {"merge_file": write(tmp_path / "m", "".join(lines[:-1]))}
@@ -214,7 +217,7 @@ def test_the_eod_is_the_token_named_as_eos(tmp_path):
 
 
 def test_a_folder_with_only_a_model_config_is_refused(tmp_path):
-    shutil.copy(fetch(f"{GPT2}/config.json"), tmp_path)
+    shutil.copy(locate(f"{GPT2}/config.json").fetch(), tmp_path)
     with pytest.raises(MegatokError, match=str(tmp_path)):
         build_tokenizer({"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": tmp_path})
 
@@ -234,7 +237,7 @@ def test_a_cached_hub_name_needs_no_network(name, monkeypatch):
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt2-files"])
 def test_the_revision_is_passed_to_the_hub(name):
-    commit = fetch(f"{GPT2}/vocab.json").parent.name
+    commit = locate(f"{GPT2}/vocab.json").fetch().parent.name
     pinned = build_tokenizer(OPTIONS[name] | {"tokenizer_revision": commit})
     assert pinned.fingerprint == tokenizer(name).fingerprint
     with pytest.raises(MegatokError, match="gpt2"):

@@ -20,7 +20,7 @@ CASES = [(tied, chosen) for tied in (True, False) for chosen in ([8, 9], [1, 8, 
 
 def two_more_tokens():
     tok = ExtendedTokenizer(NullTokenizer(vocab_size=8, eod=0), tokens=["<a>", "<b>"])
-    tok.context.padding = Padding(multiple=1)
+    tok.note(padding=Padding(multiple=1))
     return tok
 
 

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 from megatok import MegatokError, build_tokenizer
-from megatok.files import fetch
+from megatok.locations import locate
 from megatok.tokenizer import MotionTokenizer, PrunedTokenizer
 from megatok.tokenizer.core.markers import Spellings
 from megatok.tokenizer.tiktoken import PATTERNS
@@ -47,7 +47,7 @@ auto = cache(AutoTokenizer.from_pretrained)
 @pytest.fixture(scope="module")
 def gpt2_as_tiktoken(tmp_path_factory):
     """Spellings taken for bytes: ranks that are no consistent merge list."""
-    vocab = json.loads(fetch(f"{GPT2}/vocab.json").read_text())
+    vocab = json.loads(locate(f"{GPT2}/vocab.json").fetch().read_text())
     tokens = dict.fromkeys(
         [*(bytes([b]) for b in range(256)), *(token.encode() for token in vocab)]
     )

@@ -3,7 +3,7 @@
 import pytest
 from transformers.utils.sentencepiece_model_pb2_new import ModelProto, TrainerSpec
 
-from megatok.files import fetch
+from megatok.locations import locate
 from megatok.tokenizer.formats.sentencepiece_file import BPE, Kind, parse_model
 from tests.vocabularies import MISTRAL_MODEL, T5
 
@@ -27,7 +27,7 @@ def test_numbers_and_defaults_are_the_schemas():
 
 @pytest.mark.parametrize("name", [MISTRAL_MODEL, f"{T5}/spiece.model"], ids=["bpe", "unigram"])
 def test_a_model_is_read_and_loses_no_field(name):
-    content = fetch(name).read_bytes()
+    content = locate(name).fetch().read_bytes()
     ours, theirs = parse_model(content), ModelProto.FromString(content)
     assert_same_fields(ours.trainer_spec, theirs.trainer_spec)
     assert_same_fields(ours.normalizer_spec, theirs.normalizer_spec)

@@ -13,7 +13,7 @@ from megatok.data import IndexedReader, preprocess
 from megatok.data.store import merge
 from megatok.data.store.manifest import check_fit, read_manifest
 from megatok.errors import MismatchError
-from megatok.files import fetch
+from megatok.locations import locate
 from megatok.tools.cli import main
 from tests.corpora import jsonl, pair, write
 from tests.vocabularies import BERT, tokenizer
@@ -89,7 +89,7 @@ class TestVerify:
         self, run, make, tmp_path
     ):
         prefix = make("a", ["text"], tokenizer("bert-files"))
-        lines = fetch(f"{BERT}/vocab.txt").read_text().split("\n")
+        lines = locate(f"{BERT}/vocab.txt").fetch().read_text().split("\n")
         flags = [
             "--tokenizer-type",
             "BertWordPieceLowerCase",

@@ -12,8 +12,7 @@ from urllib.parse import urlsplit
 
 from megatok.data.reading.pieces import Piece
 from megatok.data.run.worker import Result, Worker
-from megatok.errors import MegatokError, RunError, import_extra
-from megatok.files import first_line
+from megatok.errors import MegatokError, RunError, first_line, import_extra
 
 _RETRIES = 10
 _CENSUS_SECONDS = 5

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from megatok import MegatokError, build_tokenizer, files
+from megatok import MegatokError, build_tokenizer, locations
 from tests.vocabularies import MISTRAL_MODEL, OPTIONS, tokenizer
 
 CONTENT = Path(MISTRAL_MODEL).read_bytes()
@@ -33,8 +33,8 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("MEGATOK_CACHE", str(tmp_path))
-    monkeypatch.setattr(files, "READ_SECONDS", 1)
-    monkeypatch.setattr(files, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(locations, "READ_SECONDS", 1)
+    monkeypatch.setattr(locations, "RETRY_SECONDS", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.faults, server.ended = 0, [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}/tokenizer.model"
@@ -53,21 +53,21 @@ def test_a_url_is_downloaded_once_however_many_ask(server):
 
 def test_passing_faults_are_retried(server):
     server.faults = [503, "cut", "stall"]
-    assert files.fetch(server.url).read_bytes() == CONTENT
+    assert locations.locate(server.url).fetch().read_bytes() == CONTENT
 
 
-@pytest.mark.parametrize("faults", [[404], ["cut"] * files.DOWNLOAD_ATTEMPTS])
+@pytest.mark.parametrize("faults", [[404], ["cut"] * locations.DOWNLOAD_ATTEMPTS])
 def test_a_lasting_fault_is_an_error_and_leaves_no_file(faults, server, tmp_path):
     server.faults = list(faults)
     with pytest.raises(MegatokError, match="Cannot download http://127"):
-        files.fetch(server.url)
+        locations.locate(server.url).fetch()
     assert server.requests == len(faults)
     assert list(tmp_path.rglob("*model*")) == []
 
 
 def test_a_pinned_hash_is_checked(server, tmp_path):
     with pytest.raises(MegatokError, match="has SHA-256"):
-        files.fetch(f"{server.url}#sha256={'0' * 64}")
+        locations.locate(f"{server.url}#sha256={'0' * 64}").fetch()
     assert list(tmp_path.rglob("*model*")) == []
     pinned = f"{server.url}#sha256={hashlib.sha256(CONTENT).hexdigest()}"
-    assert files.fetch(pinned).read_bytes() == CONTENT
+    assert locations.locate(pinned).fetch().read_bytes() == CONTENT

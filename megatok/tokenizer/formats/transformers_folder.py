@@ -1,0 +1,133 @@
+"""Loading files through transformers."""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from megatok.errors import ConfigError, FileError, library_failure
+from megatok.files import cache_folder, existing_path, read_bytes, read_json, write_atomically
+from megatok.locations import Location, locate
+from megatok.tokenizer.formats import tokenizer_json
+
+logger = logging.getLogger("megatok")
+
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
+
+
+def load_transformers(
+    name: str, *, revision: str | None = None, trust_remote_code: bool = False, **options: Any
+) -> Any:
+    """AutoTokenizer's result for a folder or a Hub repository."""
+    location = locate(name, revision=revision)
+    if not location.is_folder:
+        raise FileError(f"There is no folder {location.name}. Give a folder or a Hub name.")
+    if location.path:
+        for file in (*_SETTINGS_FILES, *_VOCABULARY_FILES):
+            if path := existing_path(location.path / file):
+                read_bytes(path)  # for its errors: transformers' name no file
+
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    uses_cache = location.repo is not None and not options.keys() & {"cache_dir", "subfolder"}
+    with library_failure(
+        FileError,
+        f"transformers cannot load a tokenizer from {location.name}",
+        "Check the path or name, that its files are whole, and whether it needs "
+        "--trust-remote-code.",
+    ):
+        # A cached repository is still loaded by its name, by which transformers may pick a class.
+        is_cached = uses_cache and _is_cached_whole(location)
+        where = {"revision": revision, "local_files_only": is_cached}
+        if "pruned_id_map" in get_tokenizer_config(location.name, **where):
+            raise ConfigError(
+                f"{location.name} holds a pruned_id_map, which HuggingFaceTokenizer would ignore "
+                "or apply only in part. Use --tokenizer-type PrunedTokenizer."
+            )
+        loaded = AutoTokenizer.from_pretrained(
+            location.name, trust_remote_code=trust_remote_code, **where, **options
+        )
+        if _lost_its_byte_level(loaded, location):
+            logger.warning(
+                "transformers would read the byte-level tokenizer.json of %s as a %s, which loses "
+                "spaces. Following the file.",
+                location.name,
+                type(loaded).__name__,
+            )
+            loaded = PreTrainedTokenizerFast.from_pretrained(location.name, **where, **options)
+    if len(loaded) <= len(loaded.all_special_ids) + 1:  # transformers 5 makes one up from a config
+        raise FileError(f"{location.name} holds no vocabulary. Copy the tokenizer's files there.")
+    if uses_cache and not is_cached:
+        _is_cached_whole(location, just_loaded=True)
+    return loaded
+
+
+def _lost_its_byte_level(loaded: Any, location: Location) -> bool:
+    """transformers 5 rebuilds a tokenizer by the rules of the class that a config names.
+
+    Many byte-level ones name Llama's, whose rules are SentencePiece's.
+    """
+    if not hasattr(loaded, "backend_tokenizer"):
+        return False
+    splitter = loaded.backend_tokenizer.pre_tokenizer
+    if splitter is not None and b'"ByteLevel"' in splitter.__getstate__():
+        return False
+    has_spelled_space = loaded.backend_tokenizer.token_to_id("Ġ") is not None
+    if not (has_spelled_space and (path := location.find(["tokenizer.json"]))):
+        return False
+    steps = tokenizer_json.stages(read_json(path, dict[str, Any]).get("pre_tokenizer"))
+    return any(step["type"] == "ByteLevel" for step in steps)
+
+
+def _is_cached_whole(location: Location, *, just_loaded: bool = False) -> bool:
+    """Whether the Hub's cache is known to hold all of a repository's tokenizer.
+
+    From a part of it, transformers would build a tokenizer with other ids, and say nothing.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    needed = ("tokenizer.json", "config.json", *_SETTINGS_FILES)
+    # Each answer is a path, a note that the repository has no such file, or None for unknown.
+    found = [
+        try_to_load_from_cache(location.name, file, revision=location.revision) for file in needed
+    ]
+    folder = next((Path(path).parent for path in found if isinstance(path, str)), None)
+    if folder is None:
+        return False
+    # Behind some mirrors the Hub's cache never notes an absent file, so we keep our own record.
+    record = cache_folder() / "whole" / hashlib.sha256(bytes(folder)).hexdigest()[:32]
+    listing = "\n".join(sorted(path.name for path in folder.iterdir()))
+    with suppress(OSError, FileError):
+        if just_loaded:
+            with write_atomically(record) as file:
+                file.write(listing.encode())
+        if set(record.read_text().split("\n")) <= set(listing.split("\n")):
+            return True
+    return None not in found
+
+
+def extra_tokens_name(loaded: Any) -> str:
+    """The attribute that lists the special tokens without a role.
+
+    Up to transformers 4 it is the first, and the second is a dict of a model's named tokens.
+    """
+    old_name = "additional_special_tokens"
+    return old_name if hasattr(loaded, old_name) else "extra_special_tokens"
+
+
+def to_transformers(files: Mapping[str, bytes], **settings: Any) -> Any:
+    """`huggingface_files` as a `PreTrainedTokenizerFast`. None if they need other code."""
+    config = tokenizer_json.standard_config(files)
+    return config and load_definition(files["tokenizer.json"], **config | settings)
+
+
+def load_definition(definition: bytes, **settings: Any) -> Any:
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    library = tokenizers.Tokenizer.from_buffer(definition)
+    return PreTrainedTokenizerFast(tokenizer_object=library, **settings)

@@ -1,0 +1,120 @@
+"""Our tokenizer for a saved folder, or for another library's tokenizer."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from megatok.errors import ConfigError, FileError, library_failure
+from megatok.files import read_bytes
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.foreign import PROBES, ForeignTokenizer, OpaqueTokenizer
+from megatok.tokenizer.formats import saved_folder, tokenizer_json
+from megatok.tokenizer.formats.saved_folder import INDEX
+from megatok.tokenizer.formats.transformers_folder import extra_tokens_name, load_transformers
+from megatok.tokenizer.huggingface import HuggingFaceTokenizer
+
+_EXPORTED = ("model_max_length", "padding_side", "truncation_side", "model_input_names")
+
+
+def as_tokenizer(given: Any) -> Tokenizer:
+    """One of our tokenizers for a folder, a Hub name or any object, which is left unchanged."""
+    if isinstance(given, Tokenizer):
+        return given
+    if isinstance(given, str | os.PathLike):
+        folder = saved_folder.find(os.fspath(given))
+        return load_saved(folder) if folder else adopt(load_transformers(os.fspath(given)))
+    if hasattr(given, "split_special_tokens"):  # every transformers tokenizer has it
+        return adopt(given)
+    if all(hasattr(given, name) for name in ("encode", "decode", "__len__")):
+        return OpaqueTokenizer(given)
+    raise ConfigError(
+        f"Expected a tokenizer, but found {given!r:.60}. Give one of megatok's or transformers', "
+        "its folder or Hub name, or an object with encode, decode and a length."
+    )
+
+
+def load_saved(folder: str | os.PathLike[str], *, trust_remote_code: bool = False) -> "Tokenizer":
+    return from_files(
+        lambda name: read_bytes(Path(folder, name)),
+        source=str(folder),
+        trust_remote_code=trust_remote_code,
+    )
+
+
+def from_files(
+    read: Callable[[str], bytes], *, source: str, trust_remote_code: bool = False
+) -> "Tokenizer":
+    """The tokenizer whose files `read` gives by name. `source` names them in errors."""
+    index, files = saved_folder.read(read, source=source)
+    # The settings are constructor arguments, and may be anything.
+    with library_failure(
+        FileError, f"{source}/{INDEX} does not describe a tokenizer", "Save it again."
+    ):
+        tokenizer = Tokenizer.restored(index.tokenizer, files, trust_remote_code=trust_remote_code)
+        found = tokenizer.fingerprint
+    if found != index.fingerprint:
+        raise FileError(
+            f"{source} was saved with fingerprint {index.fingerprint} but loads as {found}. "
+            f"If {INDEX} was edited, undo that or save the tokenizer again."
+        )
+    tokenizer.note(megatron_compat=index.megatron_compat)
+    return tokenizer
+
+
+def adopt(
+    loaded: Any,
+    *,
+    borrow_roles: bool = False,
+    parse_special: bool | None = None,
+    add_special_tokens: bool = True,
+) -> Tokenizer:
+    """One of our tokenizers with the ids of a transformers tokenizer, which is left unchanged."""
+    roles = {role: getattr(loaded, f"{role}_token_id") for role in tokenizer_json.ROLES}
+    if borrow_roles:
+        roles = with_borrowed_roles(roles)
+    extra = getattr(loaded, extra_tokens_name(loaded)) or ()
+    roles |= {"eod": roles["eos"], "additional": loaded.convert_tokens_to_ids(list(extra))}
+    if parse_special is None:
+        parse_special = not loaded.split_special_tokens
+
+    tokenizer = _as_definition(loaded, roles, parse_special, add_special_tokens)
+    if tokenizer is None:
+        tokenizer = ForeignTokenizer(
+            loaded, roles=roles, parse_special=parse_special, add_special_tokens=add_special_tokens
+        )
+    templates = loaded.chat_template
+    named = dict(templates) if isinstance(templates, dict) else {"default": templates}
+    tokenizer.note(chat_template=named.pop("default", None), named_templates=named or None)
+    return tokenizer
+
+
+def with_borrowed_roles(roles: dict[str, Any]) -> dict[str, Any]:
+    """eos and sep stand in for each other where one is missing, and so do bos and cls."""
+    stand_ins = {"eos": "sep", "sep": "eos", "bos": "cls", "cls": "bos"}
+    missing = (role for role in stand_ins if roles.get(role) is None)
+    return roles | {role: roles.get(stand_ins[role]) for role in missing}
+
+
+def _as_definition(
+    loaded: Any, roles: dict[str, Any], parse_special: bool, add_special_tokens: bool
+) -> Tokenizer | None:
+    """None unless the tokenizers library alone gives the ids that `loaded` gives."""
+    if not hasattr(loaded, "backend_tokenizer"):
+        return None
+    if not type(loaded).__module__.startswith("transformers."):  # its code may do anything
+        return None
+    definition = msgspec.json.decode(loaded.backend_tokenizer.to_str())
+    definition |= {"truncation": None, "padding": None}
+    if not add_special_tokens:
+        definition["post_processor"] = None
+    tokenizer = HuggingFaceTokenizer(
+        definition=tokenizer_json.encode(definition),
+        roles=roles,
+        parse_special=parse_special,
+        config={name: getattr(loaded, name) for name in _EXPORTED},
+    )
+    expected = [loaded(text, add_special_tokens=add_special_tokens).input_ids for text in PROBES]
+    return tokenizer if tokenizer.tokenize_batch(PROBES) == expected else None
