@@ -14,8 +14,7 @@ import xxhash
 
 from megatok.data import remote
 from megatok.data.remote import Status, without_secrets
-from megatok.errors import FileError, MegatokError, RecordError, RunError
-from megatok.files import first_line
+from megatok.errors import FileError, MegatokError, RecordError, RunError, first_line
 
 STDIN = "-"
 _SAMPLES, _SAMPLE_BYTES = 16, 1 << 12

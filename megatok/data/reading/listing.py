@@ -13,8 +13,7 @@ from megatok.data.reading.folders import ARCHIVE_SUFFIXES, data_files
 from megatok.data.reading.input_files import STDIN, InputFile
 from megatok.data.reading.trees import Disk, Site, Store, Tree, http_file
 from megatok.data.remote import without_secrets
-from megatok.errors import ConfigError, FileError, MegatokError
-from megatok.files import first_line
+from megatok.errors import ConfigError, FileError, MegatokError, first_line
 
 logger = logging.getLogger("megatok")
 

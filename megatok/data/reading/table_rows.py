@@ -11,7 +11,7 @@ import pyarrow
 from megatok.checks import replace_surrogates
 from megatok.data.reading.batches import Batch, Record, Segment, not_utf8, too_long
 from megatok.data.reading.options import Reading
-from megatok.files import first_line
+from megatok.errors import first_line
 
 Restore = Callable[[Any], Any]
 
