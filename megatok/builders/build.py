@@ -126,7 +126,10 @@ def _build(config: TokenizerConfig, *, base_folder: Path | None = None) -> Token
     tokenizer.note(tokenizer_type=config.tokenizer_type, megatron_compat=compat)
     template = config.chat_template
     if template is not None and "chat_template" in _options_used(config, base_folder=base_folder):
-        tokenizer.note(chat_template=template, named_templates=None)
+        # It may name one of the templates that came with the vocabulary.
+        owner = tokenizer.base if kind.wraps and isinstance(tokenizer, Wrapper) else tokenizer
+        source = template and owner.chosen_template(template)
+        tokenizer.note(chat_template=source, named_templates=None)
     return tokenizer
 
 

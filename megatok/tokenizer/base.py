@@ -3,7 +3,7 @@
 import os
 import pkgutil
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -16,7 +16,7 @@ from megatok.tokenizer.megatron_view import MegatronMembers
 
 if TYPE_CHECKING:
     from megatok.tokenizer.templates.encoder import ConversationEncoder
-    from megatok.tokenizer.templates.template import Renderer
+    from megatok.tokenizer.templates.renderers import Renderer
 
 # The class of each backend. A saved folder can name only a backend, never a module. Ours are
 # given by name, so that they are imported on demand; users' classes enter when they are defined.
@@ -109,16 +109,31 @@ class Tokenizer(MegatronMembers):
     def chat_template(self) -> str | None:
         return self.context.chat_template
 
+    def chosen_template(self, template: str | None = None, *, tools: object = None) -> str | None:
+        """The Jinja text that transformers would take. `template` is text, a name or None."""
+        named = self.context.named_templates or {}
+        if not template and tools and "tool_use" in named:
+            return named["tool_use"]
+        if not template or (template == "default" and self.chat_template):
+            return self.chat_template
+        return named.get(template, template)
+
+    def rendering_method(self, template: str | None) -> Callable[..., str] | None:
+        """Code that came with the vocabulary and must render in place of `template`, if any."""
+        return None
+
     def renderer(self, template: str | None = None) -> "Renderer":
-        """For `template`, or else for this tokenizer's own way to render a conversation."""
         from megatok.tokenizer.templates.encoder import renderer_for
 
-        return renderer_for(self, template or self.chat_template)
+        source = self.chosen_template(template)
+        return renderer_for(self, source, self.rendering_method(source))
 
-    def conversation_encoder(self, template: str | None = None) -> "ConversationEncoder":
+    def conversation_encoder(
+        self, template: str | None = None, *, tools: object = None
+    ) -> "ConversationEncoder":
         from megatok.tokenizer.templates.encoder import ConversationEncoder
 
-        return ConversationEncoder(self, self.renderer(template))
+        return ConversationEncoder(self, self.renderer(self.chosen_template(template, tools=tools)))
 
     def apply_chat_template(
         self,
@@ -129,7 +144,8 @@ class Tokenizer(MegatronMembers):
         """The ids of a prompt, or with `tokenize=False` its text. Options reach the template."""
         from megatok.tokenizer.templates.encoder import apply_chat_template
 
-        return apply_chat_template(self.conversation_encoder(chat_template), conversation, options)
+        encoder = self.conversation_encoder(chat_template, tools=options.get("tools"))
+        return apply_chat_template(encoder, conversation, options)
 
     # Identity and storage.
 
@@ -236,6 +252,12 @@ class Wrapper(Tokenizer):
     def innermost(self) -> Tokenizer:
         """The base that wraps no other. It is the one that encodes plain text."""
         return self.base.innermost if isinstance(self.base, Wrapper) else self.base
+
+    def rendering_method(self, template: str | None) -> Callable[..., str] | None:
+        return self.base.rendering_method(template)
+
+    def check_content(self, text: str) -> None:
+        self.base.check_content(text)
 
 
 def _register(cls: type[Tokenizer]) -> None:

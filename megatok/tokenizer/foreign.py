@@ -1,7 +1,7 @@
 """Tokenizer objects that give no offsets: transformers' slow ones, and any other that decodes."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -54,6 +54,9 @@ class ForeignTokenizer(Tokenizer):
             prefix=prefix,
             suffix=suffix,
         )
+
+    def rendering_method(self, template: str | None) -> Callable[..., str] | None:
+        return _rendering_method(self.wrapped, template)
 
     def _call(self, text: str, *, parse_special: bool) -> list[int]:
         text.encode()  # fails on surrogates and other types, as the libraries do
@@ -136,6 +139,23 @@ class ForeignTokenizer(Tokenizer):
         return cls(wrapped, **settings)
 
 
+def _rendering_method(wrapped: Any, template: str | None) -> Callable[..., str] | None:
+    """Its `apply_chat_template`, if that is code of its own and `template` is no other's."""
+    method = getattr(wrapped, "apply_chat_template", None)
+    if method is None or getattr(method, "__module__", "").startswith("transformers."):
+        return None
+    own = getattr(wrapped, "chat_template", None)
+    if template is not None and template not in (own.values() if isinstance(own, dict) else [own]):
+        return None
+
+    def render(messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        result = method(messages, tokenize=False, **options)
+        text: str = result if isinstance(result, str) else wrapped.decode(as_id_list(result))
+        return text
+
+    return render
+
+
 def _edges(wrapped: Any) -> tuple[list[int], list[int]]:
     bare, whole = wrapped("a", add_special_tokens=False).input_ids, wrapped("a").input_ids
     for start in range(len(whole) - len(bare) + 1):
@@ -170,13 +190,9 @@ class OpaqueTokenizer(Tokenizer):
         self.markers.pop("", None)  # a control token may decode to nothing
         template = getattr(wrapped, "chat_template", None)
         self.note(chat_template=template if isinstance(template, str) else None)
-        if hasattr(wrapped, "apply_chat_template"):
-            self.render_conversation = self._render
 
-    def _render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
-        result = self.wrapped.apply_chat_template(messages, tokenize=False, **options)
-        text: str = result if isinstance(result, str) else self.wrapped.decode(as_id_list(result))
-        return text
+    def rendering_method(self, template: str | None) -> Callable[..., str] | None:
+        return _rendering_method(self.wrapped, template)
 
     def _call(self, text: str) -> list[int]:
         text.encode()  # fails on surrogates and other types, as the libraries do

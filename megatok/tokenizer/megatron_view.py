@@ -20,7 +20,9 @@ class MegatronMembers(Codec):
     def huggingface_files(self) -> dict[str, bytes]: ...
 
     @abstractmethod
-    def conversation_encoder(self, template: str | None = None) -> "ConversationEncoder": ...
+    def conversation_encoder(
+        self, template: str | None = None, *, tools: object = None
+    ) -> "ConversationEncoder": ...
 
     @property
     def eos_id(self) -> int | None:
@@ -72,5 +74,6 @@ class MegatronView:
     def _prompt(self, conversation: object, **options: Any) -> str | list[int]:
         from megatok.tokenizer.templates.encoder import apply_chat_template
 
-        encoder = self._owner.conversation_encoder(options.pop("chat_template", None))
+        template = options.pop("chat_template", None)
+        encoder = self._owner.conversation_encoder(template, tools=options.get("tools"))
         return apply_chat_template(encoder, conversation, options, text_is_parsed=True)

@@ -2,14 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatok.errors import MegatokError
+from megatok.errors import MegatokError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.engines.encoder import ReferenceEncoder
+
+if TYPE_CHECKING:
+    from megatok.tokenizer.engines.encoder import Encoder
+    from megatok.tokenizer.templates.encoder import ConversationEncoder
+    from megatok.tokenizer.templates.masks import Rendered, Tokens
 
 Record = Mapping[str, Any]
 
@@ -56,18 +60,29 @@ class BatchFormat(Protocol):
     """What our own formats add to `SampleFormat`. A user's format need not have it."""
 
     def encode_records(
-        self, tokenizer: Tokenizer, encoder: ReferenceEncoder, records: Sequence[Record]
+        self,
+        tokenizer: Tokenizer,
+        encoder: "Encoder",
+        records: Sequence[Record],
+        usage: Counter[str] | None = None,
     ) -> list[RecordSamples | MegatokError]: ...
 
     def content(self, record: Record) -> Any: ...
 
 
 def encode_records(
-    kind: SampleFormat, tokenizer: Tokenizer, encoder: ReferenceEncoder, records: Sequence[Record]
+    kind: SampleFormat,
+    tokenizer: Tokenizer,
+    encoder: "Encoder",
+    records: Sequence[Record],
+    usage: Counter[str] | None = None,
 ) -> list[RecordSamples | MegatokError]:
-    """For each record its samples, or the error that makes it a bad record."""
+    """For each record its samples, or the error that makes it a bad record.
+
+    `usage` counts the bytes that the engine and the reference encode.
+    """
     if isinstance(kind, BatchFormat):
-        return kind.encode_records(tokenizer, encoder, records)
+        return kind.encode_records(tokenizer, encoder, records, usage)
     results: list[RecordSamples | MegatokError] = []
     for record in records:
         notes = Counter[str]()
@@ -81,3 +96,26 @@ def encode_records(
 def content_of(kind: SampleFormat, record: Record) -> Any:
     """A JSON value that is equal for records that say the same, whatever their ids or URLs."""
     return kind.content(record) if isinstance(kind, BatchFormat) else record
+
+
+def encode_rendered(
+    encoder: "Encoder",
+    renderings: Sequence[tuple["ConversationEncoder", "Rendered"]],
+    usage: Counter[str] | None = None,
+) -> list["Tokens | TokenizationError"]:
+    """The ids and mask of each rendered conversation, or why it has none, in one engine call."""
+    texts = [rendered.text for _, rendered in renderings]
+    literals = [rendered.literal for _, rendered in renderings]
+    try:
+        encoded = encoder.encode_spans(texts, literals, usage=usage).split()
+    except TokenizationError as error:
+        if len(renderings) == 1:
+            return [error]
+        return [encode_rendered(encoder, [each], usage)[0] for each in renderings]
+    results: list[Tokens | TokenizationError] = []
+    for (chat, rendered), (ids, starts, ends) in zip(renderings, encoded, strict=True):
+        try:
+            results.append(chat.tokens(rendered, ids, starts, ends))
+        except TokenizationError as error:
+            results.append(error)
+    return results

@@ -1,44 +1,68 @@
-"""Records of conversations, in OpenAI's shape or ShareGPT's, as samples with a loss mask."""
+"""Records of conversations as samples with a loss mask."""
 
-import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatok.checks import whole_number
-from megatok.data.samples.base import Sample
-from megatok.errors import ConfigError, RecordError
+from megatok.data.samples.base import Record, RecordSamples, Sample, encode_rendered
+from megatok.data.samples.shapes import Conversation, paths_of, read_conversation
+from megatok.errors import ConfigError, MegatokError, RecordError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.tokenizers import ConversationTokenizer, EncodedConversation
-from megatok.tokenizer.templates.template import FIXED_DATE
+from megatok.tokenizer.core.codec import Codec
+from megatok.tokenizer.templates import media
+from megatok.tokenizer.templates.audit import REASONING_STRIPPED
+from megatok.tokenizer.templates.encoder import ConversationEncoder
+from megatok.tokenizer.templates.masks import Rendered, Tokens, expanded
+from megatok.tokenizer.templates.renderers import FIXED_DATE
+
+if TYPE_CHECKING:
+    from megatok.tokenizer.engines.encoder import Encoder
 
 NOTHING_TO_TRAIN = "left out with nothing to train on"
 CUT = "cut to max_length"
 TOO_LONG = "left out for max_length"
+MAX_SPLIT_TURNS = 1000
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_BATCH_CHARACTERS = 1 << 20
+_LONG_TOKEN = 32  # characters. A text with more than that for each allowed id is worth a look.
+_SLACK = 64  # ids by which the end of a text's beginning may differ from the whole text's
+
+
+class _Draft(NamedTuple):
+    """A record whose samples are rendered but not yet encoded."""
+
+    conversation: Conversation
+    encoder: ConversationEncoder
+    renderings: list[Rendered]
+    sizes: list[int]
+    """The positions of each image and video."""
+    notes: Counter[str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConversationSamples:
-    """Records with `messages` or `conversations`, and perhaps `tools` and `chat_template_kwargs`.
+    """Records in any shape that docs/conversations.md lists.
 
     Args:
         too_long: What becomes of a sample of over `max_length` ids: `cut` keeps its beginning,
             `drop` leaves it out, and `error` makes it a bad record. An image is never cut.
         last_turn_only: Train only the last assistant turn.
+        split_turns: Give a sample for each assistant turn, which ends with it and trains only it.
         template_options: Variables for the chat template. A record's own replace them.
-        image_tokens: The positions that each image takes, unless the record says.
+        image_tokens: The positions that each image or video takes, unless the record says.
         append_eod: End with a trained `eod` each conversation whose last turn is trained.
     """
 
     max_length: int | None = None
     too_long: Literal["cut", "drop", "error"] = "cut"
     last_turn_only: bool = False
+    split_turns: bool = False
     template_options: Mapping[str, Any] = field(default_factory=dict)
     image_tokens: int = 1
     append_eod: bool = False
@@ -49,6 +73,11 @@ class ConversationSamples:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), least=1))
         if self.too_long not in ("cut", "drop", "error"):
             raise ConfigError(f"too_long is {self.too_long!r}. Give cut, drop or error.")
+        if self.split_turns and self.last_turn_only:
+            raise ConfigError(
+                "--split-turns trains every assistant turn, and --last-turn-only just the last. "
+                "Drop one of them."
+            )
 
     @property
     def name(self) -> str:
@@ -59,56 +88,201 @@ class ConversationSamples:
         if self.append_eod and tokenizer.eod is None:
             raise ConfigError("This tokenizer has no eod token to append. Drop --append-eod.")
 
-    def encode(self, tokenizer: Tokenizer, record: Mapping[str, Any]) -> EncodedConversation:
+    def content(self, record: Record) -> Any:
+        conversation = read_conversation(record)
+        turns = [
+            [turn.get("role"), turn.get("content") or "", len(turn.get("tool_calls", ()))]
+            for turn in conversation.messages
+            if isinstance(turn, dict)
+        ]
+        return [turns, conversation.media]
+
+    def encode(self, tokenizer: Tokenizer, record: Record) -> EncodedConversation:
         """A record's whole conversation, however long."""
-        options = _json_field(record, "chat_template_kwargs", dict) or {}
-        images = _first_of(record, "images", "image")
-        if images is not None:
-            images = len(images) if isinstance(images, list) else 1
-        image_tokens = record.get("image_tokens")
-        return _conversational(tokenizer).encode_conversation(
-            _messages_of(record),
-            last_turn_only=self.last_turn_only,
-            tools=_json_field(record, "tools", list),
-            template_options={**FIXED_DATE, **self.template_options, **_present(options)},
-            num_images=images,
-            image_tokens=self.image_tokens if image_tokens is None else image_tokens,
-        )
+        whole = replace(self, max_length=None, split_turns=False)
+        draft = whole._draft(_conversational(tokenizer), record)
+        tokens = expanded(draft.encoder.encode(draft.renderings[0]), draft.sizes)
+        return EncodedConversation.of(tokens, draft.notes)
 
     def samples(
-        self, tokenizer: Tokenizer, record: Mapping[str, Any], notes: Counter[str]
+        self, tokenizer: Tokenizer, record: Record, notes: Counter[str]
     ) -> Iterator[Sample]:
-        ids, mask, images, template_notes = self.encode(tokenizer, record)
-        notes.update(template_notes)
+        draft = self._draft(_conversational(tokenizer), record)
+        result = self._finish(draft, list(map(draft.encoder.encode, draft.renderings)))
+        notes.update(result.notes)
+        yield from result.samples
+
+    def encode_records(
+        self,
+        tokenizer: Tokenizer,
+        encoder: "Encoder",
+        records: Sequence[Record],
+        usage: Counter[str] | None = None,
+    ) -> list[RecordSamples | MegatokError]:
+        """What `samples` gives for each record, through an engine."""
+        results: list[RecordSamples | MegatokError] = []
+        for drafts in self._batches(_conversational(tokenizer), records):
+            texts = [
+                (draft.encoder, rendered)
+                for draft in drafts
+                if isinstance(draft, _Draft)
+                for rendered in draft.renderings
+            ]
+            encoded = iter(encode_rendered(encoder, texts, usage))
+            for draft in drafts:
+                if isinstance(draft, MegatokError):
+                    results.append(draft)
+                    continue
+                try:
+                    results.append(self._finish(draft, [next(encoded) for _ in draft.renderings]))
+                except MegatokError as error:
+                    results.append(error)
+        return results
+
+    def _batches(
+        self, tokenizer: ConversationTokenizer, records: Sequence[Record]
+    ) -> Iterator[list[_Draft | MegatokError]]:
+        """Split turns make far more text than the records hold, so we do not render all first."""
+        drafts: list[_Draft | MegatokError] = []
+        size = 0
+        for record in records:
+            try:
+                draft = self._draft(tokenizer, record)
+            except MegatokError as error:
+                drafts.append(error)
+                continue
+            drafts.append(draft)
+            size += sum(len(rendered.text) for rendered in draft.renderings)
+            if size >= _BATCH_CHARACTERS:
+                yield drafts
+                drafts, size = [], 0
+        yield drafts
+
+    # From a record to text.
+
+    def _draft(self, tokenizer: ConversationTokenizer, record: Record) -> _Draft:
+        conversation = read_conversation(record)
+        messages, notes = conversation.messages, conversation.notes.copy()
+        image_tokens = conversation.image_tokens
+        image_tokens = self.image_tokens if image_tokens is None else image_tokens
+        options = {**FIXED_DATE, **self.template_options, **conversation.options}
+        if conversation.tools:
+            options["tools"] = conversation.tools
+        encoder = tokenizer.conversation_encoder(
+            tools=options.get("tools"), image_tokens=image_tokens
+        )
+        comes_with = [kind for kind, paths in conversation.media.items() if paths]
+
+        def render(turns: list[Any], *, masks: bool = True) -> Rendered:
+            return encoder.render(
+                turns,
+                options,
+                prompt=False,
+                masks=masks,
+                last_turn_only=self.last_turn_only or self.split_turns,
+                comes_with=comes_with,
+            )
+
+        ends = _ends_of_trained_turns(messages) if self.split_turns else []
+        opening = None if self.split_turns else self._opening(messages)
+        if opening and self._is_too_long(encoder, render(opening, masks=False), look=True):
+            self._leave_out(notes)
+            return _Draft(conversation, encoder, [], [], notes)
+
+        whole = render(messages, masks=not ends)
+        for kind, paths in conversation.media.items():
+            media.check_count(whole.media, kind, len(paths))
+        sizes = media.sizes_of(whole.media, image_tokens)
+        notes.update(whole.notes)
+        if ends:  # what counts is the reasoning that a turn loses in its own sample
+            del notes[REASONING_STRIPPED]
+        renderings = []
+        for rendered in (render(messages[:end]) for end in ends) if ends else [whole]:
+            if ends and rendered.notes[REASONING_STRIPPED]:
+                notes[REASONING_STRIPPED] += 1
+            if self._is_too_long(encoder, rendered):
+                self._leave_out(notes)
+            else:
+                renderings.append(rendered)
+        return _Draft(conversation, encoder, renderings, sizes, notes)
+
+    def _opening(self, messages: list[Any]) -> list[Any] | None:
+        """Of a conversation with more turns than a sample may have ids: just over that many.
+
+        They end with a question, so that a template strips no less than it does from the whole.
+        """
+        if self.max_length is None or self.too_long == "cut":
+            return None
+        for index in range(self.max_length + _SLACK, len(messages)):
+            if _role(messages[index]) == "user":
+                return messages[: index + 1]
+        return None
+
+    def _is_too_long(
+        self, encoder: ConversationEncoder, rendered: Rendered, *, look: bool = False
+    ) -> bool:
+        """Whether the beginning of a huge text shows that encoding the rest would be a waste."""
+        if self.max_length is None or self.too_long == "cut":
+            return False
+        enough = self.max_length + _SLACK
+        size = enough * _LONG_TOKEN
+        if len(rendered.text) <= size and not look:
+            return False
+        literal = [span for span in rendered.literal if span[1] <= size]
+        return (
+            len(encoder.tokenizer.encode_spans(rendered.text[:size], literal=literal).ids) > enough
+        )
+
+    def _leave_out(self, notes: Counter[str], length: int | None = None) -> None:
+        if self.too_long == "error":
+            found = "far more" if length is None else f"{length:,}"
+            raise RecordError(
+                f"The conversation has {found} ids, and max_length is {self.max_length:,}. Raise "
+                "that, or use --too-long cut or drop."
+            )
+        notes[TOO_LONG] += 1
+
+    # From ids to samples.
+
+    def _finish(self, draft: _Draft, encoded: Sequence[Tokens | MegatokError]) -> RecordSamples:
+        kept = []
+        for tokens in encoded:
+            if isinstance(tokens, MegatokError):
+                raise tokens
+            tokens = expanded(tokens, draft.sizes[: len(tokens.media)])
+            if sample := self._fitted(tokens, draft.encoder.tokenizer, draft.notes):
+                kept.append(sample)
+        fields: dict[str, Any] = {}
+        for kind in ("image", "video") if draft.sizes else ():
+            positions = [[list(m.placeholder) for m in t.media if m.kind == kind] for t in kept]
+            if count := max(map(len, positions), default=0):
+                paths = paths_of(draft.conversation, kind)
+                fields[f"{kind}s"] = paths if len(paths) >= count else [None] * count
+                fields[f"{kind}_positions"] = positions
+        return RecordSamples([Sample(ids, mask) for ids, mask, _ in kept], draft.notes, fields)
+
+    def _fitted(self, tokens: Tokens, tokenizer: Codec, notes: Counter[str]) -> Tokens | None:
+        """`tokens` with its `eod` and within `max_length`, unless it is left out."""
+        ids, mask, found = tokens
         eod = tokenizer.eod if self.append_eod else None
         if eod is not None and mask[-1:].any() and not _ends_with(eod, ids, tokenizer):
             ids, mask = np.append(ids, eod), np.append(mask, True)
-        limit = self.max_length
-        is_too_long = limit is not None and len(ids) > limit
-        if limit is not None and is_too_long:
-            if self.too_long == "drop":
-                notes[TOO_LONG] += 1
-                return
-            self._check_cut(len(ids), limit, images)
-        if not mask[1:limit].any():  # the first id is no position's label
-            notes[NOTHING_TO_TRAIN] += 1
-            return
-        if is_too_long:
-            notes[CUT] += 1
-        yield Sample(ids[:limit], mask[:limit])
-
-    def _check_cut(self, length: int, limit: int, images: list[tuple[int, int]]) -> None:
-        if self.too_long == "error":
-            raise RecordError(
-                f"The conversation has {length:,} ids, and max_length is {limit:,}. Raise that, "
-                "or use --too-long cut or drop."
-            )
-        for number, (start, stop) in enumerate(images, 1):
+        limit = self.max_length or len(ids)
+        if len(ids) > limit and self.too_long != "cut":
+            self._leave_out(notes, len(ids))
+            return None
+        for number, (kind, _, (start, stop)) in enumerate(found, 1):
             if start < limit < stop:
                 raise RecordError(
-                    f"max_length {limit:,} falls inside image {number}, which takes the positions "
+                    f"max_length {limit:,} falls inside {kind} {number}, which takes the positions "
                     f"{start:,} to {stop - 1:,}. Raise it, or use --too-long drop."
                 )
+        if not mask[1:limit].any():  # the first id is no position's label
+            notes[NOTHING_TO_TRAIN] += 1
+            return None
+        if len(ids) > limit:
+            notes[CUT] += 1
+        return Tokens(ids[:limit], mask[:limit], [m for m in found if m.whole[0] < limit])
 
 
 def _conversational(tokenizer: Tokenizer) -> ConversationTokenizer:
@@ -121,75 +295,24 @@ def _conversational(tokenizer: Tokenizer) -> ConversationTokenizer:
     return tokenizer
 
 
-def _ends_with(token_id: int, ids: NDArray[np.int64], tokenizer: Tokenizer) -> bool:
+def _ends_of_trained_turns(messages: list[Any]) -> list[int]:
+    if len(messages) > MAX_SPLIT_TURNS:
+        raise RecordError(
+            f"The conversation has {len(messages):,} turns. Each sample of --split-turns repeats "
+            f"the turns before it, so the limit is {MAX_SPLIT_TURNS:,}. Divide the conversation."
+        )
+    return [
+        end
+        for end, turn in enumerate(messages, 1)
+        if _role(turn) == "assistant" and turn.get("train", True)
+    ]
+
+
+def _role(turn: Any) -> Any:
+    return turn.get("role") if isinstance(turn, dict) else None
+
+
+def _ends_with(token_id: int, ids: NDArray[np.int64], tokenizer: Codec) -> bool:
     """Whether nothing but whitespace follows the last `token_id`."""
     places = np.flatnonzero(ids == token_id)
     return len(places) > 0 and not tokenizer.detokenize(ids[places[-1] + 1 :]).strip()
-
-
-def _messages_of(record: Mapping[str, Any]) -> list[Any]:
-    key = "conversations" if record.get("messages") is None else "messages"
-    turns = _json_field(record, key, list)
-    if turns is None:
-        raise RecordError(
-            f"The record has no messages and no conversations, only {list(record)!r:.80}. Give "
-            "OpenAI's messages or ShareGPT's conversations."
-        )
-    messages = list(map(_as_message, turns))
-    if system := record.get("system"):
-        if messages and isinstance(messages[0], dict) and messages[0].get("role") == "system":
-            if messages[0].get("content") != system:
-                raise RecordError("The record has both a system field and another system turn.")
-        else:
-            messages.insert(0, {"role": "system", "content": system})
-    return messages
-
-
-def _as_message(turn: Any) -> Any:
-    """A turn in OpenAI's shape. What is in neither shape is left for the tokenizer to refuse."""
-    if not isinstance(turn, Mapping):
-        return turn
-    message = _present(turn)
-    if "weight" in message:  # OpenAI's way to say train: false
-        weight = message.pop("weight")
-        if weight not in (0, 1):
-            raise RecordError(f"A turn has the weight {weight!r:.40}. A mask takes only 0 or 1.")
-        message.setdefault("train", bool(weight))
-    if "role" not in message and isinstance(speaker := message.pop("from", None), str):
-        if speaker == "function_call":
-            message["tool_calls"] = _calls_in(message.pop("value", None))
-            speaker = "assistant"
-        elif "value" in message:
-            message["content"] = message.pop("value")
-        message["role"] = _SHAREGPT_ROLES.get(speaker.lower(), speaker)
-    if call := message.pop("function_call", None):  # OpenAI's older form
-        message.setdefault("tool_calls", _calls_in(call))
-    return message
-
-
-def _calls_in(value: Any) -> list[Any]:
-    calls = _json_field({"function_call": value}, "function_call", dict | list)
-    calls = calls if isinstance(calls, list) else [calls]
-    return [{"type": "function", "function": call} for call in calls]
-
-
-def _json_field(record: Mapping[str, Any], key: str, kind: Any) -> Any:
-    """A field that tables often hold as JSON text. None if it is absent or empty."""
-    value = record.get(key)
-    try:
-        value = json.loads(value or "null") if isinstance(value, str) else value
-        if value is None or isinstance(value, kind):
-            return value
-    except (ValueError, RecursionError):
-        pass
-    expected = "a list" if kind is list else "an object"
-    raise RecordError(f"{key} is {record[key]!r:.60}. Give {expected}, or its JSON text.")
-
-
-def _first_of(record: Mapping[str, Any], *keys: str) -> Any:
-    return next((record[key] for key in keys if record.get(key) not in (None, "")), None)
-
-
-def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the nulls that a table adds for the fields of other rows."""
-    return {key: value for key, value in fields.items() if value is not None}

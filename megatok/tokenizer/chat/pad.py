@@ -5,7 +5,7 @@ from itertools import count
 
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.templates.encoder import turn_frame
-from megatok.tokenizer.templates.template import Renderer
+from megatok.tokenizer.templates.renderers import Renderer
 
 _HARD_TO_ENCODE = "\U00010348\ua66e\u0f12"
 

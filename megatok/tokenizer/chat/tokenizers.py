@@ -20,14 +20,19 @@ from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding, Place
 from megatok.tokenizer.extended import ExtendedTokenizer
 from megatok.tokenizer.loading import as_tokenizer
-from megatok.tokenizer.templates import frames
+from megatok.tokenizer.templates import media, probes
 from megatok.tokenizer.templates.encoder import ConversationEncoder
-from megatok.tokenizer.templates.formats import IMAGE, IMAGE_TAGS, format_named
-from megatok.tokenizer.templates.images import expand_images
+from megatok.tokenizer.templates.formats import (
+    IMAGE,
+    IMAGE_TAGS,
+    format_named,
+    with_processor_markup,
+)
+from megatok.tokenizer.templates.masks import Tokens, expanded
 
 Conversation = Sequence[Mapping[str, Any]]
 IdArray = NDArray[np.int64]
-Policy = Literal["auto", "parse", "literal"]
+SpecialTokensInText = Literal["auto", "parse", "literal"]
 
 
 class EncodedConversation(NamedTuple):
@@ -35,9 +40,13 @@ class EncodedConversation(NamedTuple):
     mask: NDArray[np.bool_]
     """Whether each id is trained. It is not shifted."""
     images: list[Span]
-    """The ids of each image, its tags included."""
+    """The ids of each image or video, its tags included."""
     notes: Counter[str]
     """What the template left out, and the like, as counts under short phrases."""
+
+    @classmethod
+    def of(cls, tokens: Tokens, notes: Counter[str]) -> "EncodedConversation":
+        return cls(tokens.ids, tokens.mask, [medium.whole for medium in tokens.media], notes)
 
 
 class ConversationTokenizer(ExtendedTokenizer):
@@ -50,7 +59,7 @@ class ConversationTokenizer(ExtendedTokenizer):
         special_tokens: Sequence[str] | None,
         *,
         chat_template: str | None,
-        special_tokens_in_text: Policy,
+        special_tokens_in_text: SpecialTokensInText,
         pad_token: str | None,
         image_tags: tuple[str, str] | None = None,
         force_system_message: bool = False,
@@ -68,7 +77,7 @@ class ConversationTokenizer(ExtendedTokenizer):
         if isinstance(special_tokens, str):
             raise ConfigError(f"special_tokens is one string. Give [{special_tokens!r}].")
         base = as_tokenizer(tokenizer)
-        self._declared, self._policy = list(special_tokens or ()), special_tokens_in_text
+        self._declared, self._in_text = list(special_tokens or ()), special_tokens_in_text
         # A pad that we add is no reason to parse documents that the base keeps literal.
         auto = bool(self._declared) or base.parse_special
         self._renderer = base.renderer(self._format.template or chat_template)
@@ -80,36 +89,49 @@ class ConversationTokenizer(ExtendedTokenizer):
             raise ConfigError(f"pad_token {pad_token!r} is ordinary text. Give a special token.")
         super().__init__(
             base,
-            tokens=[*self._declared, *[self._pad_token] * is_new],
+            tokens=[*self._declared, self._pad_token] if is_new else self._declared,
             roles={"pad": self._pad_token},
-            parse_special=auto if self._policy == "auto" else self._policy == "parse",
+            parse_special=auto if self._in_text == "auto" else self._in_text == "parse",
         )
         self.note(chat_template=self._renderer.source or None)
+        if self.chat_template != base.chat_template:
+            self.note(named_templates=None)
         if self._format.adds_bos and self.bos is not None:
             self.prefix = (self.bos,)
-        self._image_id = self.control_tokens().get(IMAGE) if image_tags else None
-        self._image_tags = None if self._image_id is None else image_tags
+        self._image_tags = image_tags if IMAGE in self.control_tokens() else None
         self._system_message = self._format.system_message if force_system_message else None
+        self._encoders: dict[str | None, ConversationEncoder] = {}
 
-    @cached_property
-    def _encoder(self) -> ConversationEncoder:
-        parsed: list[str] | None = []
-        if self._policy == "parse" or (self._policy == "auto" and self._format.parses_content):
-            parsed = None
-        elif self._policy == "auto":
-            parsed = [*self._declared, *([IMAGE, *self._image_tags] if self._image_tags else [])]
-        return ConversationEncoder(
-            self,
-            self._renderer,
-            parsed=parsed,
-            image_tags=self._image_tags,
-            system_message=self._system_message,
-        )
+    def conversation_encoder(
+        self, template: str | None = None, *, tools: object = None, image_tokens: object = 1
+    ) -> ConversationEncoder:
+        source = self.chosen_template(template, tools=tools)
+        if (
+            source != self.chat_template
+            and source not in (self.context.named_templates or {}).values()
+        ):
+            return super().conversation_encoder(source)
+        if source and "<start_of_image>" in source and not np.array_equal(image_tokens, 1):
+            source = with_processor_markup(source, self.all_markers())
+        if source not in self._encoders:
+            self._encoders[source] = ConversationEncoder(
+                self,
+                self._renderer if source == self.chat_template else self.base.renderer(source),
+                parsed=self._parsed_in_content(),
+                image_tags=self._image_tags,
+                system_message=self._system_message,
+                trains_role_markers=self._format.template is None,  # Megatron's ids stay
+                pad=self.pad,
+            )
+        return self._encoders[source]
 
-    def conversation_encoder(self, template: str | None = None) -> ConversationEncoder:
-        if template in (None, self.chat_template):
-            return self._encoder
-        return super().conversation_encoder(template)
+    def _parsed_in_content(self) -> list[str] | None:
+        """The control tokens that content may spell. None is all of them."""
+        if self._in_text == "literal":
+            return []
+        if self._in_text == "parse" or self._format.parses_content:
+            return None
+        return [*self._declared, *([IMAGE, *self._image_tags] if self._image_tags else [])]
 
     def encode_conversation(
         self,
@@ -129,36 +151,24 @@ class ConversationTokenizer(ExtendedTokenizer):
             last_turn_only: Train only the last assistant turn.
             template_options: Variables for the template, such as `enable_thinking`.
             num_images: The number of images that come with it, to check the placeholders against.
-            image_tokens: The positions that each image takes, or a number for each.
+            image_tokens: The positions that each image or video takes, or a number for each.
             with_mask: Without it nothing is trained, and the template need not show its spans.
         """
         if not isinstance(template_options, Mapping | None):
             raise ConfigError(f"template_options is {template_options!r:.60}. Give a dict.")
         options = {**(template_options or {}), **({"tools": tools} if tools else {})}
-        rendered = self._encoder.render(
+        encoder = self.conversation_encoder(tools=options.get("tools"), image_tokens=image_tokens)
+        rendered = encoder.render(
             conversation,
             options,
             prompt=add_generation_prompt,
             masks=with_mask,
             last_turn_only=last_turn_only,
+            comes_with=["image"] if num_images else [],
         )
-        encoding, mask = self._encoder.encode(rendered)
-        ids = np.array(encoding.ids, np.int64)
-        if mask[ids == self.pad].any():
-            raise TokenizationError(
-                f"A trained turn holds the pad token {self._pad_token}, whose loss Megatron drops. "
-                "Remove it from the conversation, or give another pad_token."
-            )
-        ids, mask, images = expand_images(
-            ids,
-            mask,
-            encoding.spans,
-            image_id=self._image_id,
-            tags=self._image_tags or ("", ""),
-            num_images=num_images,
-            image_tokens=image_tokens,
-        )
-        return EncodedConversation(ids, mask, images, rendered.notes)
+        media.check_count(rendered.media, "image", num_images)
+        sizes = media.sizes_of(rendered.media, image_tokens)
+        return EncodedConversation.of(expanded(encoder.encode(rendered), sizes), rendered.notes)
 
     @overload
     def tokenize_conversation(
@@ -217,7 +227,7 @@ class ConversationTokenizer(ExtendedTokenizer):
 
     @property
     def special_tokens_in_text(self) -> str:
-        return self._policy
+        return self._in_text
 
     @property
     def force_eod(self) -> bool:
@@ -234,10 +244,11 @@ class ConversationTokenizer(ExtendedTokenizer):
                 "special tokens."
             )
         try:
-            ends_turns = frames.ending(self._renderer, ()).trained.strip()
+            ends_turns = probes.ending(self._renderer, ()).trained.strip()
+            has_end = ends_turns or self.conversation_encoder().role_markers
         except TokenizationError as error:
             return [*found, f"This chat template may give no loss masks. {error}"]
-        if not ends_turns and not self._format.parses_content:
+        if not has_end and not self._format.parses_content:
             found.append(
                 "This prompt format trains no end of turn, so a model will not learn to stop. "
                 "Use another, or preprocess with --append-eod."
@@ -262,7 +273,7 @@ class ConversationTokenizer(ExtendedTokenizer):
             "prompt_format": self.prompt_format,
             "special_tokens": self._declared,
             "chat_template": None if self._format.template else self._renderer.source or None,
-            "special_tokens_in_text": self._policy,
+            "special_tokens_in_text": self._in_text,
             "pad_token": self._pad_token,
         }
 
@@ -291,7 +302,7 @@ class SFTTokenizer(ConversationTokenizer):
         *,
         special_tokens: Sequence[str] | None = None,
         chat_template: str | None = None,
-        special_tokens_in_text: Policy = "auto",
+        special_tokens_in_text: SpecialTokensInText = "auto",
         pad_token: str | None = None,
     ) -> None:
         super().__init__(
@@ -323,7 +334,7 @@ class MultimodalTokenizer(ConversationTokenizer):
         force_system_message: bool = False,
         *,
         chat_template: str | None = None,
-        special_tokens_in_text: Policy = "auto",
+        special_tokens_in_text: SpecialTokensInText = "auto",
         pad_token: str | None = None,
     ) -> None:
         if image_tag_type not in IMAGE_TAGS:

@@ -239,6 +239,9 @@ class Codec(ABC):
         """`markers`, and for a wrapper those of its base too."""
         return self.markers
 
+    def check_content(self, text: str) -> None:  # noqa: B027 - most tokenizers take any text
+        """Raise TokenizationError if a rendered conversation holds what must not be trained."""
+
     def control_tokens(self) -> dict[str, int]:
         """The special tokens that a text could spell out, parsed or not."""
         return {name: each for name, each in self.all_markers().items() if each in self.special_ids}

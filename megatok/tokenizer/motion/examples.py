@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer.core.layout import IGNORE_INDEX
 from megatok.tokenizer.motion.spelling import TASK_TOKENS, participant_token
-from megatok.tokenizer.templates.template import FIXED_DATE
+from megatok.tokenizer.templates.renderers import FIXED_DATE
 
 if TYPE_CHECKING:
     from megatok.tokenizer.motion.tokenizer import MotionTokenizer
@@ -174,8 +174,8 @@ def _encode_as_chat(
     turns = zip(("system", "user", "assistant"), exchange, strict=True)
     conversation = [{"role": role, "content": content} for role, content in turns if content]
     rendered = encoders[template].render(conversation, FIXED_DATE, prompt=False, masks=True)
-    (ids, _), mask = encoders[template].encode(rendered)
-    return MotionExample(ids, np.where(mask, ids, IGNORE_INDEX).tolist())
+    ids, mask, _ = encoders[template].encode(rendered)
+    return MotionExample(ids.tolist(), np.where(mask, ids, IGNORE_INDEX).tolist())
 
 
 def _with_end(tokenizer: "MotionTokenizer", frame: MotionExample) -> MotionExample:

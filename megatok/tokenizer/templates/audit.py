@@ -2,21 +2,23 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import lru_cache
 
 from megatok.errors import TokenizationError
 from megatok.tokenizer.core.markers import Span
-from megatok.tokenizer.templates.disguise import Controls
-from megatok.tokenizer.templates.frames import unsure
+from megatok.tokenizer.templates.calls import function_of, with_function
+from megatok.tokenizer.templates.disguise import ControlSpellings, control_spellings
+from megatok.tokenizer.templates.forms import ANSWER, TOOL_OPTIONS, forms_of
 from megatok.tokenizer.templates.messages import (
     REASONING_MARKERS,
     SYSTEM_ROLES,
     TOOL_ROLES,
+    MediaContent,
     Message,
-    function_of,
-    with_function,
 )
-from megatok.tokenizer.templates.template import Rendering
+from megatok.tokenizer.templates.probes import unsure, with_blocks
+from megatok.tokenizer.templates.renderers import Renderer, Rendering
 
 REASONING_STRIPPED = "turns whose reasoning the template strips"
 SYSTEM_DROPPED = "system turns that the template drops"
@@ -27,80 +29,127 @@ _ANY_LABEL = re.compile(_LABEL.format(r"\d+", r"\d+"))
 
 
 def audit(
+    renderer: Renderer,
     messages: Sequence[Message],
     rendering: Rendering,
     render: Callable[[Sequence[Message]], Rendering],
-    controls: Controls,
+    controls: ControlSpellings,
     *,
     masks: bool,
-) -> Counter[str]:
-    """Raise for a loss that would spoil the sample, and count the others.
+) -> list[str]:
+    """Raise for a loss that would spoil the sample, and give a note for each of the others.
 
-    With `masks`, each turn must also lie where the mask takes it to be.
+    Mostly every turn is found as it was given. If not, we render again with a label in each turn
+    and call, and see where the labels land. With `masks`, each must lie where the mask expects it.
     """
-    notes: Counter[str] = Counter()
-    text, altered, uses_tools = rendering.text, set(), False
+    text, altered = rendering.text, set()
+    calls, most_calls = 0, 0  # in the latest turn that is no result, and in any
     latest = 0  # turns mostly come in order, and looking there first keeps this linear
     for index, (start, end) in enumerate(_places(messages, rendering)):
         message = messages[index]
-        content = message.get("content") or ""
-        uses_tools = uses_tools or "tool_calls" in message or message["role"] in TOOL_ROLES
-        if not isinstance(content, str):
+        content = message.get("content")
+        if message["role"] in TOOL_ROLES:
+            # A result may repeat what was said before, so only a later place counts.
+            found = text.find(content, max(start, latest), end) if type(content) is str else -1
+            if found < 0 or not content or not calls:
+                altered.add(index)
+            else:
+                latest = found + len(content)
+            continue
+        if calls := len(message.get("tool_calls", ())):
+            most_calls = max(most_calls, calls)
+            for call in message["tool_calls"]:
+                if text.find(function_of(call)["name"], start, end) < 0:
+                    altered.add(index)
+        if isinstance(content, MediaContent):
             altered.add(index)
-        elif (found := text.find(content.strip(), max(start, latest), end)) >= 0:
-            latest = found
-        elif text.find(content.strip(), start, end) < 0:
-            altered.add(index)
-        if message["role"] == "assistant" and (index in altered or len(message) > 2):
-            reasoning = _reasoning(message)
-            if reasoning and text.find(reasoning, start, end) < 0:
-                notes[REASONING_STRIPPED] += 1
-    # Mostly every turn is found as it was given. If not, labels show what became of each.
-    if altered or uses_tools:
-        labelled = [_labelled(each, i, controls, i in altered) for i, each in enumerate(messages)]
-        second = render(labelled)
-        notes.update(_losses(messages, second, masks))
-        if altered and (forged := _spelled(text, controls) - _spelled(second.text, controls)):
-            raise TokenizationError(
-                f"The chat template edits a message so that it spells {next(iter(forged))}. "
-                "Remove that text from the conversation."
-            )
+        elif content := (content or "").strip():
+            if (found := text.find(content, max(start, latest), end)) >= 0:
+                latest = found + len(content)
+            elif text.find(content, start, end) < 0:
+                altered.add(index)
+    if not altered and (not most_calls or _writes_tools_in_place(renderer, min(most_calls, 2))):
+        return []
+    second = render(
+        [_labelled(m, index, controls, index in altered) for index, m in enumerate(messages)]
+    )
+    notes = list(_losses(messages, second, masks))
+    if altered and (forged := _spelled(text, controls) - _spelled(second.text, controls)):
+        raise TokenizationError(
+            f"The chat template edits a message so that it spells {next(iter(forged))}. "
+            "Remove that text from the conversation."
+        )
     return notes
 
 
-def _places(messages: Sequence[Message], rendering: Rendering) -> Iterator[Span]:
+def stripped_reasoning(
+    messages: Sequence[Message], rendering: Rendering, turns: Collection[int]
+) -> int:
+    """The number of `turns` whose reasoning is not in the text."""
+    text, count = rendering.text, 0
+    for index in turns:
+        if reasoning := _reasoning(messages[index]):
+            start, end = rendering.blocks.get(index, (0, 0 if rendering.blocks else len(text)))
+            if text.find(reasoning, start, end) < 0:
+                count += 1
+    return count
+
+
+@lru_cache(maxsize=64)
+def _writes_tools_in_place(renderer: Renderer, calls: int) -> bool:
+    """Whether an example with that many calls in a turn loses nothing. It saves a rendering."""
+    example = forms_of(renderer).example(calls=calls, text=ANSWER)
+    messages = [*example, {"role": "assistant", "content": ANSWER}] * 2
+    nothing = control_spellings(frozenset())
+    labelled = [_labelled(each, index, nothing, False) for index, each in enumerate(messages)]
+    try:
+        whole = renderer.render(labelled, TOOL_OPTIONS)
+        whole = with_blocks(renderer, labelled, TOOL_OPTIONS, whole)
+        return not any(_losses(messages, whole, masks=True))
+    except TokenizationError:
+        return False
+
+
+def _places(messages: Sequence[Message], rendering: Rendering) -> list[Span]:
     """Where each turn belongs: in its block, or between the assistant's blocks around it."""
-    start, waiting = 0, 0
-    for index in range(len(messages)):
-        if block := rendering.blocks.get(index):
-            yield from [(start, block[0])] * waiting
-            yield block
-            start, waiting = block[1], 0
-        elif rendering.blocks and messages[index]["role"] == "assistant":
-            yield from [(start, len(rendering.text))] * waiting
-            yield start, start
-            waiting = 0
-        else:
-            waiting += 1
-    yield from [(start, len(rendering.text))] * waiting
+    blocks, size = rendering.blocks, len(rendering.text)
+    places: list[Span] = []
+    start = 0
+    for index, message in enumerate(messages):
+        if block := blocks.get(index):
+            places += [(start, block[0])] * (index - len(places))
+            places.append(block)
+            start = block[1]
+        elif blocks and message["role"] == "assistant":
+            places += [(start, size)] * (index - len(places))
+            places.append((start, start))
+    return places + [(start, size)] * (len(messages) - len(places))
 
 
 def _reasoning(message: Message) -> str:
     if "reasoning_content" in message:
         return str(message["reasoning_content"]).strip()
     opening, closing = REASONING_MARKERS
-    thought, is_closed, _ = str(message.get("content") or "").partition(closing)
-    return thought.rpartition(opening)[2].strip() if is_closed else ""
+    content = message.get("content")
+    if not isinstance(content, str) or closing not in content:
+        return ""
+    return content.partition(closing)[0].rpartition(opening)[2].strip()
 
 
-def _labelled(message: Message, index: int, controls: Controls, altered: bool) -> Message:
+def _labelled(message: Message, index: int, controls: ControlSpellings, altered: bool) -> Message:
     """A copy with a label after its text and after the name of each call."""
-    copy, content = dict(message), message.get("content")
-    if _has_text(message):
-        content = content if isinstance(content, str) else ""
-        if altered:  # no edit can now make a control token of it
-            content = controls.opener.sub("?", content)
-        copy["content"] = content + _LABEL.format(index, 0)
+
+    def harmless(text: str) -> str:  # no edit can now make a control token of it
+        return controls.opener.sub("?", text) if altered else text
+
+    copy, content, label = dict(message), message.get("content"), _LABEL.format(index, 0)
+    if isinstance(content, MediaContent):
+        parts = [
+            part | {"text": harmless(part["text"])} if "text" in part else part for part in content
+        ]
+        copy["content"] = [*parts, {"type": "text", "text": label}]
+    elif _has_text(message):
+        copy["content"] = harmless(content) + label if isinstance(content, str) else label
     if "tool_calls" in message:
         copy["tool_calls"] = [
             with_function(call, name=function_of(call)["name"] + _LABEL.format(index, number))
@@ -110,21 +159,21 @@ def _labelled(message: Message, index: int, controls: Controls, altered: bool) -
 
 
 def _has_text(message: Message) -> bool:
-    return message["role"] in TOOL_ROLES or bool((message.get("content") or "").strip())
+    content = message.get("content") or ""
+    return message["role"] in TOOL_ROLES or not isinstance(content, str) or bool(content.strip())
 
 
 def _losses(messages: Sequence[Message], labelled: Rendering, masks: bool) -> Iterator[str]:
-    written = set(_ANY_LABEL.findall(labelled.text))
+    def labels_in(span: Span) -> set[str]:
+        return set(_ANY_LABEL.findall(labelled.text, *span))
+
+    written = labels_in((0, len(labelled.text)))
     said = {
         label: index
-        for index, (start, end) in labelled.blocks.items()
-        for label in _ANY_LABEL.findall(labelled.text, start, end)
+        for index, block in labelled.blocks.items()
+        for label in labels_in(block) - labels_in(labelled.inner_results.get(index, (0, 0)))
     }
-    trained = (
-        {label for span in labelled.tagged for label in _ANY_LABEL.findall(labelled.text, *span)}
-        if labelled.tagged
-        else said.keys()
-    )
+    trained = set().union(*map(labels_in, labelled.tagged)) if labelled.tagged else said.keys()
     for index, message in enumerate(messages):
         role, label = message["role"], _LABEL.format(index, 0)
         for number in range(1, len(message.get("tool_calls", ())) + 1):
@@ -151,5 +200,5 @@ def _dropped(what: str) -> TokenizationError:
     )
 
 
-def _spelled(text: str, controls: Controls) -> Counter[str]:
+def _spelled(text: str, controls: ControlSpellings) -> Counter[str]:
     return Counter(text[start:end] for start, end in controls.find(text))

@@ -14,7 +14,7 @@ from megatok.tokenizer.core.markers import Span, Spellings
 _STAND_INS = (range(0xA000, 0xA48D), range(0x20000, 0x2A6D7))
 
 
-class Controls(Spellings):
+class ControlSpellings(Spellings):
     """The spellings that content must not turn into tokens."""
 
     def __init__(self, spellings: frozenset[str]) -> None:
@@ -31,7 +31,7 @@ class Controls(Spellings):
         return [each.start() for each in found if text[each.start() :] in self._beginnings]
 
 
-controls_for = lru_cache(maxsize=16)(Controls)
+control_spellings = lru_cache(maxsize=16)(ControlSpellings)
 
 
 class Disguise:
@@ -41,13 +41,13 @@ class Disguise:
     is all that the rendering is made of, in which the stand-ins must not occur.
     """
 
-    def __init__(self, controls: Controls, everything: object) -> None:
+    def __init__(self, controls: ControlSpellings, everything: object) -> None:
         self._controls, self._everything = controls, everything
         self._stand_ins: dict[str, str] = {}
         self.spelled = False
         """Whether a whole control token was met."""
 
-    def text(self, text: str, controls: Controls | None = None) -> str:
+    def text(self, text: str, controls: ControlSpellings | None = None) -> str:
         controls = controls or self._controls
         if not controls.opener.search(text):
             return text

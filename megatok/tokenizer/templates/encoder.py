@@ -1,11 +1,10 @@
-"""The one mechanism under every conversation: check, render, audit, encode, mask."""
+"""The steps of every conversation: check, adapt, disguise, render, audit, encode, mask."""
 
-import json
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,25 +12,33 @@ from numpy.typing import NDArray
 
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer.core.codec import Codec
-from megatok.tokenizer.core.markers import Span
-from megatok.tokenizer.core.spans import Encoding
-from megatok.tokenizer.templates import frames
-from megatok.tokenizer.templates.audit import audit
-from megatok.tokenizer.templates.disguise import Disguise, controls_for
+from megatok.tokenizer.core.markers import Spellings
+from megatok.tokenizer.templates import media, probes
+from megatok.tokenizer.templates.audit import REASONING_STRIPPED, audit, stripped_reasoning
+from megatok.tokenizer.templates.disguise import Disguise, control_spellings
 from megatok.tokenizer.templates.formats import IMAGE
+from megatok.tokenizer.templates.forms import forms_of
+from megatok.tokenizer.templates.masks import Rendered, Tokens, tokens_of, touching
 from megatok.tokenizer.templates.messages import (
+    MEDIA_PARTS,
     REASONING_MARKERS,
     Message,
     Parts,
     checked_messages,
-    function_of,
-    with_function,
 )
-from megatok.tokenizer.templates.spans import tokens_over, trained_spans
-from megatok.tokenizer.templates.template import CalledRenderer, Renderer, Rendering, jinja_renderer
+from megatok.tokenizer.templates.renderers import (
+    MethodRenderer,
+    Renderer,
+    Rendering,
+    jinja_renderer,
+)
+from megatok.tokenizer.templates.spans import trained_spans
 
 CONTROLS_AS_TEXT = "conversations with control tokens kept as text"
+ADDED_TOKENS_PARSED = "conversations in which a prompt spells an added token, which gets its id"
 TOOLS_DROPPED = "conversations whose tool definitions the template drops"
+PROMPT_NOT_TRAINED = "turns that ask to be trained but are not the assistant's"
+UNREAD_FIELD = "conversations with a field {!r:.40} in a turn, which nothing reads"
 
 _RESERVED_OPTIONS = ("messages", "add_generation_prompt")
 # transformers acts on these. As variables of the template they would do nothing, in silence.
@@ -41,21 +48,15 @@ _UNSUPPORTED_ARGUMENTS = (
 )
 
 
-@dataclass(frozen=True)
-class Rendered:
-    text: str
-    literal: list[Span]
-    """The characters that no control token may cover."""
-    trained: list[Span]
-    notes: Counter[str]
-
-
 class ConversationEncoder:
-    """
+    """One tokenizer with one template.
+
     Args:
         parsed: The control tokens that content may spell; None is all of them.
-        image_tags: What goes around an image; None if the tokenizer has no token for one.
+        image_tags: What goes around `<image>`; None if the tokenizer has no such token.
         system_message: A system turn to put first, in place of any that is given.
+        trains_role_markers: Whether the next role's marker ends a turn that has no end of its own.
+        pad: An id that must not be trained.
     """
 
     def __init__(
@@ -66,27 +67,30 @@ class ConversationEncoder:
         parsed: Collection[str] | None = (),
         image_tags: tuple[str, str] | None = None,
         system_message: str | None = None,
+        trains_role_markers: bool = True,
+        pad: int | None = None,
     ) -> None:
         self.tokenizer, self.renderer = tokenizer, renderer
+        self._forms = forms_of(renderer)
         self._image_tags, self._system_message = image_tags, system_message
-        hidden: set[str] = set()
-        unprotected: set[str] = set()
+        self._trains_role_markers, self._pad = trains_role_markers, pad
+        self._markers = tokenizer.all_markers()
+        self._hidden: frozenset[str] = frozenset()
+        self._unprotected: list[str] = []
+        controls = tokenizer.control_tokens()
+        # Added tokens that are not special are parsed wherever they stand, as servers do.
+        ordinary = [name for name in self._markers.keys() - controls if len(name.strip()) > 2]
         if parsed is not None:
-            controls, motion = tokenizer.control_tokens(), tokenizer.unpadded_layout.motion
-            frame = turn_frame(renderer)
-            hidden = {
+            motion, frame = tokenizer.unpadded_layout.motion, turn_frame(renderer)
+            self._hidden = frozenset(
                 name
                 for name, token_id in controls.items()
                 if name in frame or not (name in parsed or any(token_id in ids for ids in motion))
-            }
-            # Some vocabularies mark turns with ordinary added tokens, which are always parsed.
-            ordinary = tokenizer.all_markers().keys() - controls.keys()
-            unprotected = {name for name in ordinary if name in frame and len(name.strip()) > 2}
-        self._controls = controls_for(frozenset(hidden))
-        self._controls_in_parts = controls_for(
-            frozenset(hidden | {IMAGE} if image_tags else hidden)
-        )
-        self._unprotected = sorted(unprotected)
+            )
+            self._unprotected = sorted(name for name in ordinary if name in frame)
+        self._controls = control_spellings(self._hidden)
+        self._added = Spellings(name for name in ordinary if probes.TAG.fullmatch(name))
+        self._parses_image_tag = image_tags is not None and IMAGE not in self._hidden
 
     def render(
         self,
@@ -96,129 +100,227 @@ class ConversationEncoder:
         prompt: bool,
         masks: bool,
         last_turn_only: bool = False,
+        comes_with: Collection[str] = (),
     ) -> Rendered:
-        messages = checked_messages(conversation)
+        """`comes_with` holds `image` or `video` if there are some, which `<image>` then places."""
+        messages, notes = checked_messages(conversation), Counter[str]()
         if self._system_message is not None:
-            given = messages[messages[0]["role"] == "system" :]
-            messages = [{"role": "system", "content": self._system_message}, *given]
+            if messages[0]["role"] == "system":
+                del messages[0]
+            messages.insert(0, {"role": "system", "content": self._system_message})
         if reserved := [name for name in _RESERVED_OPTIONS if name in options]:
             raise TokenizationError(f"{reserved[0]!r} cannot be a template option. Remove it.")
+        options = {name: value for name, value in options.items() if value is not None}
+        if options.get("tools"):
+            options["tools"] = self._forms.tools(options["tools"])
+            if not self._forms.writes_tools:
+                notes[TOOLS_DROPPED] = 1
+        self._forms.adapt(messages, notes)
+        self._check_added_tokens(messages, notes)
+
         disguise = Disguise(self._controls, (self.renderer.source, messages, options))
+        given = Counter[str]()
+        tagged = {*comes_with, "image"} if self._parses_image_tag else comes_with
         try:
-            options = disguise.value({k: v for k, v in options.items() if v is not None})
-            messages = [self._prepared(message, disguise) for message in messages]
+            options = disguise.value(options)
+            messages = [self._disguised(each, disguise, tagged, given) for each in messages]
         except RecursionError:
             raise TokenizationError("The conversation is nested too deeply. Flatten it.") from None
-
-        messages, rendering, notes = self._audited(messages, options, prompt=prompt, masks=masks)
-        trained = []
-        if masks:
-            turns = [index for index, each in enumerate(messages) if each["role"] == "assistant"]
-            turns = turns[-1:] if last_turn_only else turns
-            turns = [index for index in turns if messages[index].get("train", True)]
-            trained = trained_spans(
-                self.renderer, messages, options, rendering, turns, prompt=prompt
-            )
         if disguise.spelled:
-            notes[CONTROLS_AS_TEXT] += 1
-        if options.get("tools") and self.renderer.source and "tools" not in self.renderer.source:
-            notes[TOOLS_DROPPED] += 1
-        return Rendered(*disguise.lift(rendering.text), trained, notes)
+            notes[CONTROLS_AS_TEXT] = 1
 
-    def encode(self, rendered: Rendered) -> tuple[Encoding, NDArray[np.bool_]]:
-        """The ids of the whole text, and which of them are trained."""
-        encoding = self.tokenizer.encode_spans(rendered.text, literal=rendered.literal)
-        mask = np.zeros(len(encoding.ids), np.bool_)
-        for span in rendered.trained:
-            first, stop = tokens_over(span, rendered.text, encoding, self.tokenizer.special_ids)
-            mask[first:stop] = True
-        return encoding, mask
+        def render(turns: Sequence[Message]) -> Rendering:
+            whole = self.renderer.render(turns, options, prompt=prompt)
+            return probes.with_blocks(self.renderer, turns, options, whole) if masks else whole
 
-    def _prepared(self, message: Message, disguise: Disguise) -> Message:
-        """`message` as the template is to see it, with its content as one string."""
-        content, message = message.get("content"), dict(message)
-        if content is not None:
-            message["content"] = ""  # it keeps its place among the keys
-        if len(message) > 2 or content is None:
-            if "tool_calls" in message and not frames.takes_json_text(self.renderer):
-                message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
-            message = disguise.value(message)
-        if isinstance(content, Parts):
-            if len(content) > 1 and not self._image_tags:
-                raise TokenizationError(
-                    f"A message holds an image, but this tokenizer has no {IMAGE} token. Use "
-                    f"MultimodalTokenizer with {IMAGE} among its special tokens."
-                )
-            content = IMAGE.join(disguise.text(text, self._controls_in_parts) for text in content)
+        rendering = render(messages)
+        for note in audit(self.renderer, messages, rendering, render, self._controls, masks=masks):
+            notes[note] += 1
+        for field in sorted(rendering.unread):
+            notes[UNREAD_FIELD.format(field)] = 1
+        turns = _trained_turns(messages, notes, last_only=last_turn_only)
+        if stripped := stripped_reasoning(messages, rendering, turns):
+            notes[REASONING_STRIPPED] = stripped
+
+        text, trained = rendering.text, []
+        if masks:
+            trained, appended = trained_spans(
+                *(self.renderer, messages, options, rendering, turns),
+                prompt=prompt,
+                role_markers=self.role_markers,
+            )
+            text += appended
+        found = media.media_in(text, self._markups, given) if given or tagged else []
+        text, literal = disguise.lift(text)
+        self.tokenizer.check_content(text)
+        return Rendered(text, literal, trained, found, notes)
+
+    def encode(self, rendered: Rendered) -> Tokens:
+        """Through the reference. `tokens` takes an engine's result instead."""
+        ids, spans = self.tokenizer.encode_spans(rendered.text, literal=rendered.literal)
+        edges = np.fromiter(chain.from_iterable(spans), np.int64, 2 * len(spans))
+        return self.tokens(rendered, np.array(ids, np.int64), edges[::2], edges[1::2])
+
+    def tokens(
+        self,
+        rendered: Rendered,
+        ids: NDArray[Any],
+        starts: NDArray[np.int64],
+        ends: NDArray[np.int64],
+    ) -> Tokens:
+        """For the ids of `rendered.text` and the characters of each."""
+        if rendered.literal:
+            self._check_kept_as_text(rendered, ids, starts, ends)
+        tokens = tokens_of(rendered, ids, starts, ends, self.tokenizer.special_ids)
+        if self._pad is not None and tokens.mask[ids == self._pad].any():
+            raise TokenizationError(
+                f"A trained turn holds the pad token {self.tokenizer.inv_vocab[self._pad]}, whose "
+                "loss Megatron drops. Remove it from the conversation, or give another pad_token."
+            )
+        return tokens
+
+    @cached_property
+    def role_markers(self) -> dict[str, str]:
+        """The markers that end an answer, if the template has no end of turn."""
+        found = probes.role_markers(self.renderer) if self._trains_role_markers else {}
+        return {role: each for role, each in found.items() if each.strip() in self._markers}
+
+    @cached_property
+    def _markups(self) -> dict[str, media.Markup]:
+        found = {kind: media.template_markup(self.renderer, kind) for kind in MEDIA_PARTS}
+        if self._image_tags and (any(self._image_tags) or not found["image"]):
+            found["image"] = media.Markup(IMAGE, *self._image_tags)
+        return {kind: markup for kind, markup in found.items() if markup}
+
+    def _disguised(
+        self, message: Message, disguise: Disguise, tagged: Collection[str], given: Counter[str]
+    ) -> Message:
+        """`message` as the template is to see it. `given` counts its images and videos."""
+        content = message.get("content")
+        if tagged and isinstance(content, str) and any(f"<{kind}>" in content for kind in tagged):
+            parts = media.split_at_tags(content, {k: self._markup(k) for k in sorted(tagged)})
+            content = self._with_media(parts, message["role"], disguise, given)
+        elif isinstance(content, Parts):
+            content = self._with_media(content, message["role"], disguise, given)
+        elif len(message) == 2 and type(content) is str:
+            return {**message, "content": disguise.text(content)}
         else:
-            content = disguise.value(content)
-        if isinstance(content, str):
-            content = self._with_image_tags(content, message["role"])
+            disguised: Message = disguise.value(message)
+            return disguised
+        return {**disguise.value(message | {"content": ""}), "content": content}
+
+    def _with_media(self, parts: Parts, role: str, disguise: Disguise, given: Counter[str]) -> Any:
+        if parts.kinds and role == "assistant":
+            raise TokenizationError(
+                f"An assistant turn holds <{parts.kinds[0]}>. Move the {parts.kinds[0]} to a user "
+                "turn; to keep the word as text, give it in a text part."
+            )
+        given.update(parts.kinds)
+        markups = {kind: self._markup(kind) for kind in parts.kinds}
+        texts = [disguise.text(text, self._controls_in_parts) for text in parts.texts]
+        return media.content_for(Parts(texts, parts.kinds), markups)
+
+    @cached_property
+    def _controls_in_parts(self) -> Any:
+        """Typed parts say where the images are, so their texts place none."""
+        placeholders = {markup.placeholder for markup in self._markups.values()}
+        if self._image_tags:
+            placeholders.add(IMAGE)
+        return control_spellings(self._hidden | (placeholders & self._markers.keys()))
+
+    def _markup(self, kind: str) -> media.Markup:
+        markup = self._markups.get(kind)
+        if markup is None and kind == "image":
+            raise TokenizationError(
+                f"A message holds an image, but the chat template writes none and this tokenizer "
+                f"has no {IMAGE} token. Use MultimodalTokenizer, or a vision model's template."
+            )
+        if markup is None:
+            raise TokenizationError(
+                "A message holds a video, but the chat template writes none. Use one that does, "
+                "or give the frames as images."
+            )
+        if markup.placeholder not in self._markers:
+            raise TokenizationError(
+                f"The chat template writes {markup.placeholder} for each {kind}, which is no token "
+                "of this vocabulary. Use the template's tokenizer, or add it as a special token."
+            )
+        return markup
+
+    def _check_added_tokens(self, messages: list[Message], notes: Counter[str]) -> None:
         for marker in self._unprotected:
-            if marker in f"{content}{message}":
+            if marker in str(messages):
                 raise TokenizationError(
                     f"A message spells {marker}, which marks turns in this template but is no "
                     "special token, and so cannot stay text. Remove it from the conversation."
                 )
-        if content is not None:
-            message["content"] = content
-        return message
+        if self._added:
+            prompts = (str(each["content"]) for each in messages if each["role"] != "assistant")
+            if self._added.occur_in("\n".join(prompts)):
+                notes[ADDED_TOKENS_PARSED] = 1
 
-    def _with_image_tags(self, content: str, role: str) -> str:
-        if not self._image_tags or IMAGE not in content:
-            return content
-        if role == "assistant":
-            raise TokenizationError(
-                f"An assistant turn holds {IMAGE}. Move the image to a user turn; to keep the "
-                "word as text, give it in a text part."
-            )
-        return content.replace(IMAGE, IMAGE.join(self._image_tags))
+    def _check_kept_as_text(
+        self,
+        rendered: Rendered,
+        ids: NDArray[Any],
+        starts: NDArray[np.int64],
+        ends: NDArray[np.int64],
+    ) -> None:
+        """A tokenizer's own code may parse control tokens whatever it is told."""
+        runs = touching(rendered.literal, starts, ends)
+        for (position, _), (first, stop) in zip(rendered.literal, runs, strict=True):
+            for token_id in self.tokenizer.special_ids.intersection(ids[first:stop].tolist()):
+                name = self._control_names.get(token_id)
+                if name and rendered.text.startswith(name, position):
+                    raise TokenizationError(
+                        f"A message spells {name}, and this tokenizer's own code makes the control "
+                        "token of it wherever it stands. Remove it from the conversation, or allow "
+                        "that with --special-tokens-in-text parse."
+                    )
 
-    def _audited(
-        self, messages: list[Message], options: Mapping[str, Any], *, prompt: bool, masks: bool
-    ) -> tuple[list[Message], Rendering, Counter[str]]:
-        def render(turns: Sequence[Message]) -> Rendering:
-            whole = self.renderer.render(turns, options, prompt=prompt)
-            return frames.with_blocks(self.renderer, turns, options, whole) if masks else whole
-
-        def attempt(turns: list[Message]) -> tuple[list[Message], Rendering, Counter[str]]:
-            rendering = render(turns)
-            return turns, rendering, audit(turns, rendering, render, self._controls, masks=masks)
-
-        try:
-            return attempt(messages)
-        except TokenizationError:
-            # Beside a tool call, a template may want the content absent, empty or null.
-            if any(map(_says_nothing, messages)):
-                for blank in ("", None):
-                    with suppress(TokenizationError):
-                        return attempt(
-                            [m | {"content": blank} if _says_nothing(m) else m for m in messages]
-                        )
-            raise
+    @cached_property
+    def _control_names(self) -> dict[int, str]:
+        return {token_id: name for name, token_id in self.tokenizer.control_tokens().items()}
 
 
-def renderer_for(tokenizer: Codec, template: str | None) -> Renderer:
-    """For `template`, or else for the tokenizer's own way to render."""
+def _trained_turns(messages: list[Message], notes: Counter[str], *, last_only: bool) -> list[int]:
+    answers = []
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            answers.append(index)
+        elif message.get("train"):
+            notes[PROMPT_NOT_TRAINED] += 1
+    if last_only:
+        answers = answers[-1:]
+    return [index for index in answers if messages[index].get("train", True)]
+
+
+def renderer_for(
+    tokenizer: Codec, template: str | None, method: Callable[..., str] | None = None
+) -> Renderer:
+    """For a Jinja template, or for a tokenizer's own way to render, which may run that template."""
+    jinja = None
     if template:
-        roles = tokenizer.roles.named()
         names = {token_id: name for name, token_id in tokenizer.control_tokens().items()}
-        spelled = {
-            role: names.get(each) or tokenizer.inv_vocab[each] for role, each in roles.items()
-        }
-        return jinja_renderer(template, tuple((f"{r}_token", name) for r, name in spelled.items()))
-    if call := getattr(tokenizer, "render_conversation", None):
-        return CalledRenderer(call)
-    raise ConfigError(
-        "This tokenizer has no chat template. Give one with --chat-template, or choose a prompt "
-        "format that brings its own."
-    )
+        variables = tuple(
+            (f"{role}_token", names.get(token_id) or tokenizer.inv_vocab[token_id])
+            for role, token_id in tokenizer.roles.named().items()
+        )
+        jinja = jinja_renderer(template, variables)
+    if method:
+        return MethodRenderer(method, jinja)
+    if jinja is None:
+        raise ConfigError(
+            "This tokenizer has no chat template. Give one with --chat-template, or choose a "
+            "prompt format that brings its own."
+        )
+    return jinja
 
 
 def turn_frame(renderer: Renderer) -> str:
     """Text that holds every token with which the template opens or ends a turn."""
     try:
-        frame = frames.ending(renderer, ()).between
+        frame = probes.ending(renderer, ()).between
     except TokenizationError:  # it may still serve for ids alone
         frame = renderer.source
     return re.sub("|".join(REASONING_MARKERS), "", frame)  # those are the assistant's to say
@@ -242,22 +344,11 @@ def apply_chat_template(
         raise ConfigError(f"megatok's apply_chat_template does not take {name}. Leave it out.")
     rendered = encoder.render(conversation, options, prompt=prompt, masks=False)
     if tokenize:
-        return encoder.encode(rendered)[0].ids
+        ids: list[int] = encoder.encode(rendered).ids.tolist()
+        return ids
     if text_is_parsed and rendered.notes[CONTROLS_AS_TEXT]:
         raise TokenizationError(
             "A message spells a control token, which cannot stay text in a request with images. "
             "Remove it from the conversation."
         )
     return rendered.text
-
-
-def _says_nothing(message: Message) -> bool:
-    return "content" not in message or ("tool_calls" in message and not message["content"])
-
-
-def _with_parsed_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    arguments = function_of(call).get("arguments")
-    if isinstance(arguments, str):
-        with suppress(ValueError):
-            return with_function(call, arguments=json.loads(arguments or "{}"))
-    return call

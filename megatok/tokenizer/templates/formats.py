@@ -1,5 +1,6 @@
 """Megatron's prompt formats. Saved tokenizers name them, so their text must never change."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from importlib.resources import files
 
@@ -119,6 +120,17 @@ FORMATS = {
 
 IMAGE = "<image>"
 IMAGE_TAGS = {"": ("", ""), "nvlm": ("<Image>", "</Image>"), "internvl": ("<img>", "</img>")}
+
+
+def with_processor_markup(template: str, tokens: Container[str]) -> str:
+    """`template` for images that take several positions.
+
+    Gemma 3's writes only an opening tag, around which its processor puts the rest.
+    """
+    opening, placeholder, closing = "<start_of_image>", "<image_soft_token>", "<end_of_image>"
+    if placeholder in template or placeholder not in tokens or closing not in tokens:
+        return template
+    return template.replace(opening, f"\n\n{opening}{placeholder}{closing}\n\n")
 
 
 def format_named(name: str) -> PromptFormat:

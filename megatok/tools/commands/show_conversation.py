@@ -1,22 +1,19 @@
 """`megatok encode --conversation`: what a conversation trains, in colour."""
 
-import json
 import os
-import re
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from megatok.data.reading.json_values import values_in
 from megatok.data.samples.conversations import ConversationSamples
-from megatok.errors import FileError, MegatokError, RecordError
-from megatok.files import read_text
+from megatok.errors import MegatokError, RecordError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.tokenizers import EncodedConversation
 from megatok.tools.terminal import coloured, in_colour, print_json, printable
 
 _GREEN, _DIM = "1;32", "2"
-_SPACE = re.compile(r"\s*")
 
 
 def show(tokenizer: Tokenizer, path: str | os.PathLike[str], *, as_json: bool) -> None:
@@ -39,30 +36,24 @@ def show(tokenizer: Tokenizer, path: str | os.PathLike[str], *, as_json: bool) -
                 }
             )
         else:
-            print("\n" * (number > 1), end="")
+            if number > 1:
+                print()
             _print_runs(runs, encoded)
 
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
     """A file may hold records, lists of records, or bare lists of turns."""
-    text, decoder = read_text(path), json.JSONDecoder()
-    rest = _SPACE.match(text)
-    while rest and rest.end() < len(text):
-        try:
-            value, end = decoder.raw_decode(text, rest.end())
-        except (ValueError, RecursionError) as error:
-            raise FileError(f"{path} is not JSON or JSON Lines: {error}. Mend it.") from error
+    for value in values_in(path):
         if isinstance(value, dict):
             yield value
-        elif isinstance(value, list) and value and all(map(_is_record, value)):
+        elif value and all(map(_is_record, value)):
             yield from value
         else:
             yield {"messages": value}
-        rest = _SPACE.match(text, end)
 
 
 def _is_record(value: object) -> bool:
-    return isinstance(value, dict) and ("messages" in value or "conversations" in value)
+    return isinstance(value, dict) and "role" not in value and "from" not in value
 
 
 def _runs(tokenizer: Tokenizer, encoded: EncodedConversation) -> list[tuple[str, bool]]:

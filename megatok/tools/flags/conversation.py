@@ -9,7 +9,7 @@ from megatok.errors import ConfigError
 if TYPE_CHECKING:
     from megatok.data.samples.base import SampleFormat
 
-_OPTIONS = ("too_long", "last_turn_only", "template_options", "image_tokens")
+_OPTIONS = ("too_long", "last_turn_only", "split_turns", "template_options", "image_tokens")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--conversations",
         action="store_true",
-        help="read OpenAI messages or ShareGPT conversations; write ids and a loss mask",
+        help="read conversations (OpenAI, ShareGPT, prompt and completion, Alpaca, preference "
+        "pairs); write ids and a loss mask",
     )
     group.add_argument(
         "--max-length", type=int, metavar="N", help="the most ids in a sample with a loss mask"
@@ -35,13 +36,23 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="train only the last assistant turn",
     )
     group.add_argument(
+        "--split-turns",
+        action="store_true",
+        default=None,
+        help="write a sample for each assistant turn, so that reasoning which the template "
+        "strips from earlier turns is still trained",
+    )
+    group.add_argument(
         "--template-options",
         type=_json_object,
         metavar="JSON",
         help="""variables for the chat template, such as '{"enable_thinking": false}'""",
     )
     group.add_argument(
-        "--image-tokens", type=int, metavar="N", help="the positions of each image (default: 1)"
+        "--image-tokens",
+        type=int,
+        metavar="N",
+        help="the positions of each image or video (default: 1)",
     )
 
 

@@ -13,7 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from megatok.errors import TokenizationError
 from megatok.tokenizer import SFTTokenizer
-from megatok.tokenizer.templates.frames import MAX_TURNS_BY_PREFIXES
+from megatok.tokenizer.templates.probes import MAX_TURNS_BY_PREFIXES
 from tests.chat_templates import (
     CALL,
     CHATML,

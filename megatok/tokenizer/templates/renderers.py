@@ -2,9 +2,12 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from datetime import datetime
 from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
@@ -17,7 +20,7 @@ from jinja2.visitor import NodeTransformer
 
 from megatok.errors import ConfigError, TokenizationError, first_line
 from megatok.tokenizer.core.markers import Span
-from megatok.tokenizer.templates.messages import Message
+from megatok.tokenizer.templates.messages import Message, other_fields
 
 # Some templates print the date, and the same input must give the same files on any day.
 FIXED_DATE = {"today": "2025-01-01"}
@@ -31,6 +34,10 @@ class Rendering(NamedTuple):
     """By a turn's index: all that the template wrote while its loop was there, header included."""
     tagged: list[Span]
     """What it wrote between `{% generation %}` tags."""
+    unread: frozenset[str] = frozenset()
+    """The fields of turns that mean nothing to us and that the template never looked at."""
+    inner_results: Mapping[int, Span] = {}
+    """By a turn's index: the tool results that stand inside its block."""
 
 
 class Renderer(ABC):
@@ -49,7 +56,7 @@ class JinjaRenderer(Renderer):
 
     def __init__(self, source: str, variables: Iterable[tuple[str, str]]) -> None:
         self.source = source
-        self._variables = {"tools": None, "documents": None, **dict(variables)}
+        self._variables: dict[str, Any] = {"tools": None, "documents": None, **dict(variables)}
         environment = _environment()
         try:
             tree = _MarkLoops().visit(environment.parse(source))
@@ -60,11 +67,13 @@ class JinjaRenderer(Renderer):
                 f"The chat template is not valid Jinja{line}: {first_line(error)} Mend it, or "
                 "give another with --chat-template."
             ) from error
-        # Some templates for vision models read content only as a list of parts.
-        self._wants_parts = False
-        if not self._shows_content():
-            self._wants_parts = True
-            self._wants_parts = self._shows_content()
+        # Some templates for vision models read content only as a list of parts, and some for tools
+        # loop over them without asking whether there are any.
+        for wants_parts, no_tools in product((False, True), (None, ())):
+            self._wants_parts, self._variables["tools"] = wants_parts, no_tools
+            if self._shows_content():
+                return
+        self._wants_parts, self._variables["tools"] = False, None
 
     def _shows_content(self) -> bool:
         try:
@@ -72,14 +81,29 @@ class JinjaRenderer(Renderer):
         except TokenizationError:
             return False
 
+    def with_wanted_content(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if not self._wants_parts:
+            return messages
+        return [
+            each | {"content": [{"type": "text", "text": each["content"]}]}
+            if isinstance(each.get("content"), str)
+            else each
+            for each in messages
+        ]
+
     def render(
         self, messages: Sequence[Message], options: Mapping[str, Any], *, prompt: bool = False
     ) -> Rendering:
-        turns = [_Turn(message) for message in messages]
-        for index, turn in enumerate(turns):
+        turns: list[_Turn] = []
+        watched: list[_WatchedTurn] = []
+        for index, message in enumerate(self.with_wanted_content(messages)):
+            if len(message) > 2 and other_fields(message):
+                watched.append(_WatchedTurn(message))
+                turn: _Turn = watched[-1]
+            else:
+                turn = _Turn(message)
             turn._index = index
-            if self._wants_parts and isinstance(turn.get("content"), str):
-                turn["content"] = [{"type": "text", "text": turn["content"]}]
+            turns.append(turn)
         given = {**self._variables, **options, "messages": turns, "add_generation_prompt": prompt}
         try:
             chunks = list(self._template.generate(given))
@@ -90,28 +114,46 @@ class JinjaRenderer(Renderer):
             answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
             is_one_each = len(answers) == len(blocks)
             blocks = dict(zip(answers, blocks.values(), strict=True)) if is_one_each else {}
-        return Rendering(text, blocks, tagged)
+        unread = frozenset(field for turn in watched for field in turn._unread)
+        return Rendering(text, blocks, tagged, unread)
 
 
 jinja_renderer = lru_cache(maxsize=16)(JinjaRenderer)
 
 
-class CalledRenderer(Renderer):
-    """An object's own method. It shows no template, so nothing is known of the turns."""
+class MethodRenderer(Renderer):
+    """A tokenizer's own `apply_chat_template`, which decides the text.
 
-    source = ""
+    Such a method mostly prepares the tools and then runs `template`. If the two agree from the
+    first answer on, the template shows where the turns are.
+    """
 
-    def __init__(self, call: Callable[..., str]) -> None:
-        self._call = call
+    def __init__(self, method: Callable[..., str], template: JinjaRenderer | None) -> None:
+        self._method, self._template = method, template
+        self.source = template.source if template else ""
 
     def render(
         self, messages: Sequence[Message], options: Mapping[str, Any], *, prompt: bool = False
     ) -> Rendering:
+        turns = self._template.with_wanted_content(messages) if self._template else messages
         try:
-            text = self._call([*map(dict, messages)], add_generation_prompt=prompt, **options)
+            text = self._method(deepcopy(list(turns)), add_generation_prompt=prompt, **options)
         except Exception as error:
             raise _refusal(error) from error
+        if self._template:
+            with suppress(TokenizationError):
+                return _moved_into(text, self._template.render(messages, options, prompt=prompt))
         return Rendering(text, {}, [])
+
+
+def _moved_into(text: str, rendering: Rendering) -> Rendering:
+    first = min((start for start, _ in [*rendering.blocks.values(), *rendering.tagged]), default=0)
+    if not text.endswith(rendering.text[first:]):
+        return Rendering(text, {}, [])
+    shift = len(text) - len(rendering.text)
+    blocks = {turn: (start + shift, end + shift) for turn, (start, end) in rendering.blocks.items()}
+    tagged = [(start + shift, end + shift) for start, end in rendering.tagged]
+    return Rendering(text, blocks, tagged, rendering.unread)
 
 
 def _refusal(error: Exception) -> TokenizationError:
@@ -128,6 +170,30 @@ def _refusal(error: Exception) -> TokenizationError:
 class _Turn(dict[str, Any]):
     __slots__ = ("_index",)  # the sandbox hides names with an underscore
     _index: int
+
+
+class _WatchedTurn(_Turn):
+    """A turn that notes which of its unknown fields the template looks at."""
+
+    __slots__ = ("_unread",)
+
+    def __init__(self, message: Message) -> None:
+        super().__init__(message)
+        self._unread = other_fields(message)
+
+    def __getitem__(self, key: str) -> Any:
+        self._unread.discard(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401 - this is get
+
+    def __iter__(self) -> Iterator[str]:  # this also makes dict(turn) ask for each field
+        return super().__iter__()
+
+    def items(self) -> Any:
+        self._unread.clear()
+        return super().items()
 
 
 class _Mark(str):
@@ -148,7 +214,7 @@ def _turn_mark(item: object) -> str:
     if item["role"] != "assistant":
         return _UNTRAINED_TURN
     mark = _Mark()
-    mark.turn = item._index if type(item) is _Turn else -id(item)
+    mark.turn = item._index if isinstance(item, _Turn) else -id(item)
     return mark
 
 
@@ -176,7 +242,7 @@ class _GenerationTags(Extension):
         return nodes.Scope([_write("_generation"), *body, _write("_end_generation")], lineno=line)
 
 
-def _follow(chunks: list[str]) -> Rendering:
+def _follow(chunks: list[str]) -> tuple[str, dict[int, Span], list[Span]]:
     blocks: dict[int, Span] = {}
     tagged: list[Span] = []
     outer: list[int | None] = []
@@ -195,11 +261,33 @@ def _follow(chunks: list[str]) -> Rendering:
             if turn is not None and start < position:
                 blocks[turn] = (blocks[turn][0] if turn in blocks else start, position)
             turn, start = outer.pop() if chunk is _END_LOOP else chunk.turn, position
-    return Rendering("".join(chunks), blocks, tagged)
+    return "".join(chunks), blocks, tagged
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, without the cost of finding the same answers again for each turn."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._verdicts: dict[tuple[type, str], bool] = {}
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) in (_Turn, dict) and attribute not in _TURN_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = (type(obj), attr)  # all that Jinja's verdict depends on
+        if key not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
+
+
+_TURN_ATTRIBUTES = frozenset(dir(_Turn))
 
 
 def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTags, loopcontrols]
     )
     environment.filters |= {"tojson": _to_json, "_turn_mark": _turn_mark}
