@@ -11,7 +11,7 @@ from pathlib import Path
 from megatok.data import remote
 from megatok.data.reading.folders import ARCHIVE_SUFFIXES, data_files
 from megatok.data.reading.input_files import STDIN, InputFile
-from megatok.data.reading.trees import Disk, Site, Store, Tree, http_file
+from megatok.data.reading.trees import LISTING_THREADS, Disk, Site, Store, Tree, http_file
 from megatok.data.remote import without_secrets
 from megatok.errors import ConfigError, FileError, MegatokError, first_line
 
@@ -20,7 +20,6 @@ logger = logging.getLogger("megatok")
 Input = str | os.PathLike[str] | InputFile
 Inputs = Input | Iterable[Input]
 
-_LISTING_THREADS = 16
 _THREAD_SAFE_URLS = ("s3://", "gs://", "gcs://", "az://", "abfs://", "http://", "https://")
 _SPLIT = re.compile(r"(?<![a-z])(train|training|test|val|valid|validation|dev|eval)(?![a-z])")
 
@@ -32,7 +31,7 @@ def find_inputs(inputs: Inputs, *, input_format: str = "auto") -> list[InputFile
         raise ConfigError("No input is given. Name a file, a folder, a glob, a URL or '-'.")
     expand = partial(_files_of, input_format=input_format)
     if len(given) > 1 and all(str(each).startswith(_THREAD_SAFE_URLS) for each in given):
-        with ThreadPoolExecutor(_LISTING_THREADS) as pool:  # each takes a round trip
+        with ThreadPoolExecutor(LISTING_THREADS) as pool:  # each takes a round trip
             groups = list(pool.map(expand, given))
     else:
         groups = list(map(expand, given))

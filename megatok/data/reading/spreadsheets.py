@@ -37,6 +37,8 @@ class _Header:
     cells: list[str]
     titles: list[str]
     """The rows above it that hold anything."""
+    is_confirmed: bool
+    """Whether it has several cells, and the next row has as many."""
 
 
 def cut_rows(chunks: Chunks, reading: Reading, input_format: str, name: str) -> Iterator[Rows]:
@@ -99,23 +101,30 @@ def _rows(lines: Iterable[str], separator: str, input_format: str) -> Iterator[l
     return csv.reader(lines, delimiter=separator, quoting=quoting, strict=True)
 
 
+def _candidates(head: str, separator: str, input_format: str) -> Iterator[_Header]:
+    """The first rows as this separator splits them. One that it does not split is no evidence."""
+    rows = []
+    with suppress(csv.Error):
+        lines = io.StringIO(head, newline="")
+        for number, cells in enumerate(islice(_rows(lines, separator, input_format), _HEADER_ROWS)):
+            text = separator.join(cells).strip(f"{separator} ")
+            if text and not _SEPARATOR_HINT.fullmatch(text):
+                rows.append((number, cells, text))
+    for at, (number, cells, _) in enumerate(rows):
+        if len(cells) > 1 or separator == _NO_SEPARATOR:
+            is_confirmed = at + 1 < len(rows) and 1 < len(cells) == len(rows[at + 1][1])
+            yield _Header(separator, number, cells, [text for *_, text in rows[:at]], is_confirmed)
+
+
 def _find_header(head: str, reading: Reading, input_format: str, name: str) -> _Header:
     """The first row that names the columns wanted, under the separator that splits it most."""
-    candidates = []
-    for separator in (*_SEPARATORS[input_format], _NO_SEPARATOR):
-        titles: list[str] = []
-        with suppress(csv.Error):
-            rows = _rows(io.StringIO(head, newline=""), separator, input_format)
-            for number, cells in enumerate(islice(rows, _HEADER_ROWS)):
-                text = separator.join(cells).strip(f"{separator} ")
-                if not text or _SEPARATOR_HINT.fullmatch(text):
-                    continue
-                # A row that a separator does not split says nothing for that separator.
-                if len(cells) > 1 or separator == _NO_SEPARATOR:
-                    candidates.append(_Header(separator, number, cells, titles.copy()))
-                titles.append(text)
-    candidates.sort(key=lambda each: (each.row, -len(each.cells)))
-    header = next((each for each in candidates if _is_header(each.cells, reading)), None)
+    separators = (*_SEPARATORS[input_format], _NO_SEPARATOR)
+    candidates = [each for sign in separators for each in _candidates(head, sign, input_format)]
+    candidates.sort(key=lambda each: (each.row, not each.is_confirmed, -len(each.cells)))
+    fitting = [each for each in candidates if _is_header(each.cells, reading)]
+    header = fitting[0] if fitting else None
+    if header and (len(header.cells) == 1 or not reading.needed_fields):  # it may be a title
+        header = next((each for each in fitting if each.is_confirmed), header)
     if header is None:
         first = [cell[:30] for cell in candidates[0].cells[:20]] if candidates else []
         wanted = f"the column(s) {reading.needed_fields}" if reading.needed_fields else "columns"

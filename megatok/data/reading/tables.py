@@ -132,11 +132,13 @@ def cut_arrow_file(file: BinaryIO, name: InputFile, reading: Reading) -> Iterato
 def cut_arrow_streams(chunks: Chunks, name: InputFile, reading: Reading) -> Iterator[TableRows]:
     """The form that `datasets` saves. Several may follow one another."""
     file = _StreamFile(chunks)
-    while not file.is_exhausted():
+    while True:
         stream = pyarrow.ipc.open_stream(file)
         yield from _arrow_segments(stream, stream.schema.names, name, reading)
         if file.has_run_out:  # pyarrow takes that for the end, though a stream marks its own
             raise EOFError("it lacks the mark that ends an Arrow stream")
+        if file.is_exhausted():
+            return
 
 
 class _StreamFile:

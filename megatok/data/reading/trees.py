@@ -6,8 +6,10 @@ that is an error, since its documents would be lost.
 
 import os
 import re
+import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from megatok.data import remote
 from megatok.data.reading.input_files import InputFile, local_status
 from megatok.data.remote import Status
 
+LISTING_THREADS = 16
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -90,7 +93,8 @@ class Disk(Tree):
         return True
 
     def is_folder(self, path: str) -> bool:
-        return self.exists(path) and Path(path).is_dir()
+        # A link that leads nowhere is an error too: it may stand for a disk that is not mounted.
+        return self.exists(path) and stat.S_ISDIR(Path(path).stat().st_mode)
 
     def names_in(self, folder: str) -> list[str]:
         return [entry.name for entry in os.scandir(folder)]
@@ -137,29 +141,40 @@ class Store(Tree):
     def is_folder(self, path: str) -> bool:
         if (info := self._info(path)) is None:
             return False
-        # In an object store, an empty object may stand for the folder of the same name.
-        return info["type"] == "directory" or (info["size"] == 0 and bool(self.files_under(path)))
+        if info["type"] == "directory" or info["size"] != 0:
+            return bool(info["type"] == "directory")
+        try:  # in an object store, an empty object may stand for the folder of the same name
+            return bool(self.names_in(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def names_in(self, folder: str) -> list[str]:
-        listed = remote.retried(lambda: self._system.ls(folder, detail=True))
-        return list(dict.fromkeys(name.rstrip("/") for name in self._remember(folder, listed)))
+        return list(self._children(folder))
 
     def files_under(self, folder: str) -> list[str]:
-        listed = remote.retried(lambda: self._system.find(folder, detail=True, on_error="raise"))
-        names = self._remember(folder, [{**info, "name": name} for name, info in listed.items()])
-        files = (name for name in names if not name.endswith("/"))
-        return [file for file in files if "/." not in f"/{file.rpartition('/')[0]}"]
+        """Level by level. fsspec's own walk drops the errors of subfolders, whatever it is told."""
+        files, level = [], [""]
+        with ThreadPoolExecutor(LISTING_THREADS if self._system.async_impl else 1) as pool:
+            while level:
+                paths = [self.join(folder, each) if each else folder for each in level]
+                listed, level = zip(level, pool.map(self._children, paths), strict=True), []
+                for parent, children in listed:
+                    for name, is_folder in children.items():
+                        if not is_folder:
+                            files.append(self.join(parent, name))
+                        elif not name.startswith("."):
+                            level.append(self.join(parent, name))
+        return files
 
-    def _remember(self, folder: str, listed: list[dict[str, Any]]) -> list[str]:
-        """The names of what lies below `folder`, relative to it."""
-        start = self.join(folder, "")
-        below = [
-            info for info in listed if info["name"].startswith(start) and info["name"] != start
-        ]
-        for info in below:
-            is_marker = info["name"].endswith("/")
-            self._known[info["name"].rstrip("/")] = {"type": "directory"} if is_marker else info
-        return [info["name"].removeprefix(start) for info in below]
+    def _children(self, folder: str) -> dict[str, bool]:
+        """For each name in a folder, whether it is a folder itself."""
+        start, children = self.join(folder, ""), dict[str, bool]()
+        for info in remote.retried(lambda: self._system.ls(folder, detail=True)):
+            path = info["name"].rstrip("/")
+            if path.startswith(start) and not children.get(name := path.removeprefix(start)):
+                children[name] = info["type"] == "directory" or info["name"].endswith("/")
+                self._known[path] = {"type": "directory"} if children[name] else info
+        return children
 
     def file(self, path: str) -> InputFile:
         if (info := self._info(path)) is None:

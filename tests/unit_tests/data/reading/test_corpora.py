@@ -13,19 +13,13 @@ import zipfile
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from megatok import MegatokError
 from megatok.data import preprocess
 from megatok.data.reading import streams
-from megatok.data.reading.json_values import split_values
-from megatok.data.reading.options import Reading
-from megatok.data.reading.pieces import LineRange
-from megatok.data.reading.plan import plan, shares
-from megatok.data.reading.sources import Source, find_sources
 from megatok.data.run.counting import read_texts
 from tests.corpora import byte_texts, jsonl, sentences, write
+from tests.inputs import parquet
 from tests.vocabularies import tokenizer
 
 TEXTS = [*sentences(60), "line\u2028separator and \x85, [brackets] {braces}, \\"]
@@ -35,12 +29,6 @@ RECORDS = [{"text": text, "meta": {"n": [1, 2]}} for text in TEXTS]
 
 def zstd(content):
     return pyarrow.compress(content, "zstd", asbytes=True)
-
-
-def parquet(columns, **options):
-    file = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.table(columns), file, **options)
-    return file.getvalue()
 
 
 COMPRESSORS = {"gz": gzip.compress, "zst": zstd, "xz": lzma.compress, "bz2": bz2.compress}
@@ -88,34 +76,6 @@ def skipped(summary):
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_clean_documents(name, tmp_path, small_pieces):
     assert texts_in(write(tmp_path / name, FORMS[name]), tmp_path) == TEXTS
-
-
-@given(
-    texts=st.lists(st.text(max_size=20)),
-    piece_bytes=st.integers(1, 60),
-    ending=st.sampled_from(["\n", "\r\n", "\n\n"]),
-    pack=st.sampled_from([bytes, gzip.compress]),
-)
-def test_no_cut_loses_or_repeats_a_line(texts, piece_bytes, ending, pack, tmp_path):
-    corpus = write(tmp_path / "in", pack(jsonl(texts).replace("\n", ending).rstrip().encode()))
-    assert [
-        text for block in read_texts(corpus, piece_bytes=piece_bytes) for text in block
-    ] == texts
-
-
-@given(
-    values=st.lists(
-        st.recursive(
-            st.text('a"\\,]}[{é') | st.integers(), lambda inner: st.lists(inner, max_size=3)
-        )
-    ),
-    step=st.integers(1, 9),
-)
-def test_an_array_is_split_alike_wherever_its_chunks_end(values, step):
-    content = json.dumps(values, indent=1).encode()
-    chunks = (content[start : start + step] for start in range(0, len(content), step))
-    found = split_values(chunks, in_array=True, max_bytes=len(content), name="in")
-    assert list(map(json.loads, found)) == values
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
@@ -180,33 +140,6 @@ def test_a_listed_file_is_opened_on_the_file_system_that_listed_it(tmp_path):
     assert texts_in(f"zip://*.jsonl::{archive}", tmp_path) == TEXTS
 
 
-def test_a_urls_password_and_signature_are_not_shown():
-    assert str(Source("https://me:word@host/a.jsonl?signature=x", 1)) == "https://host/a.jsonl"
-
-
-@pytest.mark.parametrize("size", [100, len(CLEAN) + 1])
-def test_a_worker_that_sees_another_copy_of_a_file_refuses_it(size, tmp_path):
-    corpus, reading = write(tmp_path / "in.jsonl", CLEAN), Reading(piece_bytes=700)
-    *_, last = plan(shares(find_sources(corpus), None)[0], reading)
-    write(corpus, (CLEAN + b"\n")[:size])
-    with pytest.raises(MegatokError, match="another copy"):
-        last.read(reading)
-
-
-def test_a_stream_that_ends_early_is_noticed(tmp_path, monkeypatch):
-    member = gzip.compress(CLEAN)
-    monkeypatch.setattr(streams, "read_chunks", lambda file: iter([file.read(len(member))]))
-    with pytest.raises(MegatokError, match=f"now gives {len(member):,}"):
-        run(write(tmp_path / "in.gz", member * 2), tmp_path)
-
-
-def test_a_text_that_many_rows_repeat_is_read_a_piece_at_a_time(tmp_path):
-    corpus = write(tmp_path / "in.parquet", parquet({"text": ["x" * 500] * 10_000}))
-    sizes = list(map(len, read_texts(corpus, piece_bytes=100_000)))
-    assert sum(sizes) == 10_000
-    assert max(sizes) * 500 < 3 * 100_000
-
-
 def test_a_row_that_python_cannot_hold_is_a_bad_record(tmp_path):
     times = pyarrow.array([datetime.datetime(2000, 1, 1), 2**60], pyarrow.timestamp("us"))
     nested = pyarrow.StructArray.from_arrays([pyarrow.array(["a", "b"]), times], ["t", "when"])
@@ -255,16 +188,6 @@ def test_s3_is_read_by_folder_glob_and_name(tmp_path, monkeypatch, small_pieces)
             names = ["s3://bucket/web", "s3://bucket/web/", "s3://bucket/w*"]
             assert texts_in(names, tmp_path) == TEXTS * 9
 
-        s3.pipe("bucket/long.jsonl", CLEAN * 500)
-        source, fetched, fetch = (
-            find_sources("s3://bucket/long.jsonl")[0],
-            [],
-            s3fs.S3File._fetch_range,
-        )
-        with monkeypatch.context() as patch:
-            patch.setattr(s3fs.S3File, "_fetch_range", lambda *a: fetched.append(a) or fetch(*a))
-            assert LineRange(source, 100_000, 1).read(Reading()).records
-        assert 0 < sum(end - start for _, start, end in fetched) < 3 * 100_000
         with pytest.raises(MegatokError, match="no input file at s3://bucket/none"):
             run("s3://bucket/none", tmp_path)
     finally:

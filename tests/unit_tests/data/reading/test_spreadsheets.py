@@ -1,0 +1,92 @@
+"""CSV and TSV, as spreadsheets and scripts save them."""
+
+import codecs
+import csv
+import gzip
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatok.errors import FileError
+from tests.corpora import write
+from tests.inputs import batches, records, texts
+
+CELLS = ["a, b; c", 'two\nlines, "quoted"', "007", "1e5", "NA", "=1+1", " Мир\t", "", "text"]
+
+
+def sheet(rows, **options):
+    file = io.StringIO()
+    csv.writer(file, **options).writerows(rows)
+    return file.getvalue()
+
+
+ROWS = [("id", "text"), *enumerate(CELLS)]
+CLEAN = sheet(ROWS)
+FORMS = {
+    "clean.csv": CLEAN,
+    "BOM.CSV": codecs.BOM_UTF8 + CLEAN.encode(),
+    "semicolons.csv": sheet(ROWS, delimiter=";"),
+    "hint.csv": "sep=;\r\n" + sheet(ROWS, delimiter=";"),
+    "all-quoted.csv": sheet(ROWS, quoting=csv.QUOTE_ALL, lineterminator="\n"),
+    "tabs.tsv": sheet(ROWS, delimiter="\t"),
+    "utf-16-tabs.csv": sheet(ROWS, delimiter="\t").encode("utf-16"),
+    "title.csv": sheet([("Export of 2024; final", ""), ("", ""), *ROWS]),
+    "title-like-a-header.csv": sheet([("Text",), *ROWS]),
+    "empty-rows.csv": sheet([row for each in ROWS for row in (each, ("", ""), ())]),
+    "empty-columns.csv": sheet([("", *row, "", "") for row in ROWS]),
+    "header-case.csv": sheet([("ID", " Text "), *ROWS[1:]]),
+    "joined.csv": sheet(ROWS[:4]) + "\ufeff" + sheet([ROWS[0], *ROWS[4:]]),
+    "packed.csv.gz": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_cells_as_text(name, tmp_path, caplog):
+    corpus = write(tmp_path / name, FORMS[name])
+    assert texts(corpus, batch_bytes=20) == CELLS
+    assert records(corpus, json_keys=()) == [{"id": str(n), "text": text} for n, text in ROWS[1:]]
+    assert ("above the header" in caplog.text) == name.startswith("title")
+
+
+@given(
+    cells=st.lists(st.text("a,;|\t\"'\r\n é\\", min_size=1), max_size=8),
+    separator=st.sampled_from(",;\t|"),
+    header=st.sampled_from([["text"], ["text", "b;c"], ["a", "b", "text"]]),
+)
+def test_what_a_csv_writer_wrote_is_read_back(cells, separator, header, tmp_path):
+    rows = [header, *([cell] * len(header) for cell in cells)]
+    assert texts(write(tmp_path / "in.csv", sheet(rows, delimiter=separator))) == cells
+
+
+def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path):
+    content = b'id,text\n1,"a\nb"\n\n2,not, quoted\n3\n4,caf\xe9\n5,' + b"x" * 99 + b"\n6,c\n"
+    (batch,) = batches(write(tmp_path / "in.csv", content), max_document_bytes=50)
+    assert (batch.origins()[1].tolist(), batch.extents[0].unit) == ([2, 8], "row")
+    causes = {4: "it has 3 cell(s)", 5: "it has 1 cell(s)", 6: "--encoding cp1252", 7: "over 50"}
+    assert [causes[bad.number] in bad.cause for bad in batch.bad_records()] == [True] * 4
+
+
+@pytest.mark.parametrize("rows", ['1\t"Yes," she said\n', '1\t"open\n2\tb\n'])
+def test_quotes_that_do_not_quote_stop_the_run_or_are_text(rows, tmp_path):
+    corpus = write(tmp_path / "in.tsv", "id\ttext\n" + rows)
+    with pytest.raises(FileError, match=r"row 2: .*--input-format tsv-unquoted"):
+        texts(corpus, on_bad_record="skip")
+    expected = [row.split("\t")[1] for row in rows.splitlines()]
+    assert texts(corpus, input_format="tsv-unquoted") == expected
+
+
+def test_a_long_cell_is_read_whole(tmp_path):
+    assert texts(write(tmp_path / "in.csv", sheet([["text"], ["é\n" * 99_999]]))) == [
+        "é\n" * 99_999
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("1,one\n2,two\n", r"no header .* \['1', 'one'\]"), ("text,text\na,b\n", "2 columns named")],
+)
+def test_a_header_that_does_not_tell_the_column_is_an_error(content, cause, tmp_path):
+    with pytest.raises(FileError, match=cause):
+        texts(write(tmp_path / "in.csv", content))
