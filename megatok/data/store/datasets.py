@@ -1,110 +1,361 @@
-"""Finding finished datasets by folder, glob or prefix, and checking that they belong together."""
+"""Finding finished datasets by prefix, folder or glob, and checking that they belong together."""
 
+import fnmatch
 import glob
 import logging
-import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
-from typing import NamedTuple
 
-from megatok.data.reading.sources import WORK_SUFFIX
-from megatok.data.store.indexed import Sections, as_prefix, file_of
-from megatok.data.store.manifest import Manifest, differences, read_manifest
+from megatok.data.store import names, storage
+from megatok.data.store.folder import DatasetFolder, folder_holding, is_dataset_folder
+from megatok.data.store.manifest import Manifest, Policy, differences
+from megatok.data.store.pairs import Pair
 from megatok.errors import FileError, MismatchError
 
 logger = logging.getLogger("megatok")
 
-_SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<index>\d{5,})-of-(?P<count>\d{5,})")
-_PART_SUFFIX = re.compile(r"(_ids|_mask)?(-\d{5,}-of-\d{5,})?$")
+_SEARCHED_DEPTH = 3
+_SAME_INPUT = "were made from the same input"
 
 
-class Dataset(NamedTuple):
-    prefix: str
-    sections: Sections
-    manifest: Manifest | None
+@dataclass(frozen=True)
+class Dataset:
+    """The pairs that one job wrote, in order: a single one, a set of shards, or a folder's parts."""
 
-    @classmethod
-    def at(cls, prefix: str) -> "Dataset":
-        dataset = cls(prefix, Sections.of(prefix), read_manifest(prefix))
-        if dataset.manifest and dataset.manifest.counts.tokens != dataset.sections.tokens.size:
-            raise MismatchError(
-                f"{prefix}.json counts {dataset.manifest.counts.tokens:,} tokens, but the .bin "
-                f"holds {dataset.sections.tokens.size:,}. If stale, delete the .json."
-            )
-        return dataset
+    name: str
+    pairs: list[Pair]
+    masks: list[Pair] | None = None
+    """The loss mask of each pair."""
+    masks_named: bool = False
+    """Whether the user's name covered the masks, as against our finding them beside the ids."""
+
+    @property
+    def documents(self) -> int:
+        return sum(pair.documents for pair in self.pairs)
+
+    @property
+    def sequences(self) -> int:
+        return sum(pair.sequences for pair in self.pairs)
+
+    @property
+    def tokens(self) -> int:
+        return sum(pair.tokens for pair in self.pairs)
+
+    @property
+    def manifest(self) -> Manifest | None:
+        """The first pair's. Its tokenizer, content and policy are those of all."""
+        return self.pairs[0].manifest
+
+    @property
+    def content(self) -> str:
+        """As in a manifest. For files that were copied without one, their names tell."""
+        if self.manifest:
+            return self.manifest.content
+        if self.masks:
+            return "ids"
+        ids = names.ids_prefix(self.pairs[0].prefix)
+        return "mask" if ids and _is_pair(ids) else "text"
 
 
-def find_datasets(names: Sequence[str], *, apart: bool = False) -> list[Dataset]:
-    """The datasets in the order named, and those of each folder, glob or set of shards sorted.
+def open_dataset(name: storage.Location) -> Dataset:
+    """The one dataset that a name stands for."""
+    dataset, *others = find_datasets([name], lone_shards=True)
+    if others:
+        raise FileError(
+            f"{name} names several datasets. Give one, such as {dataset.name} or {others[0].name}."
+        )
+    return dataset
 
-    A set of shards must be complete. If the datasets are looked at `apart`, a shard may be named
-    on its own, and a run's prefix may stand for unlike datasets.
+
+def find_datasets(
+    given: Sequence[storage.Location], *, lone_shards: bool = False, unlike: bool = False
+) -> list[Dataset]:
+    """The datasets in the order named, and those of each plain folder or glob sorted.
+
+    A set of shards must be complete, but with `lone_shards` one may be named outright. A run's
+    output prefix or folder may stand for the datasets of several keys only if `unlike` is set.
     """
-    prefixes = [prefix for name in names for prefix in _prefixes(name, apart=apart)]
-    datasets = list(map(Dataset.at, prefixes))
-    if not (apart and prefixes == list(map(as_prefix, names))):
-        _check_shards(datasets)
-    return datasets
+    found: list[Dataset] = []
+    shards: list[Pair] = []
+    for name in _without_siblings(map(storage.as_location, given)):
+        prefix = _as_prefix(name)
+        datasets = [Dataset(prefix, [Pair(prefix)])] if prefix else _search(name, unlike=unlike)
+        if not (prefix and lone_shards):
+            shards += [pair for dataset in datasets for pair in dataset.pairs]
+        found += datasets
+    _check_shards(shards)
+    return _with_masks(found)
 
 
-def _prefixes(name: str, *, apart: bool) -> list[str]:
-    if file_of(as_prefix(name), ".idx").exists():
-        return [as_prefix(name)]
-    escaped = glob.escape(name)
-    of_run = f"{escaped}_*"
-    patterns = [name, f"{escaped}-[0-9]*-of-[0-9]*", of_run]
-    for pattern in [f"{escaped}/*"] if Path(name).is_dir() else patterns:
-        files = glob.glob(pattern)  # noqa: PTH207 - the pattern may be absolute
-        for folder in files:
-            if folder.endswith(WORK_SUFFIX) and Path(folder).is_dir():
-                logger.warning("%a is the work of a run that has not finished.", folder)
-        # A .bin without its .idx counts too, so that it is reported and not passed over.
-        if prefixes := {file[:-4] for file in files if file.endswith((".bin", ".idx"))}:
-            kinds = sorted({_PART_SUFFIX.sub("", prefix) for prefix in prefixes})
-            if pattern == of_run and len(kinds) > 1 and not apart:  # another key, or another run
-                raise FileError(
-                    f"{name} could mean {kinds[0]} or {kinds[1]}. Name one, or give a glob."
-                )
-            return sorted(prefixes)
-    raise FileError(f"There is no dataset at {name}. Give a prefix, a folder or a glob.")
-
-
-def _check_shards(datasets: Sequence[Dataset]) -> None:
-    families: dict[str, list[tuple[int, int, str | None]]] = defaultdict(list)
-    for dataset in datasets:
-        if named := _SHARD_NAME.fullmatch(dataset.prefix):
-            shard = dataset.manifest.shard if dataset.manifest else None
-            part = (int(named["index"]), int(named["count"]), shard.job if shard else None)
-            families[named["stem"]].append(part)
-    prefixes = {dataset.prefix for dataset in datasets}
-    for stem, parts in families.items():
-        if stem in prefixes:
-            raise MismatchError(
-                f"Both {stem} and its parts are here, which would count twice. Move one."
-            )
-        if len({(count, job) for _, count, job in parts}) > 1:
-            raise MismatchError(
-                f"The parts of {stem} come from runs with different inputs, options or numbers of "
-                "shards. Remove the stale ones, and run those shards again."
-            )
-        count, present = parts[0][1], {index for index, _, _ in parts}
-        if missing := list(islice((index for index in range(count) if index not in present), 10)):
-            raise FileError(
-                f"{stem} lacks {count - len(present)} of its {count} parts: "
-                f"{', '.join(map(str, missing))}. Run preprocess with --shard {missing[0]}/{count}."
-            )
+def pairs_before(pair: Pair) -> list[Pair]:
+    """The earlier parts or shards of the same job, as far as they lie beside this one."""
+    if folder := folder_holding(pair.prefix):
+        name = storage.split(pair.prefix)[1]
+        for pairs in folder.open().values() if folder.read_index() else ():
+            listed = [storage.split(each.prefix)[1] for each in pairs]
+            if name in listed:
+                return pairs[: listed.index(name)]
+    elif (shard := names.shard_name(pair.prefix)) and _job_of(pair):
+        earlier = [
+            each
+            for each in map(Pair, _prefixes(_beside(shard.stem, names.SHARD_PATTERN)))
+            if each.prefix < pair.prefix
+        ]
+        return [each for each in earlier if _job_of(each) == _job_of(pair)]
+    return []
 
 
 def check_one_tokenizer(datasets: Sequence[Dataset]) -> None:
-    known = [(each.prefix, each.manifest.tokenizer) for each in datasets if each.manifest]
-    for prefix, tokenizer in known[1:]:
+    known = [(each.name, each.manifest.tokenizer) for each in datasets if each.manifest]
+    for name, tokenizer in known[1:]:
         if found := differences(known[0][1], tokenizer):
             raise MismatchError(
-                f"{known[0][0]} and {prefix} were made by different tokenizers: {found}. "
+                f"{known[0][0]} and {name} were made by different tokenizers: {found}. "
                 "Preprocess one again; --allow-tokenizer-mismatch overrides this check."
             )
     if 0 < len(known) < len(datasets):
-        unknown = next(each.prefix for each in datasets if not each.manifest)
+        unknown = next(each.name for each in datasets if not each.manifest)
         logger.warning("%a has no manifest, so its tokenizer cannot be checked.", unknown)
+
+
+def warn_of_doubts(datasets: Sequence[Dataset]) -> None:
+    """Name what is doubled or mixed when these are used together. It may be meant."""
+    if len(datasets) < 2:
+        return
+    first_with: dict[object, Dataset] = {}
+    for dataset in datasets:
+        storage.overlapped(_job_of, dataset.pairs, at=dataset.name)  # reads their manifests
+        for what, mark in _marks(dataset):
+            first = first_with.setdefault(mark, dataset)
+            if first is not dataset and (what != _SAME_INPUT or _run_of(first) != _run_of(dataset)):
+                logger.warning(
+                    "%a and %a %s, so documents may count twice.", first.name, dataset.name, what
+                )
+                break
+    known = [(each, each.manifest.policy) for each in datasets if each.manifest]
+    forms = {_form(each.content, policy): each for each, policy in reversed(known) if policy}
+    if len(forms) > 1:
+        described = [f"{each.name!a} has {form}" for form, each in forms.items()]
+        logger.warning("These datasets are not made alike: %s.", "; ".join(described))
+
+
+def _marks(dataset: Dataset) -> Iterator[tuple[str, object]]:
+    """Things that two datasets would not share if their documents were all different."""
+    for pair in dataset.pairs:
+        yield "are the same files", storage.identity(pair.prefix)
+        if (manifest := pair.manifest) and pair.tokens:
+            key = manifest.policy.key if manifest.policy else None
+            yield from ((_SAME_INPUT, (each, key)) for each in manifest.inputs if each.bytes)
+            yield "hold the same tokens", manifest.xxh3_128.get("bin", pair.prefix)
+
+
+def _run_of(dataset: Dataset) -> str:
+    """Equal among the shards or parts of one run, which share inputs but no documents."""
+    prefix = dataset.pairs[0].prefix
+    folder, _ = storage.split(prefix)
+    return folder if storage.split(folder)[1] == names.PARTS_FOLDER else names.without_shard(prefix)
+
+
+def _form(content: str, policy: Policy) -> str:
+    if content != "text":
+        return "loss masks"
+    traits = ["an eod after each document" if policy.append_eod else "no eod"]
+    if policy.prefix or policy.suffix:
+        traits.append(f"the ids {policy.prefix} before each text and {policy.suffix} after it")
+    if policy.sentences:
+        traits.append("sentences as sequences")
+    return " and ".join(traits)
+
+
+def _is_pair(prefix: str) -> bool:
+    return storage.exists(f"{prefix}.idx")
+
+
+def _as_prefix(name: str) -> str | None:
+    """The pair that is named outright, by its prefix or by one of its files."""
+    candidates = filter(None, (name, names.without_suffix(name)))
+    return next(filter(_is_pair, candidates), None)
+
+
+def _without_siblings(given: Iterable[str]) -> Iterator[str]:
+    """A shell expands `parts/*` to several files of each pair, which stand for it once."""
+    seen: set[str] = set()
+    previous = None
+    for name in given:
+        prefix = names.without_suffix(name)
+        if prefix is None or prefix != previous or name in seen:
+            seen.clear()
+            yield name
+        seen.add(name)
+        previous = prefix
+
+
+def _search(name: str, *, unlike: bool) -> list[Dataset]:
+    if is_dataset_folder(name):
+        return _in_dataset_folder(name, unlike=unlike)
+    parent, last = storage.split(name)
+    if not storage.has_wildcard(last) and is_dataset_folder(parent):
+        if last == names.PARTS_FOLDER:  # which may hold parts that the index does not list
+            return _in_dataset_folder(parent, unlike=unlike)
+        if pairs := DatasetFolder(parent).open().get(last):
+            return [Dataset(name, pairs)]
+    inside = {storage.join(name, entry): kind for entry, kind in storage.entries(name).items()}
+    found = _among(inside) or _among(_beside(name, names.SHARD_PATTERN))
+    if not found and not inside and storage.has_wildcard(name):
+        found = _among(storage.matches(name), with_dataset_folders=True)
+    if not found and not inside:
+        found = _among(_beside(name, "_*"))
+        _check_alike(name, found, unlike=unlike)
+    if not found:
+        raise FileError(f"There is no dataset at {name}. Give a prefix, a folder or a glob.")
+    return found
+
+
+def _in_dataset_folder(location: str, *, unlike: bool) -> list[Dataset]:
+    folder = DatasetFolder(location)
+    found = [Dataset(folder.dataset(name), pairs) for name, pairs in folder.open().items()]
+    _check_alike(location, found, unlike=unlike)
+    return found
+
+
+def _check_alike(name: str, found: Sequence[Dataset], *, unlike: bool) -> None:
+    """Another key, or another run whose name begins alike, must not be taken in by chance."""
+    kinds = sorted({names.ids_prefix(each.name) or each.name for each in found})
+    if len(kinds) > 1 and not unlike:
+        raise FileError(f"{name} could mean {kinds[0]} or {kinds[1]}. Name one, or give each.")
+
+
+def _beside(stem: str, ending: str) -> dict[str, bool]:
+    """As `storage.matches`, where only `ending` is a pattern."""
+    folder, name = storage.split(stem)
+    return {
+        storage.join(folder, entry): is_folder
+        for entry, is_folder in storage.entries(folder).items()
+        if fnmatch.fnmatchcase(entry, glob.escape(name) + ending)
+    }
+
+
+def _prefixes(entries: dict[str, bool]) -> list[str]:
+    """A .bin without its .idx counts too, so that it is reported and not passed over."""
+    files = [entry for entry, is_folder in entries.items() if not is_folder]
+    return sorted({file.rpartition(".")[0] for file in files if file.endswith((".bin", ".idx"))})
+
+
+def _among(entries: dict[str, bool], *, with_dataset_folders: bool = False) -> list[Dataset]:
+    """The datasets that these files make up. Folders that hold more are named in a warning."""
+    entries = {at: kind for at, kind in entries.items() if not storage.split(at)[1].startswith(".")}
+    families: dict[str, list[Pair]] = defaultdict(list)
+    for prefix in _prefixes(entries):
+        families[names.without_shard(prefix)].append(Pair(prefix))
+    found = [Dataset(stem, pairs) for stem, pairs in families.items()]
+    for folder in (entry for entry, is_folder in entries.items() if is_folder):
+        if folder.endswith(names.WORK_SUFFIX):
+            logger.warning("Leaving out %a: it is the work of a run that has not finished.", folder)
+        elif with_dataset_folders and is_dataset_folder(folder):
+            found += _in_dataset_folder(folder, unlike=False)
+        elif _holds_datasets(folder, _SEARCHED_DEPTH):
+            logger.warning("Leaving out the datasets in the subfolder %a. Name it too.", folder)
+    return sorted(found, key=lambda dataset: dataset.pairs[0].prefix)
+
+
+def _holds_datasets(folder: str, depth: int) -> bool:
+    try:
+        entries = storage.entries(folder)
+    except FileError:  # it may well hold some
+        return True
+    if names.PLAN_FILE in entries or any(entry.endswith(".idx") for entry in entries):
+        return True
+    subfolders = (storage.join(folder, entry) for entry, is_folder in entries.items() if is_folder)
+    return depth > 1 and any(_holds_datasets(each, depth - 1) for each in subfolders)
+
+
+def _with_masks(datasets: Sequence[Dataset]) -> list[Dataset]:
+    """Each dataset of ids gets its masks, which then are no dataset of their own."""
+    named = {pair.prefix: pair for dataset in datasets for pair in dataset.pairs}
+    paired = [_with_mask(dataset, named) for dataset in datasets]
+    taken = {mask.prefix for dataset in paired for mask in dataset.masks or ()}
+    return [each for each in paired if not taken.issuperset(pair.prefix for pair in each.pairs)]
+
+
+def _with_mask(dataset: Dataset, named: dict[str, Pair]) -> Dataset:
+    wanted = [mask for pair in dataset.pairs if (mask := names.mask_prefix(pair.prefix))]
+    if not wanted:
+        return dataset
+    if all(prefix in named for prefix in wanted):
+        return replace(dataset, masks=[named[prefix] for prefix in wanted], masks_named=True)
+    if dataset.pairs[0].listing:  # a folder has all its masks, or would not have opened
+        return replace(dataset, masks=list(map(Pair, wanted)))
+    present = storage.overlapped(_is_pair, wanted, at=dataset.name)
+    if not any(present):
+        return dataset
+    if not all(present):
+        raise FileError(
+            f"{dataset.name} has loss masks, but {wanted[present.index(False)]} is missing. "
+            "Copy it again, or run that shard again."
+        )
+    return replace(dataset, masks=list(map(Pair, wanted)))
+
+
+def _job_of(pair: Pair) -> str | None:
+    return pair.manifest.shard.job if pair.manifest and pair.manifest.shard else None
+
+
+def _check_shards(pairs: Sequence[Pair]) -> None:
+    families: dict[str, dict[names.ShardName, Pair]] = defaultdict(dict)
+    for pair in pairs:
+        if shard := names.shard_name(pair.prefix):
+            families[shard.stem][shard] = pair
+    prefixes = {pair.prefix for pair in pairs}
+    for stem, family in families.items():
+        if stem in prefixes:
+            raise MismatchError(
+                f"Both {stem} and its shards are here, which would count twice. Move one."
+            )
+        jobs = storage.overlapped(_job_of, list(family.values()), at=stem)
+        if len(set(jobs)) > 1 or len({shard.total for shard in family}) > 1:
+            raise MismatchError(
+                f"The shards of {stem} come from runs with different inputs, options or numbers "
+                "of shards. Remove the stale ones, and run those shards again."
+            )
+        _check_cut_files(stem, family)
+        _check_complete(stem, list(family))
+
+
+def _check_cut_files(stem: str, family: dict[names.ShardName, Pair]) -> None:
+    """Shards that share an input must have seen the same one, and be the shards they are named."""
+    seen: dict[str, tuple[str, int]] = {}
+    for name, pair in family.items():
+        shard = pair.manifest.shard if pair.manifest else None
+        if shard is None:
+            continue
+        if (shard.index, shard.count) != (name.number, name.total):
+            raise MismatchError(
+                f"{pair.prefix} holds shard {shard.index}/{shard.count}, under another's name. "
+                f"Run preprocess with --shard {name.number}/{name.total}."
+            )
+        for file, checksum in shard.cut_files.items():
+            first_checksum, first_shard = seen.setdefault(file, (checksum, shard.index))
+            if checksum != first_checksum:
+                raise MismatchError(
+                    f"Shards {first_shard} and {shard.index} of {stem} each read some of one input, "
+                    "which changed in between, so documents may be lost or doubled. Run both again."
+                )
+
+
+def _check_complete(stem: str, shards: Sequence[names.ShardName]) -> None:
+    total, present = shards[0].total, {shard.number for shard in shards}
+    missing = list(islice((number for number in range(total) if number not in present), 10))
+    if not missing:
+        return
+    absent = [n for n in missing if not _is_pair(stem + names.shard_suffix((n, total)))]
+    if not absent:
+        raise FileError(
+            f"Only {len(present)} of the {total} shards of {stem} are named, though more are "
+            f"there. Give {stem} for all of them."
+        )
+    raise FileError(
+        f"{stem} lacks {total - len(present)} of its {total} parts: "
+        f"{', '.join(map(str, absent))}. Run preprocess with --shard {absent[0]}/{total}."
+    )

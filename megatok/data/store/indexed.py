@@ -8,26 +8,34 @@ The .bin is the ids, back to back. With S sequences and D documents, the .idx is
     uint64    S, then D + 1                  int8[S]     modes, in multimodal files only
 """
 
-import os
 import struct
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
+from megatok.data.remote import is_remote
+from megatok.data.store import storage
 from megatok.errors import FileError
 
 MAX_SEQUENCES = 2**31 - 1  # Megatron's sample index holds sequence numbers as int32
-CHUNK_ITEMS = 1 << 17
+MASK_DTYPE = np.dtype(np.uint8)
+_CHUNK_ITEMS = 1 << 17
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = dict(enumerate(map(np.dtype, ("u1", "i1", "i2", "i4", "i8", "f8", "f4", "u2")), start=1))
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
-Prefix = str | os.PathLike[str]
+
+class Documents(NamedTuple):
+    """Some documents, ready to be written."""
+
+    tokens: NDArray[Any]
+    lengths: NDArray[np.int32]
+    """Tokens per sequence."""
+    sizes: NDArray[np.int64]
+    """Sequences per document."""
 
 
 def dtype_for(vocab_size: int) -> np.dtype[Any]:
@@ -35,56 +43,45 @@ def dtype_for(vocab_size: int) -> np.dtype[Any]:
     return np.dtype(np.uint16 if vocab_size < 65500 else np.int32)
 
 
-def file_of(prefix: Prefix, suffix: str) -> Path:
-    return Path(f"{os.fspath(prefix)}{suffix}")
-
-
-def as_prefix(path: Prefix) -> str:
-    """A dataset's prefix, also when given the name of one of its files."""
-    stem, suffix = os.path.splitext(path)  # noqa: PTH122 - a prefix is a string, not a path
-    is_file = suffix in (".bin", ".idx", ".json") and not file_of(path, ".idx").exists()
-    return stem if is_file else os.fspath(path)
-
-
-def checksum(path: Path) -> str:
-    return _digest_of(path).hexdigest()
-
-
-def _digest_of(path: Path) -> xxhash.xxh3_128:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(CHUNK_ITEMS):
-            digest.update(block)
-    return digest
+def header(dtype: np.dtype[Any], sequences: int, documents: int) -> bytes:
+    return _HEADER.pack(_MAGIC, 1, _CODES[dtype], sequences, documents + 1)
 
 
 class Section(NamedTuple):
     """An array inside a file."""
 
-    path: Path
+    file: str
     dtype: np.dtype[Any]
     start: int
     size: int
 
     @property
     def end(self) -> int:
-        return self.start + self.size * self.dtype.itemsize
+        return self.byte_of(self.size)
 
-    def mapped(self) -> NDArray[Any]:
-        if not self.size:  # nothing cannot be mapped
-            return np.empty(0, self.dtype)
-        return np.asarray(np.memmap(self.path, self.dtype, "r", self.start, (self.size,)))
+    def byte_of(self, item: int) -> int:
+        return self.start + item * self.dtype.itemsize
+
+    def read(self, first: int, stop: int) -> NDArray[Any]:
+        content = storage.read(self.file, self.byte_of(first), self.byte_of(stop))
+        return np.frombuffer(content, self.dtype)
+
+    def whole(self) -> NDArray[Any]:
+        """Mapped into memory, or downloaded if the file is at a URL."""
+        if is_remote(self.file) or not self.size:  # nothing cannot be mapped
+            return self.read(0, self.size)
+        return np.asarray(np.memmap(self.file, self.dtype, "r", self.start, (self.size,)))
 
     def chunks(self) -> Iterator[NDArray[Any]]:
-        """The array a part at a time. Unlike a mapping, this keeps no pages resident."""
-        with self.path.open("rb") as file:
-            file.seek(self.start)
-            for done in range(0, self.size, CHUNK_ITEMS):
-                yield np.fromfile(file, self.dtype, min(CHUNK_ITEMS, self.size - done))
+        """The same number of items at a time in every section, and no pages kept resident."""
+        for block in storage.blocks(self.file, self.start, self.end):
+            items = np.frombuffer(block, self.dtype)
+            for first in range(0, len(items), _CHUNK_ITEMS):
+                yield items[first : first + _CHUNK_ITEMS]
 
 
 class Sections(NamedTuple):
-    """Where a dataset's arrays lie. `of` checks the header against the files' sizes."""
+    """Where a pair's arrays lie. `of` checks the header against the files' sizes."""
 
     tokens: Section
     lengths: Section
@@ -93,20 +90,13 @@ class Sections(NamedTuple):
     modes: Section | None
 
     @classmethod
-    def of(cls, prefix: Prefix) -> "Sections":
-        idx, bin = file_of(prefix, ".idx"), file_of(prefix, ".bin")
-        try:
-            idx_bytes, bin_bytes = idx.stat().st_size, bin.stat().st_size
-            with idx.open("rb") as file:
-                header = file.read(_HEADER.size)
-        except OSError as error:
-            raise FileError(
-                f"Cannot read {error.filename}: {error.strerror}. "
-                "Give a dataset's prefix, such as out/web_text_document."
-            ) from error
-        if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+    def of(cls, prefix: str) -> "Sections":
+        idx, bin = f"{prefix}.idx", f"{prefix}.bin"
+        idx_bytes, bin_bytes = _size(idx), _size(bin)
+        head = storage.read(idx, 0, min(_HEADER.size, idx_bytes))
+        if len(head) < _HEADER.size or not head.startswith(_MAGIC):
             raise FileError(f"{idx} does not start as a Megatron index does. Check the prefix.")
-        _, version, code, sequences, boundaries = _HEADER.unpack(header)
+        _, version, code, sequences, boundaries = _HEADER.unpack(head)
         if version != 1 or code not in _DTYPES or not boundaries:
             raise FileError(
                 f"{idx} has version {version}, dtype code {code} and {boundaries} document "
@@ -124,7 +114,8 @@ class Sections(NamedTuple):
             )
         expected = 0
         if sequences:
-            expected = int(offsets.mapped()[-1]) + int(lengths.mapped()[-1]) * dtype.itemsize
+            last = (sequences - 1, sequences)
+            expected = int(offsets.read(*last)[0]) + int(lengths.read(*last)[0]) * dtype.itemsize
         if bin_bytes != expected:
             raise FileError(
                 f"{bin} has {bin_bytes:,} bytes, but its index calls for {expected:,}. "
@@ -135,132 +126,24 @@ class Sections(NamedTuple):
             tokens, lengths, offsets, documents, modes if idx_bytes > documents.end else None
         )
 
+    def check(self) -> None:
+        """Read the whole index, and raise unless it describes the .bin."""
 
-class IndexedReader:
-    """A .bin/.idx pair as a list of sequences. It needs no torch, and its arrays outlive it."""
+        def damaged(what: str) -> FileError:
+            return FileError(f"{self.lengths.file} is damaged: {what}. Copy or make it again.")
 
-    def __init__(self, prefix: Prefix) -> None:
-        self.prefix = as_prefix(prefix)
-        sections = Sections.of(self.prefix)
-        self.dtype = sections.tokens.dtype
-        self.tokens = sections.tokens.mapped()
-        self.lengths = sections.lengths.mapped()
-        self.offsets = sections.offsets.mapped()
-        self.document_index = sections.document_index.mapped()
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, sequence: int) -> NDArray[Any]:
-        start, length = int(self.offsets[sequence]), int(self.lengths[sequence])
-        start, misaligned = divmod(start, self.dtype.itemsize)
-        if misaligned or not 0 <= start <= start + length <= len(self.tokens):
-            raise FileError(f"Sequence {sequence} lies outside {self.prefix}.bin. Make it again.")
-        return self.tokens[start : start + length]
-
-    def __iter__(self) -> Iterator[NDArray[Any]]:
-        return map(self.__getitem__, range(len(self)))
-
-    def document(self, number: int) -> list[NDArray[Any]]:
-        """A document's sequences: none if it is empty, several if split into sentences."""
-        first, stop = int(self.document_index[:-1][number]), int(self.document_index[1:][number])
-        if not 0 <= first <= stop <= len(self):
-            raise FileError(f"Document {number} lies outside {self.prefix}.idx. Make it again.")
-        return [self[sequence] for sequence in range(first, stop)]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.prefix,)
-
-
-class Documents(NamedTuple):
-    """Some documents, ready to be written."""
-
-    tokens: NDArray[Any]
-    lengths: NDArray[np.int32]
-    """Tokens per sequence."""
-    sizes: NDArray[np.int64]
-    """Sequences per document."""
-
-
-class Spool:
-    """A file that is only appended to, with a running checksum. It can pick up from a `mark`."""
-
-    def __init__(self, path: Path, mark: tuple[int, str] | None = None) -> None:
-        self.path = path
-        self.file: BinaryIO = path.open("ab")
-        self.size = mark[0] if mark else 0
-        self.file.truncate(min(self.size, path.stat().st_size))
-        self._digest = _digest_of(path)
-
-    def append(self, content: bytes | NDArray[Any]) -> None:
-        buffer = content if isinstance(content, bytes) else content.data
-        self.size += self.file.write(buffer)
-        self._digest.update(buffer)
-
-    def mark(self) -> tuple[int, str]:
-        """The size and checksum so far."""
-        self.file.flush()
-        return self.size, self._digest.hexdigest()
-
-    def section(self, dtype: type[np.generic]) -> Section:
-        self.file.flush()
-        return Section(self.path, np.dtype(dtype), 0, self.size // np.dtype(dtype).itemsize)
-
-
-class IndexedWriter:
-    """Writes a dataset in constant memory: the index's arrays wait in spools until the end."""
-
-    SPOOLS = ("bin", "lengths", "documents", "modes", "idx")
-
-    def __init__(self, dtype: np.dtype[Any], spools: dict[str, Spool]) -> None:
-        self.dtype = dtype
-        self.bin, self.lengths, self.boundaries, self.modes, self.idx = map(
-            spools.__getitem__, self.SPOOLS
-        )
-
-    @property
-    def tokens(self) -> int:
-        return self.bin.size // self.dtype.itemsize
-
-    @property
-    def sequences(self) -> int:
-        return self.lengths.size // 4
-
-    @property
-    def documents(self) -> int:
-        return self.boundaries.size // 8
-
-    def add(self, documents: Documents) -> None:
-        if self.sequences + len(documents.lengths) > MAX_SEQUENCES:
-            raise FileError(
-                f"Megatron cannot sample from over {MAX_SEQUENCES:,} sequences in one dataset. "
-                "Use --shard, and join the parts with 'megatok blend'."
-            )
-        self.boundaries.append(self.sequences + np.cumsum(documents.sizes, dtype=np.int64))
-        self.lengths.append(documents.lengths)
-        self.bin.append(documents.tokens)
-
-    def add_dataset(self, source: Sections) -> None:
-        for number, boundaries in enumerate(source.document_index.chunks()):
-            self.boundaries.append(self.sequences + boundaries[number == 0 :])
-        parts = ((self.lengths, source.lengths), (self.bin, source.tokens))
-        for spool, section in (*parts, (self.modes, source.modes)):
-            for chunk in section.chunks() if section else ():
-                spool.append(chunk)
-
-    def write_index(self) -> None:
-        self.idx.append(
-            _HEADER.pack(_MAGIC, 1, _CODES[self.dtype], self.sequences, self.documents + 1)
-        )
-        lengths = self.lengths.section(np.int32)
-        for chunk in lengths.chunks():
-            self.idx.append(chunk)
-        for chunk in byte_offsets(lengths, self.dtype):
-            self.idx.append(chunk)
-        self.idx.append(np.zeros(1, np.int64))
-        for section in (self.boundaries.section(np.int64), self.modes.section(np.int8)):
-            for chunk in section.chunks():
-                self.idx.append(chunk)
+        if any(chunk.min() < 0 for chunk in self.lengths.chunks()):
+            raise damaged("a sequence has a negative length")
+        expected = byte_offsets(self.lengths, self.tokens.dtype)
+        if not all(map(np.array_equal, expected, self.offsets.chunks())):
+            raise damaged("its sequences do not lie back to back")
+        previous = 0
+        for number, chunk in enumerate(self.document_index.chunks()):
+            if chunk[0] < previous or np.any(chunk[1:] < chunk[:-1]) or (number == 0 and chunk[0]):
+                raise damaged("its document boundaries do not count up from 0")
+            previous = chunk[-1]
+        if previous != self.lengths.size:
+            raise damaged(f"its documents end at sequence {previous:,} of {self.lengths.size:,}")
 
 
 def byte_offsets(lengths: Section, dtype: np.dtype[Any]) -> Iterator[NDArray[np.int64]]:
@@ -270,3 +153,10 @@ def byte_offsets(lengths: Section, dtype: np.dtype[Any]) -> Iterator[NDArray[np.
         ends = done + np.cumsum(chunk, dtype=np.int64)
         done = int(ends[-1])
         yield (ends - chunk) * dtype.itemsize
+
+
+def _size(file: str) -> int:
+    found = storage.size(file)
+    if found is None:
+        raise FileError(f"{file} is missing. Copy the .bin and the .idx together.")
+    return found

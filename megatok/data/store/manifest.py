@@ -2,15 +2,17 @@
 
 import importlib.metadata
 import re
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import zip_longest
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import msgspec
 
-from megatok.data.store.indexed import IndexedWriter, Prefix, as_prefix, file_of
+from megatok.data.store import storage
 from megatok.errors import FileError, MismatchError
-from megatok.files import parse_json, read_bytes
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core import fingerprint
 
@@ -19,6 +21,7 @@ _LIBRARIES = (
     "megatok numpy pyarrow sentencepiece tiktoken tokenizers transformers gigatoken tokie nltk"
 )
 _START = re.compile(rb'\s*\{\s*"format"\s*:\s*\d+\s*,')
+_START_BYTES = 64
 
 
 class TokenizerRecord(msgspec.Struct, kw_only=True):
@@ -54,42 +57,84 @@ class Policy(msgspec.Struct, kw_only=True):
     key: str | None = None
     sentences: dict[str, Any] | None = None
     samples: dict[str, Any] | None = None
+    selection: dict[str, Any] | None = None
+
+
+class Sized(Protocol):
+    @property
+    def documents(self) -> int: ...
+    @property
+    def sequences(self) -> int: ...
+    @property
+    def tokens(self) -> int: ...
 
 
 class Counts(msgspec.Struct, kw_only=True):
-    """records = written + empty + skipped. An empty record is a document without a sequence."""
+    """What became of the records. An empty one is a document without a sequence."""
 
     records: int
     written: int
     empty: int
     skipped: int
+    filtered: int = 0
+    held_out: int = 0
     documents: int
     sequences: int
     tokens: int
 
     @classmethod
-    def of(cls, writer: IndexedWriter, *, records: int, empty: int, skipped: int) -> "Counts":
-        return cls(
+    def of(
+        cls,
+        writer: Sized,
+        *,
+        records: int,
+        empty: int,
+        skipped: int,
+        filtered: int = 0,
+        held_out: int = 0,
+    ) -> "Counts":
+        counts = cls(
             records=records,
             written=writer.documents - empty,
             empty=empty,
             skipped=skipped,
+            filtered=filtered,
+            held_out=held_out,
             documents=writer.documents,
             sequences=writer.sequences,
             tokens=writer.tokens,
         )
+        if not counts.add_up():
+            raise AssertionError(f"Records have gone missing: {counts}")
+        return counts
+
+    def add_up(self) -> bool:
+        left_out = self.skipped + self.filtered + self.held_out
+        return self.written + self.empty == self.documents == self.records - left_out
 
 
-class Input(msgspec.Struct):
+class Input(msgspec.Struct, frozen=True):
     location: str
     bytes: int | None
+
+
+class LineRange(msgspec.Struct):
+    """Some bytes of a file, and the number of lines that start in them."""
+
+    file: str
+    file_bytes: int
+    start: int
+    stop: int
+    lines: int
 
 
 class Shard(msgspec.Struct):
     index: int
     count: int
     job: str
-    """Equal among the parts of one job."""
+    """Equal among the shards of one job."""
+    cut_files: dict[str, str] = {}
+    """A checksum of each input, by its number, of which a neighbouring shard has read the rest."""
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -100,46 +145,84 @@ class Manifest(msgspec.Struct, kw_only=True):
     counts: Counts
     notes: dict[str, int]
     policy: Policy | None
-    """None after a merge of parts that differ in it."""
-    xxh3_128: dict[str, str]
+    """None after a merge of datasets that differ in it."""
+    xxh3_128: dict[str, str] = {}
     shard: Shard | None = None
     engine: str
     libraries: dict[str, str]
     inputs: list[Input]
+    input_checksums: list[str] = []
+    """In a part: of the bytes that it read from each of its inputs."""
+    line_ranges: list[LineRange] = []
     tokenizer: TokenizerRecord
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 
-def read_manifest(prefix: Prefix) -> Manifest | None:
-    """None for a dataset without one, as Megatron's own tools write."""
-    path = file_of(as_prefix(prefix), ".json")
-    if not path.exists():
+def read_manifest(prefix: storage.Location) -> Manifest | None:
+    """None for a pair without one, as Megatron's own tools write."""
+    file = f"{storage.as_location(prefix)}.json"
+    size = storage.size(file)
+    if size is None:
         return None
-    return parse_json(read_bytes(path), Manifest, newest=FORMAT, source=str(path))
+    if not _starts_as_manifest(file, size):  # or a corpus of any size would be read into memory
+        raise FileError(f"{file} is damaged, or is no manifest. Copy it again, or move it away.")
+    return parse_json(storage.read(file), Manifest, newest=FORMAT, source=file)
 
 
 def is_manifest(file: BinaryIO) -> bool:
-    return bool(_START.match(file.read(64)))
+    return bool(_START.match(file.read(_START_BYTES)))
 
 
-def check_replaceable(prefix: Prefix) -> None:
-    """Writing a dataset replaces or removes PREFIX.json, which may well be somebody's corpus."""
-    path = file_of(prefix, ".json")
-    if path.exists():
-        with path.open("rb") as file:
-            if not is_manifest(file):
-                raise FileError(
-                    f"{path} is not a manifest, and would be replaced by one. Move it, or choose "
-                    "another output prefix."
-                )
+def check_replaceable(prefix: str) -> None:
+    """Writing a pair replaces or removes PREFIX.json, which may well be somebody's corpus."""
+    file = f"{prefix}.json"
+    size = storage.size(file)
+    if size is not None and not _starts_as_manifest(file, size):
+        raise FileError(
+            f"{file} is not a manifest, and would be replaced by one. Move it, or choose "
+            "another output prefix."
+        )
 
 
-def checksums(writer: IndexedWriter) -> dict[str, str]:
-    return {"bin": writer.bin.mark()[1], "idx": writer.idx.mark()[1]}
+def _starts_as_manifest(file: str, size: int) -> bool:
+    return bool(_START.match(storage.read(file, 0, min(size, _START_BYTES))))
 
 
+def join_manifests(manifests: Sequence[Manifest | None]) -> Manifest | None:
+    """The manifest of pairs laid end to end, without checksums.
+
+    None unless all have a manifest and one tokenizer, for then none can vouch for the whole.
+    """
+    known = [manifest for manifest in manifests if manifest]
+    if not known or len(known) < len(manifests):
+        return None
+    first = known[0]
+    if any(differences(first.tokenizer, each.tokenizer) for each in known):
+        return None
+    sums = {
+        name: sum(getattr(each.counts, name) for each in known) for name in Counts.__struct_fields__
+    }
+    notes = Counter[str]()
+    for each in known:
+        notes.update(each.notes)
+    engines = {engine for each in known for engine in each.engine.split(", ")}
+    return msgspec.structs.replace(
+        first,
+        counts=Counts(**sums),
+        notes=dict(sorted(notes.items())),
+        policy=first.policy if all(each.policy == first.policy for each in known) else None,
+        xxh3_128={},
+        shard=None,
+        engine=", ".join(sorted(engines)),
+        inputs=list(dict.fromkeys(one for each in known for one in each.inputs)),
+        input_checksums=[],
+        line_ranges=[one for each in known for one in each.line_ranges],
+    )
+
+
+@cache
 def library_versions() -> dict[str, str]:
     versions = {}
     for name in _LIBRARIES.split():
@@ -148,7 +231,7 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-def check_fit(manifest: Manifest, tokenizer: Tokenizer, prefix: Prefix) -> None:
+def check_fit(manifest: Manifest, tokenizer: Tokenizer, prefix: storage.Location) -> None:
     """Raise unless every id in the data means the same to `tokenizer`, and so does eod."""
     made_by, ours = manifest.tokenizer, TokenizerRecord.of(tokenizer)
     if ours.vocab_size > made_by.vocab_size:  # ids that it appends do no harm

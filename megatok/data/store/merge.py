@@ -1,101 +1,107 @@
-"""Joining datasets into one, with the bytes of Megatron's tools/merge_datasets.py."""
+"""Joining datasets into one pair, with the bytes of Megatron's tools/merge_datasets.py."""
 
-from collections import Counter
+import logging
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-import msgspec
-
-from megatok.data.run.outputs import dataset_files, skipped_file
-from megatok.data.run.walk import Progress
-from megatok.data.run.workspace import workspace_for
-from megatok.data.store import manifest
-from megatok.data.store.datasets import Dataset, check_one_tokenizer, find_datasets
-from megatok.data.store.indexed import MAX_SEQUENCES, IndexedWriter, file_of
-from megatok.data.store.manifest import Counts, Manifest
-from megatok.data.store.verify import check_checksums, check_structure
+from megatok.data.store import indexed, storage
+from megatok.data.store.datasets import (
+    Dataset,
+    check_one_tokenizer,
+    find_datasets,
+    open_dataset,
+    warn_of_doubts,
+)
+from megatok.data.store.manifest import check_replaceable
+from megatok.data.store.names import check_output_prefix, mask_prefix, paired_prefixes
+from megatok.data.store.pairs import Pair, check_mask
+from megatok.data.store.staging import Spool
+from megatok.data.store.workspace import workspace_for
+from megatok.data.store.writer import PairWriter, Progress
 from megatok.errors import ConfigError, MismatchError
+
+logger = logging.getLogger("megatok")
 
 
 def merge(
-    names: Sequence[str],
-    output_prefix: str,
+    names: Sequence[storage.Location],
+    output_prefix: storage.Location,
     *,
     multimodal: bool = False,
     allow_tokenizer_mismatch: bool = False,
     progress: Callable[[Progress], None] | None = None,
 ) -> tuple[list[Dataset], Dataset]:
-    """The parts, and what they were joined into."""
-    parts = find_datasets(names)
-    _check(parts, output_prefix, multimodal)
+    """The datasets that were found, and what they were joined into."""
+    prefix = storage.as_location(output_prefix)
+    check_output_prefix(prefix)
+    datasets = find_datasets(names)
+    outputs = _outputs(datasets, prefix)
+    for output, pairs in outputs.items():
+        _check(pairs, output, multimodal)
     if not allow_tokenizer_mismatch:
-        check_one_tokenizer(parts)
-    total = sum(part.sections.tokens.end for part in parts)
-    with workspace_for(output_prefix) as workspace:
-        manifest.check_replaceable(output_prefix)
+        check_one_tokenizer(datasets)
+    warn_of_doubts(datasets)
+
+    done, total = 0, sum(pair.sections.tokens.end for pairs in outputs.values() for pair in pairs)
+    with workspace_for(prefix) as workspace:
         workspace.start("merge")
-        writer = workspace.writer("0", parts[0].sections.tokens.dtype)
-        skipped = workspace.spool("skipped.part")
-        for part in parts:
-            check_structure(part.sections)  # or the result would hide a damaged part
-            check_checksums(part)
-            writer.add_dataset(part.sections)
-            if skipped_file(part.prefix).exists():
-                with skipped_file(part.prefix).open("rb") as lines:
-                    for line in lines:
-                        skipped.append(line)
-            if progress:
-                progress(Progress(writer.bin.size, total, writer.documents))
-        writer.write_index()
-        files = dataset_files(output_prefix, writer, _manifest(parts, writer), workspace)
-        workspace.publish({skipped_file(output_prefix): skipped if skipped.size else None} | files)
-    return parts, Dataset.at(output_prefix)
+        files: dict[str, Spool | None] = {}
+        for number, (output, pairs) in enumerate(outputs.items()):
+            writer = PairWriter(workspace, str(number), pairs[0].sections.tokens.dtype)
+            for pair in pairs:
+                writer.add_pair(pair)
+                done += pair.sections.tokens.end
+                if progress:
+                    progress(Progress(done, total, writer.documents))
+            files |= writer.finish(output, writer.joined_manifest())
+        workspace.publish(files)
+    return datasets, open_dataset(next(iter(outputs)))
 
 
-def _check(parts: Sequence[Dataset], output_prefix: str, multimodal: bool) -> None:
-    first, output = parts[0], file_of(output_prefix, ".idx").resolve()
-    for part in parts:
-        sections = part.sections
-        if Path(sections.lengths.path).resolve() == output:
-            raise ConfigError(f"{output_prefix} is among the inputs. Move it, or write elsewhere.")
-        if sections.tokens.dtype != first.sections.tokens.dtype:
-            raise MismatchError(
-                f"{first.prefix} holds {first.sections.tokens.dtype} and {part.prefix} holds "
-                f"{sections.tokens.dtype}. Merge only datasets of one tokenizer and kind."
-            )
-        if sections.lengths.size and multimodal != (sections.modes is not None):
-            remedy = "has no modes. Drop" if multimodal else "has modes, which would be lost. Add"
-            raise ConfigError(f"{part.prefix} {remedy} --multimodal.")
-    if len(contents := {part.manifest.content for part in parts if part.manifest}) > 1:
+def _outputs(datasets: Sequence[Dataset], prefix: str) -> dict[str, list[Pair]]:
+    """The pairs that go into each output: the ids, and the masks if they come along."""
+    contents = {each.content for each in datasets if each.manifest or each.masks}
+    if len(contents) > 1:
         raise MismatchError(
             f"The inputs mix {' and '.join(sorted(contents))}. Merge each kind apart."
         )
-    if (sequences := sum(part.sections.lengths.size for part in parts)) > MAX_SEQUENCES:
+    pairs = [pair for dataset in datasets for pair in dataset.pairs]
+    masks = [mask for dataset in datasets for mask in dataset.masks or ()]
+    if not masks:
+        return {prefix: pairs}
+    if not mask_prefix(prefix) and not any(each.masks_named for each in datasets):
+        logger.warning(
+            "Only ids are named, so their loss masks are left out. To merge both, give an output "
+            "prefix that ends in _ids."
+        )
+        return {prefix: pairs}
+    if bare := [each.name for each in datasets if not each.masks]:
+        raise MismatchError(
+            f"{bare[0]} has no loss mask beside it, and other inputs have. Put it there, or leave "
+            "that input out."
+        )
+    for pair, mask in zip(pairs, masks, strict=True):
+        check_mask(pair, mask)
+    return dict(zip(paired_prefixes(prefix), (pairs, masks), strict=True))
+
+
+def _check(pairs: Sequence[Pair], output: str, multimodal: bool) -> None:
+    storage.overlapped(lambda pair: pair.sections, pairs, at=pairs[0].prefix)
+    first, output_index = pairs[0], storage.identity(f"{output}.idx")
+    for pair in pairs:
+        sections = pair.sections
+        if storage.identity(sections.lengths.file) == output_index:
+            raise ConfigError(f"{output} is among the inputs. Move it, or write elsewhere.")
+        if sections.tokens.dtype != first.sections.tokens.dtype:
+            raise MismatchError(
+                f"{first.prefix} holds {first.sections.tokens.dtype} and {pair.prefix} holds "
+                f"{sections.tokens.dtype}. Merge only datasets of one tokenizer and kind."
+            )
+        if pair.sequences and multimodal != (sections.modes is not None):
+            remedy = "has no modes. Drop" if multimodal else "has modes, which would be lost. Add"
+            raise ConfigError(f"{pair.prefix} {remedy} --multimodal.")
+    if (sequences := sum(pair.sequences for pair in pairs)) > indexed.MAX_SEQUENCES:
         raise ConfigError(
             f"Together these hold {sequences:,} sequences, and Megatron cannot sample from over "
-            f"{MAX_SEQUENCES:,} in one dataset. Use 'megatok blend'."
+            f"{indexed.MAX_SEQUENCES:,} in one dataset. Use 'megatok blend'."
         )
-
-
-def _manifest(parts: Sequence[Dataset], writer: IndexedWriter) -> Manifest | None:
-    """None unless the parts' manifests can vouch for all of the result."""
-    known = [part.manifest for part in parts if part.manifest]
-    if len(known) < len(parts) or any(
-        manifest.differences(known[0].tokenizer, each.tokenizer) for each in known
-    ):
-        return None
-    counted = ("records", "empty", "skipped")
-    sums = {name: sum(getattr(each.counts, name) for each in known) for name in counted}
-    inputs = {(source.location, source.bytes): source for each in known for source in each.inputs}
-    is_uniform = all(each.policy == known[0].policy for each in known)
-    return msgspec.structs.replace(
-        known[0],
-        format=manifest.FORMAT,
-        counts=Counts.of(writer, **sums),
-        notes=dict(sum((Counter(each.notes) for each in known), Counter[str]())),
-        policy=known[0].policy if is_uniform else None,
-        xxh3_128=manifest.checksums(writer),
-        shard=None,
-        engine=", ".join(sorted({each.engine for each in known})),
-        inputs=list(inputs.values()),
-    )
+    check_replaceable(output)

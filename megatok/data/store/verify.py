@@ -1,86 +1,95 @@
 """Checking a finished dataset, in constant memory."""
 
+import logging
+
 import numpy as np
 
 from megatok.data.store.datasets import Dataset
-from megatok.data.store.indexed import Sections, byte_offsets, checksum, file_of
-from megatok.data.store.manifest import check_fit
-from megatok.errors import FileError, MismatchError
+from megatok.data.store.manifest import Manifest, check_fit
+from megatok.data.store.names import mask_prefix
+from megatok.data.store.pairs import Pair, check_mask
+from megatok.errors import MismatchError
 from megatok.tokenizer.base import Tokenizer
+
+logger = logging.getLogger("megatok")
+
+_CHECKS = (
+    "structure",
+    "counts",
+    "checksums",
+    "tokenizer",
+    "id range",
+    "no negative id",
+    "sources",
+    "loss mask",
+)
 
 
 def verify(
     dataset: Dataset, tokenizer: Tokenizer | None, *, allow_tokenizer_mismatch: bool = False
 ) -> list[str]:
-    """The checks that could be made. Raises at the first fault."""
-    check_structure(dataset.sections)
-    passed, manifest = ["structure"], dataset.manifest
-    limit = tokenizer.vocab_size if tokenizer else None
+    """The checks that could be made on all of it. Raises at the first fault."""
+    vocab_size = tokenizer.vocab_size if tokenizer else None
+    passed = set()
+    if tokenizer and dataset.manifest and not allow_tokenizer_mismatch:
+        check_fit(dataset.manifest, tokenizer, dataset.name)
+        passed.add("tokenizer")
+    passed |= set.intersection(*(_verify_pair(pair, vocab_size) for pair in dataset.pairs))
+    if dataset.masks:
+        for pair, mask in zip(dataset.pairs, dataset.masks, strict=True):
+            check_mask(pair, mask)
+            _verify_pair(mask, 2)
+        passed.add("loss mask")
+    elif dataset.content == "ids" and (absent := mask_prefix(dataset.name)):
+        logger.warning("These ids cannot be trained on: their loss mask %a is missing.", absent)
+    return sorted(passed, key=_CHECKS.index)
+
+
+def _verify_pair(pair: Pair, limit: int | None) -> set[str]:
+    pair.sections.check()
+    passed, manifest = {"structure"}, pair.manifest
     if manifest:
-        _check_counts(dataset)
-        check_checksums(dataset)
-        passed += ["counts", "checksums"]
-        if tokenizer and not allow_tokenizer_mismatch:
-            check_fit(manifest, tokenizer, dataset.prefix)
-            passed.append("tokenizer")
+        _check_counts(pair, manifest)
+        pair.check_checksum("idx")
+        passed |= {"counts", "checksums"}
         limit = 2 if manifest.content == "mask" else limit or manifest.tokenizer.vocab_size
-    if dataset.sections.modes is None:  # an image's sequence holds bytes, not ids
-        _check_ids(dataset, limit)
-        passed.append("id range" if limit else "no negative id")
+    if pair.sections.modes is None:
+        _check_ids(pair, limit)
+        passed.add("id range" if limit else "no negative id")
+    else:  # an image's sequence holds bytes, not ids
+        pair.check_checksum("bin")
+    if pair.open_sources():
+        pair.check_checksum("sources")
+        passed.add("sources")
+    elif manifest and "sources" in manifest.xxh3_128:
+        logger.warning("%a is missing, so its documents have no source.", f"{pair.prefix}.sources")
     return passed
 
 
-def check_structure(sections: Sections) -> None:
-    def fail(what: str) -> FileError:
-        return FileError(f"{sections.lengths.path} is damaged: {what}. Copy or make it again.")
-
-    if any(chunk.min() < 0 for chunk in sections.lengths.chunks()):
-        raise fail("a sequence has a negative length")
-    expected = byte_offsets(sections.lengths, sections.tokens.dtype)
-    if not all(map(np.array_equal, expected, sections.offsets.chunks())):
-        raise fail("its sequences do not lie back to back")
-    previous = 0
-    for number, chunk in enumerate(sections.document_index.chunks()):
-        if chunk[0] < previous or np.any(chunk[1:] < chunk[:-1]) or (number == 0 and chunk[0]):
-            raise fail("its document boundaries do not count up from 0")
-        previous = chunk[-1]
-    if previous != sections.lengths.size:
-        raise fail(f"its documents end at sequence {previous:,} of {sections.lengths.size:,}")
-
-
-def check_checksums(dataset: Dataset) -> None:
-    for suffix in ("bin", "idx") if dataset.manifest else ():
-        assert dataset.manifest
-        path = file_of(dataset.prefix, f".{suffix}")
-        if checksum(path) != dataset.manifest.xxh3_128.get(suffix):
-            raise FileError(
-                f"{path} does not match its manifest's checksum. Copy or make it again."
-            )
-
-
-def _check_counts(dataset: Dataset) -> None:
-    assert dataset.manifest
-    counts, sections = dataset.manifest.counts, dataset.sections
+def _check_counts(pair: Pair, manifest: Manifest) -> None:
+    counts = manifest.counts
     if (
-        counts.sequences != sections.lengths.size
-        or counts.documents != sections.document_index.size - 1
-        or counts.documents != counts.written + counts.empty
-        or counts.records != counts.documents + counts.skipped
-        or dataset.manifest.dtype != sections.tokens.dtype.name
+        not counts.add_up()
+        or (counts.documents, counts.sequences) != (pair.documents, pair.sequences)
+        or manifest.dtype != pair.sections.tokens.dtype.name
     ):
         raise MismatchError(
-            f"The counts in {dataset.prefix}.json do not add up, or are not those of the index. "
+            f"The counts in {pair.prefix}.json do not add up, or are not those of the index. "
             "Copy or make the dataset again."
         )
 
 
-def _check_ids(dataset: Dataset, limit: int | None) -> None:
-    done = 0
-    for chunk in dataset.sections.tokens.chunks():
-        if chunk.min() < 0 or (limit and chunk.max() >= limit):
-            place = int(chunk.argmin() if chunk.min() < 0 else chunk.argmax())
-            raise MismatchError(
-                f"Token {done + place:,} of {dataset.prefix}.bin is {chunk[place]}, outside the "
-                f"vocabulary{f' of {limit:,}' if limit else ''}. Is this the right tokenizer?"
-            )
-        done += len(chunk)
+def _check_ids(pair: Pair, limit: int | None) -> None:
+    """One pass serves the checksum too. If that is wrong, it is the better thing to be told."""
+    done, outside = 0, None
+    for block in pair.checked_blocks("bin"):
+        ids = np.frombuffer(block, pair.sections.tokens.dtype)
+        if outside is None and (ids.min() < 0 or (limit and ids.max() >= limit)):
+            place = int(ids.argmin() if ids.min() < 0 else ids.argmax())
+            outside = f"Token {done + place:,} of {pair.prefix}.bin is {ids[place]}"
+        done += len(ids)
+    if outside:
+        of_size = f" of {limit:,}" if limit else ""
+        raise MismatchError(
+            f"{outside}, outside the vocabulary{of_size}. Is this the right tokenizer?"
+        )

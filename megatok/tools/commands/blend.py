@@ -14,7 +14,10 @@ _UNITS = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "sources", nargs="+", metavar="NAME=WEIGHT:DIR", help="DIR may also be a glob or a prefix"
+        "sources",
+        nargs="+",
+        metavar="NAME=WEIGHT:DIR",
+        help="DIR may also be a glob, a prefix or a URL",
     )
     parser.add_argument(
         "--tokens",
@@ -29,18 +32,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    sources = plan_blend(args.sources, allow_tokenizer_mismatch=args.allow_tokenizer_mismatch)
-    content = data_args(sources)
+    components = plan_blend(args.sources, allow_tokenizer_mismatch=args.allow_tokenizer_mismatch)
+    content = data_args(components)
     with write_atomically(args.output) as file:
         file.write(content.encode(errors="surrogateescape"))
-    trained = args.tokens or sum(source.tokens for source in sources)
+    trained = args.tokens or sum(component.tokens for component in components)
     rows = [
         (
-            source.name,
-            f"{source.share:.1%}, {source.tokens:,} tokens in {len(source.shards)} shard(s), "
-            f"{source.epochs(trained):,.2f} epochs",
+            component.name,
+            f"{component.share:.1%}, {component.tokens:,} tokens in {len(component.pairs)} part(s), "
+            f"{component.epochs(trained):,.2f} epochs",
         )
-        for source in sources
+        for component in components
     ]
     print_fields([*rows, ("tokens", f"{trained:,.0f}"), ("use", f"--data-args-path {args.output}")])
 

@@ -1,89 +1,208 @@
-"""`megatok inspect`."""
+"""`megatok inspect`: a whole dataset in figures, or one document with its source."""
 
 import argparse
+import math
 from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megatok.builders.flags import add_tokenizer_args
-from megatok.data.store.datasets import Dataset, find_datasets
-from megatok.data.store.indexed import IndexedReader
+from megatok.checks import whole_number
+from megatok.data.samples.packing import pack
 from megatok.data.store.manifest import check_fit
-from megatok.data.store.statistics import statistics_of
-from megatok.data.store.verify import check_structure
+from megatok.data.store.reader import IndexedReader
+from megatok.data.store.statistics import statistics_of, trained_in
 from megatok.errors import ConfigError
 from megatok.tokenizer.base import Tokenizer
+from megatok.tools.commands import show_document as show
 from megatok.tools.flags.dataset import add_mismatch_flag, optional_tokenizer
-from megatok.tools.terminal import add_json_flag, print_fields, print_json
+from megatok.tools.terminal import add_json_flag, print_fields, print_json, printable
 
-_SAMPLE_TOKENS, _BAR_WIDTH = 48, 40
+_BAR_WIDTH = 40
+_SHOWN_TOKENS, _SHOWN_TOKENS_WITH_MASK = 48, 1024  # a prompt may be long, and its answer matters
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prefix", help="a dataset's prefix; tokenizer flags decode its samples")
+    parser.add_argument(
+        "prefix", metavar="DATA", help="a dataset's prefix or folder; tokenizer flags decode it"
+    )
     parser.add_argument("--samples", type=int, default=3, metavar="N", help="documents to show")
+    one = parser.add_mutually_exclusive_group()
+    one.add_argument(
+        "--document", type=int, metavar="N", help="show document N (from 0) whole, with its source"
+    )
+    one.add_argument(
+        "--token", type=int, metavar="T", help="show the document that holds token T (from 0)"
+    )
+    one.add_argument(
+        "--sequence-length",
+        "--seq-length",
+        type=int,
+        metavar="L",
+        help="for data with masks: how well its samples pack into rows of L tokens",
+    )
     add_json_flag(parser)
     add_mismatch_flag(parser)
     add_tokenizer_args(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    dataset, *others = find_datasets([args.prefix], apart=True)
-    if others:
-        raise ConfigError(
-            f"{args.prefix} names several datasets. Give one, such as {dataset.prefix}."
-        )
-    check_structure(dataset.sections)
-    tokenizer, manifest = optional_tokenizer(args), dataset.manifest
-    if tokenizer and manifest and not args.allow_tokenizer_mismatch:
-        check_fit(manifest, tokenizer, dataset.prefix)
-    report = _report(dataset, tokenizer, args.samples)
-    print_json(report) if args.json else _print_report(report)
+    reader, tokenizer = IndexedReader(args.prefix), optional_tokenizer(args)
+    if tokenizer and reader.manifest and not args.allow_tokenizer_mismatch:
+        check_fit(reader.manifest, tokenizer, reader.prefix)
+    if reader.dataset.content == "mask":
+        tokenizer = None
+    if args.document is None and args.token is None:
+        _show_dataset(reader, tokenizer, args)
+    else:
+        _show_one(reader, tokenizer, args)
 
 
-def _report(dataset: Dataset, tokenizer: Tokenizer | None, samples: int) -> dict[str, Any]:
-    reader, manifest = IndexedReader(dataset.prefix), dataset.manifest
-    known = tokenizer or (manifest.tokenizer if manifest else None)
-    if manifest and manifest.content == "mask":
-        known = tokenizer = None
-    documents = len(reader.document_index) - 1
+def _show_one(reader: IndexedReader, tokenizer: Tokenizer | None, args: argparse.Namespace) -> None:
+    if args.token is None:
+        number, position = _within("document", args.document, reader.dataset.documents), None
+    else:
+        number, position = reader.document_at(_within("token", args.token, reader.dataset.tokens))
+    if args.json:
+        print_json(_document_as_json(reader, number, tokenizer, None) | {"position": position})
+        return
+    if position is not None:
+        token_id = int(np.concatenate(reader.document(number))[position])
+        spelled = f" {tokenizer.detokenize([token_id])!r}" if tokenizer else ""
+        print(f"Token {args.token:,} is {token_id}{printable(spelled)}, at {position:,} in:")
+    _print_document(reader, number, tokenizer, None)
+
+
+def _within(what: str, number: int, count: int) -> int:
+    if not 0 <= number < count:
+        raise ConfigError(f"There is no {what} {number:,}: the data has {count:,}, counted from 0.")
+    return number
+
+
+def _show_dataset(
+    reader: IndexedReader, tokenizer: Tokenizer | None, args: argparse.Namespace
+) -> None:
+    report = _figures(reader, tokenizer) | _training_figures(reader, args.sequence_length)
+    count = max(min(args.samples, reader.dataset.documents), 0)
+    picks = np.linspace(0, reader.dataset.documents - 1, count, dtype=np.int64).tolist()
+    limit = _SHOWN_TOKENS if reader.mask is None else _SHOWN_TOKENS_WITH_MASK
+    if args.json:
+        samples = [_document_as_json(reader, number, tokenizer, limit) for number in picks]
+        print_json(report | {"samples": samples})
+        return
+    _print_figures(report)
+    for number in picks:
+        print()
+        _print_document(reader, number, tokenizer, limit)
+
+
+def _figures(reader: IndexedReader, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    dataset, made_by = reader.dataset, reader.manifest.tokenizer if reader.manifest else None
+    known = None if dataset.content == "mask" else tokenizer or made_by
     found = statistics_of(
-        reader, bos=known.bos if known else None, eod=known.eod if known else None
+        dataset, bos=known.bos if known else None, eod=known.eod if known else None
     )
-    picks = np.linspace(0, documents - 1, max(min(samples, documents), 0), dtype=np.int64)
     return {
-        "documents": documents,
-        "sequences": len(reader),
-        "tokens": len(reader.tokens),
+        "parts": len(dataset.pairs),
+        "documents": dataset.documents,
+        "sequences": dataset.sequences,
+        "tokens": dataset.tokens,
         "dtype": reader.dtype.name,
-        "tokenizer_type": manifest.tokenizer.tokenizer_type if manifest else None,
-        "fingerprint": manifest.tokenizer.fingerprint if manifest else None,
+        "tokenizer_type": made_by.tokenizer_type if made_by else None,
+        "fingerprint": made_by.fingerprint if made_by else None,
         **asdict(found),
-        "samples": [_sample(reader, number, tokenizer) for number in picks.tolist()],
     }
 
 
-def _sample(reader: IndexedReader, number: int, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    sequences = reader.document(number)
-    ids = [each for row in sequences[:_SAMPLE_TOKENS] for each in row[:_SAMPLE_TOKENS].tolist()]
-    ids = ids[:_SAMPLE_TOKENS]
-    text = tokenizer.detokenize(ids) if tokenizer else None
-    return {"document": number, "tokens": sum(map(len, sequences)), "ids": ids, "text": text}
+def _training_figures(reader: IndexedReader, sequence_length: int | None) -> dict[str, Any]:
+    if reader.mask is None:
+        if sequence_length is not None:
+            raise ConfigError(
+                f"{reader.prefix} has no loss mask, so Megatron cuts it into full rows and packs "
+                "nothing. Drop --sequence-length."
+            )
+        return {}
+    trained = trained_in(reader.mask.dataset.pairs)
+    figures = {
+        "trained_tokens": trained.tokens,
+        "trained_share": trained.tokens / max(reader.dataset.tokens, 1),
+        "untrained_samples": trained.untrained_samples,
+    }
+    if sequence_length is None:
+        return figures
+    length = whole_number("--sequence-length", sequence_length, least=1)
+    lengths = reader.lengths.astype(np.int64)
+    fitting = lengths[(lengths > 0) & (lengths <= length)]
+    rows = int(pack(fitting, length).max()) + 1 if len(fitting) else 0
+    return figures | {
+        "sequence_length": length,
+        "too_long_samples": int(np.count_nonzero(lengths > length)),
+        "packed_rows": rows,
+        "packing_efficiency": int(fitting.sum()) / max(rows * length, 1),
+    }
 
 
-def _print_report(report: dict[str, Any]) -> None:
-    histogram, samples = report.pop("histogram"), report.pop("samples")
+def _print_figures(report: dict[str, Any]) -> None:
+    histogram = report.pop("histogram")
     rows = [
         (name.replace("_", " "), f"{value:.1%}" if isinstance(value, float) else value)
         for name, value in report.items()
         if value is not None
     ]
     for least, count in histogram.items():
-        bar = "#" * -(-count * _BAR_WIDTH // max(histogram.values()))
+        bar = "#" * math.ceil(count * _BAR_WIDTH / max(histogram.values()))
         rows.append((f"length {least}-{2 * least - 1}", f"{bar:<{_BAR_WIDTH}} {count:,}"))
-    for sample in samples:
-        shown = " ".join(map(str, sample["ids"])) if sample["text"] is None else sample["text"]
-        is_cut = sample["tokens"] > len(sample["ids"])
-        rows.append((f"document {sample['document']}", shown + " ..." * is_cut))
     print_fields(rows)
+
+
+def _document_as_json(
+    reader: IndexedReader, number: int, tokenizer: Tokenizer | None, limit: int | None
+) -> dict[str, Any]:
+    sequences = reader.document(number)
+    ids = list(chain.from_iterable(_first(sequences, limit)))
+    shown = {
+        "document": number,
+        "tokens": sum(map(len, sequences)),
+        "source": show.source_as_json(reader.source(number)),
+        "sequence_lengths": list(map(len, sequences)),
+        "ids": ids,
+        "text": tokenizer.detokenize(ids) if tokenizer else None,
+    }
+    if reader.mask is None:
+        return shown
+    mask = list(chain.from_iterable(_first(reader.mask.document(number), limit)))
+    trained = [text for text, is_trained in show.trained_runs(tokenizer, ids, mask) if is_trained]
+    return shown | {"mask": mask, "trained": trained if tokenizer else None}
+
+
+def _print_document(
+    reader: IndexedReader, number: int, tokenizer: Tokenizer | None, limit: int | None
+) -> None:
+    sequences = reader.document(number)
+    tokens, source = sum(map(len, sequences)), show.source_as_text(reader.source(number))
+    marks = "" if reader.mask is None else f", the trained ones {show.legend()}"
+    print(printable(f"document {number} ({tokens:,} tokens{marks}): {source}"))
+    if reader.mask is None:
+        for ids in _first(sequences, limit):
+            print(printable(show.text_of(tokenizer, ids), keep_lines=True))
+    else:
+        masks = _first(reader.mask.document(number), limit)
+        for ids, mask in zip(_first(sequences, limit), masks, strict=True):
+            print(show.marked(show.trained_runs(tokenizer, ids, mask)))
+    if limit is not None and tokens > limit:
+        print(f"... (--document {number} shows all)")
+
+
+def _first(sequences: list[NDArray[Any]], limit: int | None) -> list[list[int]]:
+    """The sequences, as far as `limit` tokens reach."""
+    room = sum(map(len, sequences)) if limit is None else limit
+    kept = []
+    for sequence in sequences:
+        if room <= 0:
+            break
+        kept.append(sequence[:room].tolist())
+        room -= len(sequence)
+    return kept

@@ -3,6 +3,7 @@
 import argparse
 
 from megatok.data.store.merge import merge
+from megatok.data.store.pairs import Pair
 from megatok.tools.flags.dataset import add_mismatch_flag
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields
@@ -16,7 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="folders, globs or prefixes; the prefix given to --shard runs finds all their parts",
     )
     parser.add_argument(
-        "--output-prefix", required=True, metavar="P", help="writes P.bin and P.idx"
+        "--output-prefix",
+        required=True,
+        metavar="P",
+        help="a path or URL; writes P.bin and P.idx, or P_ids.* and P_mask.* for data with masks",
     )
     parser.add_argument("--multimodal", action="store_true", help="the inputs have sequence modes")
     add_mismatch_flag(parser)
@@ -24,18 +28,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with progress_display() as progress:
-        parts, merged = merge(
+        datasets, merged = merge(
             args.input,
             args.output_prefix,
             multimodal=args.multimodal,
             allow_tokenizer_mismatch=args.allow_tokenizer_mismatch,
             progress=progress,
         )
+    written = [*merged.pairs, *(merged.masks or ())]
     print_fields(
         [
-            ("files", f"{merged.prefix}.{{bin,idx{',json' if merged.manifest else ''}}}"),
-            ("parts", len(parts)),
-            ("documents", merged.sections.document_index.size - 1),
-            ("tokens", merged.sections.tokens.size),
+            *(("files", f"{pair.prefix}.{{{_suffixes(pair)}}}") for pair in written),
+            ("parts", sum(len(dataset.pairs) for dataset in datasets)),
+            ("documents", merged.documents),
+            ("tokens", merged.tokens),
         ]
     )
+
+
+def _suffixes(pair: Pair) -> str:
+    return "bin,idx,json" if pair.manifest else "bin,idx"

@@ -10,15 +10,20 @@ from megatok.tools.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prefix", help="a dataset's prefix, or a folder or glob of datasets")
+    parser.add_argument(
+        "prefix",
+        metavar="DATA",
+        help="a dataset's prefix or folder, or a folder or glob of datasets",
+    )
     add_mismatch_flag(parser)
     add_tokenizer_args(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    datasets = find_datasets([args.prefix], apart=True)
+    datasets = find_datasets([args.prefix], lone_shards=True, unlike=True)
     tokenizer = optional_tokenizer(args)
     for dataset in datasets:
         passed = verify(dataset, tokenizer, allow_tokenizer_mismatch=args.allow_tokenizer_mismatch)
         unchecked = "" if dataset.manifest else "; no manifest, so checksums and tokenizer are not"
-        print(f"{printable(dataset.prefix)}: ok ({', '.join(passed)} checked{unchecked})")
+        parts = f"{len(dataset.pairs):,} parts; " if len(dataset.pairs) > 1 else ""
+        print(f"{printable(dataset.name)}: ok ({parts}{', '.join(passed)} checked{unchecked})")

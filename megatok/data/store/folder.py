@@ -1,0 +1,287 @@
+"""A dataset folder: parts that never change, and an index that lists them in order.
+
+    DIR/plan.json     the parts that the last run set out to make, and the inputs of each
+    DIR/parts/…       an ordinary pair for each part and dataset
+    DIR/index.json    written when no part is missing. Without it, the folder is unfinished
+
+Each file appears whole and each part's bytes follow from its name, so tasks need no lock.
+"""
+
+import logging
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from megatok.data.remote import is_remote
+from megatok.data.store import storage
+from megatok.data.store.manifest import Manifest, join_manifests
+from megatok.data.store.names import INDEX_FILE, PARTS_FOLDER, PLAN_FILE, SUFFIXES, prefix_of
+from megatok.data.store.pairs import Listing, Pair
+from megatok.data.store.sources import LineCounter
+from megatok.data.store.staging import Staging, writing_to
+from megatok.data.store.writer import skipped_lines
+from megatok.errors import FileError
+from megatok.files import parse_json
+
+logger = logging.getLogger("megatok")
+
+FORMAT = 1
+_START = re.compile(rb'\s*\{\s*"megatok"\s*:\s*"(plan|index)"')
+_NEEDED = (".bin", ".json", ".idx")
+_STAGINGS = ".staging"
+_PART_NAME = re.compile(r"[A-Za-z0-9-]+")
+
+
+class PartInput(msgspec.Struct):
+    location: str
+    bytes: int | None
+    stamp: str
+    start: int
+    stop: int
+
+
+class Part(msgspec.Struct):
+    name: str
+    inputs: list[PartInput]
+
+
+class Plan(msgspec.Struct, tag_field="megatok", tag="plan", kw_only=True):
+    format: int = FORMAT
+    job: str
+    """A hash of the tokenizer and of the options that decide the bytes."""
+    options: dict[str, Any]
+    distrusts_engine: bool = False
+    datasets: list[str]
+    parts: list[Part]
+
+
+class _IndexedPart(msgspec.Struct):
+    name: str
+    datasets: dict[str, Listing]
+
+
+class _Index(msgspec.Struct, tag_field="megatok", tag="index", kw_only=True):
+    format: int = FORMAT
+    datasets: list[str]
+    parts: list[_IndexedPart]
+
+
+_File = TypeVar("_File", Plan, _Index)
+
+
+def is_dataset_folder(location: str) -> bool:
+    return any(_is_ours(storage.join(location, name)) for name in (INDEX_FILE, PLAN_FILE))
+
+
+def folder_holding(prefix: str) -> "DatasetFolder | None":
+    """The dataset folder of which this pair is a part."""
+    parent, name = storage.split(storage.split(storage.absolute(prefix))[0])
+    return DatasetFolder(parent) if name == PARTS_FOLDER and is_dataset_folder(parent) else None
+
+
+@dataclass(frozen=True)
+class DatasetFolder:
+    location: str
+    durable: bool = True
+    """False for parts that only wait to be joined, where they are checked."""
+
+    def prefix(self, part: str, dataset: str) -> str:
+        return storage.join(self._parts, prefix_of(part, dataset))
+
+    def dataset(self, dataset: str) -> str:
+        """The name by which a user chooses one of its datasets."""
+        return storage.join(self.location, dataset)
+
+    def read_plan(self) -> Plan | None:
+        return self._read(PLAN_FILE, Plan)
+
+    def write_plan(self, plan: Plan) -> None:
+        """Called before any part is written, since it claims the folder."""
+        names = storage.entries(self.location)
+        for name in (PLAN_FILE, INDEX_FILE):
+            if name in names and not _is_ours(storage.join(self.location, name)):
+                raise self._taken(name)
+        visible = [name for name in storage.entries(self._parts) if not name.startswith(".")]
+        if visible and not is_dataset_folder(self.location):
+            raise self._taken(PARTS_FOLDER)
+        self._write(PLAN_FILE, plan)
+
+    def missing(self, plan: Plan) -> list[Part]:
+        present = storage.entries(self._parts)
+        return [part for part in plan.parts if _lacks(present, part.name, plan.datasets)]
+
+    @contextmanager
+    def staging(self, part: str) -> Iterator[Staging]:
+        """A staging of its own for each attempt at a part, so that attempts may race."""
+        staging = Staging(self._stagings / f"{part}.{secrets.token_hex(8)}", durable=self.durable)
+        try:
+            with writing_to(self.location):
+                staging.folder.mkdir(parents=True)
+                yield staging
+        finally:
+            staging.close()
+            shutil.rmtree(staging.folder, ignore_errors=True)
+
+    def read_manifests(self, part: str, datasets: Sequence[str]) -> list[Manifest]:
+        return [_manifest_of(Pair(self.prefix(part, dataset))) for dataset in datasets]
+
+    def remove_part(self, part: str, datasets: Sequence[str]) -> None:
+        for suffix in reversed(SUFFIXES):
+            for dataset in datasets:
+                storage.remove(self.prefix(part, dataset) + suffix)
+
+    def read_index(self) -> list[str] | None:
+        """The names of the parts that it lists."""
+        index = self._read(INDEX_FILE, _Index)
+        return [part.name for part in index.parts] if index else None
+
+    def write_index(self, plan: Plan) -> dict[str, Manifest]:
+        """Finish the folder, of which no part may be missing. Gives each dataset's manifest."""
+        parts, joined = [_IndexedPart(part.name, {}) for part in plan.parts], {}
+        for dataset in plan.datasets:
+            pairs = [Pair(self.prefix(part.name, dataset)) for part in parts]
+            manifests = storage.overlapped(_manifest_of, pairs, at=self.location)
+            for part, manifest in zip(parts, manifests, strict=True):
+                part.datasets[dataset] = Listing.of(manifest)
+            whole = join_manifests(manifests)
+            if whole is None:
+                raise FileError(
+                    f"The parts in {self.location} were made by different tokenizers. "
+                    "Choose an empty folder."
+                )
+            joined[dataset] = whole
+            if dataset == plan.datasets[0]:
+                self._gather_skipped(dataset, pairs)
+        self._write(INDEX_FILE, _Index(datasets=plan.datasets, parts=parts))
+        self._remove_stagings({part.name for part in parts})
+        return joined
+
+    def skipped_file(self, dataset: str) -> str:
+        return f"{self.dataset(dataset)}.skipped"
+
+    def open(self) -> dict[str, list[Pair]]:
+        """The pairs of each dataset, in order. Raises if the folder is unfinished."""
+        index, plan = self._read(INDEX_FILE, _Index), self.read_plan()
+        if index is None:
+            raise FileError(f"{self.location} is unfinished: {self._what_is_missing(plan)}")
+        present = storage.entries(self._parts)
+        lost = [file for part in index.parts for file in _lacks(present, part.name, index.datasets)]
+        if lost:
+            raise FileError(
+                f"{self.location} lacks {len(lost)} file(s) that its index lists: "
+                f"{_first_few([f'{PARTS_FOLDER}/{file}' for file in lost])}. "
+                "Copy them again, or run the same 'megatok preprocess' again."
+            )
+        if plan and [part.name for part in plan.parts] != [part.name for part in index.parts]:
+            logger.warning(
+                "%a is read as it was before its last update, which is unfinished: %s",
+                self.location,
+                self._what_is_missing(plan),
+            )
+        return {
+            dataset: [
+                Pair(self.prefix(part.name, dataset), part.datasets.get(dataset))
+                for part in index.parts
+            ]
+            for dataset in index.datasets
+        }
+
+    @property
+    def _parts(self) -> str:
+        return storage.join(self.location, PARTS_FOLDER)
+
+    @property
+    def _stagings(self) -> Path:
+        if is_remote(self.location):
+            return storage.local_stand_in(self._parts)
+        return Path(self._parts, _STAGINGS)
+
+    def _read(self, name: str, shape: type[_File]) -> _File | None:
+        file = storage.join(self.location, name)
+        if not storage.exists(file):
+            return None
+        if not _is_ours(file):
+            raise self._taken(name)
+        found = parse_json(storage.read(file), shape, newest=FORMAT, source=file)
+        # Names become paths, at which files are read and deleted.
+        if not found.datasets or not found.parts:
+            raise FileError(f"{file} is damaged: it lists no parts. Copy it again.")
+        odd = [part.name for part in found.parts if not _PART_NAME.fullmatch(part.name)]
+        if odd := odd + [dataset for dataset in found.datasets if "/" in dataset]:
+            raise FileError(f"{file} is damaged: {odd[0]!r} cannot be a name. Copy it again.")
+        return found
+
+    def _write(self, name: str, content: Plan | _Index) -> None:
+        storage.write(storage.join(self.location, name), msgspec.json.encode(content) + b"\n")
+
+    def _taken(self, name: str) -> FileError:
+        return FileError(
+            f"{storage.join(self.location, name)} is damaged, or was not made by megatok. "
+            "Move it away, or choose another folder."
+        )
+
+    def _what_is_missing(self, plan: Plan | None) -> str:
+        missing = self.missing(plan) if plan else []
+        if not plan or not missing:
+            return f"it has no {INDEX_FILE} for its parts. Run the same 'megatok preprocess' again."
+        described = [f"{part.name} ({_described(part.inputs)})" for part in missing]
+        return (
+            f"it lacks {len(missing)} of its {len(plan.parts)} parts: {_first_few(described)}. "
+            "Run the same 'megatok preprocess' again, or those of its shards that did not finish."
+        )
+
+    def _gather_skipped(self, dataset: str, pairs: Sequence[Pair]) -> None:
+        """Only with all parts at hand can a line in a range be counted from the top of its file."""
+        if not any(_manifest_of(pair).counts.skipped for pair in pairs):
+            storage.remove(self.skipped_file(dataset))
+            return
+        with self.staging(dataset) as staging:
+            counter, spool = LineCounter(), staging.spool("skipped")
+            for pair in pairs:
+                for line in skipped_lines(pair, counter):
+                    spool.append(line)
+            staging.publish({self.skipped_file(dataset): spool})
+
+    def _remove_stagings(self, finished: set[str]) -> None:
+        """Those that killed workers left. A live one can only be redoing a finished part."""
+        for name in storage.entries(str(self._stagings)):
+            if name.partition(".")[0] in finished:
+                shutil.rmtree(self._stagings / name, ignore_errors=True)
+        with suppress(OSError):
+            self._stagings.rmdir()
+
+
+def _is_ours(file: str) -> bool:
+    size = storage.size(file)
+    return bool(size and _START.match(storage.read(file, 0, min(size, 64))))
+
+
+def _lacks(present: dict[str, bool], part: str, datasets: Sequence[str]) -> list[str]:
+    needed = (prefix_of(part, dataset) + suffix for dataset in datasets for suffix in _NEEDED)
+    return [file for file in needed if file not in present]
+
+
+def _manifest_of(pair: Pair) -> Manifest:
+    if pair.manifest is None:
+        raise FileError(f"{pair.prefix}.json is missing. Run the same 'megatok preprocess' again.")
+    return pair.manifest
+
+
+def _described(inputs: Sequence[PartInput]) -> str:
+    if not inputs:
+        return "no input"
+    first = inputs[0]
+    start = f" from byte {first.start:,}" if first.start else ""
+    more = f" and {len(inputs) - 1} more" if len(inputs) > 1 else ""
+    return first.location + start + more
+
+
+def _first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

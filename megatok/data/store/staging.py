@@ -1,0 +1,134 @@
+"""Output on its way: local files that are only appended to, until they get their names."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from megatok.data.remote import without_secrets
+from megatok.data.store import storage
+from megatok.data.store.indexed import Section
+from megatok.data.store.names import SUFFIXES
+from megatok.errors import FileError, RunError
+
+SPOOL_SUFFIX = ".spool"
+
+Mark = tuple[int, str]
+"""A spool's size and checksum at some moment."""
+
+
+class Spool:
+    """A file that is only appended to, with a running checksum. It can pick up from a `mark`."""
+
+    def __init__(self, path: Path, mark: Mark | None = None) -> None:
+        self.path = path
+        self._file = path.open("ab")
+        self.size = min(mark[0], self._file.tell()) if mark else 0
+        self._file.truncate(self.size)
+        self._digest = xxhash.xxh3_128()
+        for block in self.blocks():
+            self._digest.update(block)
+
+    def append(self, content: bytes | memoryview | NDArray[Any]) -> None:
+        buffer = content.data if isinstance(content, np.ndarray) else content
+        self.size += self._file.write(buffer)
+        self._digest.update(buffer)
+
+    def checksum(self) -> str:
+        return self._digest.hexdigest()
+
+    def mark(self) -> Mark:
+        self._file.flush()
+        return self.size, self.checksum()
+
+    def blocks(self) -> Iterator[bytes]:
+        self._file.flush()
+        return storage.blocks(str(self.path), 0, self.size)
+
+    def lines(self) -> Iterator[bytes]:
+        self._file.flush()
+        return storage.lines(str(self.path))
+
+    def section(self, dtype: type[np.generic]) -> Section:
+        self._file.flush()
+        return Section(str(self.path), np.dtype(dtype), 0, self.size // np.dtype(dtype).itemsize)
+
+    def check_alone(self) -> None:
+        """Raise if another process has written to this file, or replaced it."""
+        self._file.flush()
+        ours = os.fstat(self._file.fileno())
+        if ours.st_size != self.size or not os.path.samestat(ours, self.path.stat()):
+            raise RunError(
+                f"Another run has written to {self.path.parent}, so nothing was published. "
+                "Wait for it, or choose another output."
+            )
+
+    def sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        if sys.platform == "linux":  # or terabytes of output would churn through the page cache
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        with suppress(OSError):  # if the disk is full, the error under way says so
+            self._file.close()
+
+
+Files = Mapping[str, Spool | None]
+"""What to publish, by location. A file that maps to None must not be there afterwards."""
+
+
+class Staging:
+    """A local folder of spools. Unless it is `durable`, what it publishes may not survive a crash."""
+
+    def __init__(self, folder: Path, *, durable: bool = True) -> None:
+        self.folder, self._durable = folder, durable
+        self._spools: dict[str, Spool] = {}
+
+    def spool(self, name: str, mark: Mark | None = None) -> Spool:
+        if name not in self._spools:
+            self._spools[name] = Spool(self.folder / (name + SPOOL_SUFFIX), mark)
+        return self._spools[name]
+
+    def publish(self, files: Files) -> None:
+        self._settle(files)
+        for location in in_order(files):
+            if spool := files[location]:
+                storage.move(spool.path, location)
+
+    def close(self) -> None:
+        for spool in self._spools.values():
+            spool.close()
+        self._spools.clear()
+
+    def _settle(self, files: Files) -> None:
+        for spool in filter(None, files.values()):
+            spool.check_alone()
+            if self._durable:
+                spool.sync()
+
+
+def in_order(locations: Mapping[str, object]) -> list[str]:
+    """The order of publishing."""
+    return sorted(locations, key=lambda location: SUFFIXES.index(Path(location).suffix))
+
+
+@contextmanager
+def writing_to(output: str) -> Iterator[None]:
+    """Reports a full or forbidden disk under the name that the user gave."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        at = f" ({error.filename})" if error.filename else ""
+        raise FileError(
+            f"Cannot write under {without_secrets(output)}: {error.strerror}{at}. Once there is "
+            "room and access, the same command goes on from where it got to."
+        ) from error
