@@ -22,7 +22,7 @@ _SAME_INPUT = "were made from the same input"
 
 @dataclass(frozen=True)
 class Dataset:
-    """The pairs that one job wrote, in order: a single one, a set of shards, or a folder's parts."""
+    """The pairs that one job wrote, in order: a single one, its shards, or a folder's parts."""
 
     name: str
     pairs: list[Pair]
@@ -339,8 +339,8 @@ def _check_cut_files(stem: str, family: dict[names.ShardName, Pair]) -> None:
             first_checksum, first_shard = seen.setdefault(file, (checksum, shard.index))
             if checksum != first_checksum:
                 raise MismatchError(
-                    f"Shards {first_shard} and {shard.index} of {stem} each read some of one input, "
-                    "which changed in between, so documents may be lost or doubled. Run both again."
+                    f"Shards {first_shard} and {shard.index} of {stem} share an input that changed "
+                    "in between, so documents may be lost or doubled. Run both again."
                 )
 
 

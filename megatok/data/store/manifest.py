@@ -13,6 +13,7 @@ import msgspec
 
 from megatok.data.store import storage
 from megatok.errors import FileError, MismatchError
+from megatok.files import parse_json
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core import fingerprint
 

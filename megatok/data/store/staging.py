@@ -85,7 +85,7 @@ Files = Mapping[str, Spool | None]
 
 
 class Staging:
-    """A local folder of spools. Unless it is `durable`, what it publishes may not survive a crash."""
+    """A local folder of spools. If it is `durable`, what it publishes survives a power cut."""
 
     def __init__(self, folder: Path, *, durable: bool = True) -> None:
         self.folder, self._durable = folder, durable

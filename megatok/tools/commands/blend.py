@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> None:
     rows = [
         (
             component.name,
-            f"{component.share:.1%}, {component.tokens:,} tokens in {len(component.pairs)} part(s), "
-            f"{component.epochs(trained):,.2f} epochs",
+            f"{component.share:.1%}, {component.tokens:,} tokens in "
+            f"{len(component.pairs)} part(s), {component.epochs(trained):,.2f} epochs",
         )
         for component in components
     ]
