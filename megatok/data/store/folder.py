@@ -34,7 +34,7 @@ logger = logging.getLogger("megatok")
 
 FORMAT = 1
 _START = re.compile(rb'\s*\{\s*"megatok"\s*:\s*"(plan|index)"')
-_NEEDED = (".bin", ".json", ".idx")
+_NEEDED = (".idx", ".json", ".bin")
 _STAGINGS = ".staging"
 _PART_NAME = re.compile(r"[A-Za-z0-9-]+")
 
@@ -129,8 +129,12 @@ class DatasetFolder:
             staging.close()
             shutil.rmtree(staging.folder, ignore_errors=True)
 
-    def read_manifests(self, part: str, datasets: Sequence[str]) -> list[Manifest]:
-        return [_manifest_of(Pair(self.prefix(part, dataset))) for dataset in datasets]
+    def read_manifests(self, part: str, datasets: Sequence[str]) -> list[Manifest] | None:
+        """None if the part is unfinished. Raises if its files do not fit together."""
+        prefixes = [self.prefix(part, dataset) for dataset in datasets]
+        if not all(storage.exists(prefix + suffix) for prefix in prefixes for suffix in _NEEDED):
+            return None
+        return [_manifest_of(Pair(prefix)) for prefix in prefixes]
 
     def remove_part(self, part: str, datasets: Sequence[str]) -> None:
         for suffix in reversed(SUFFIXES):
