@@ -154,9 +154,9 @@ def parsed(content: bytes) -> Any:
 def line_seeds(folder: Path) -> Iterator[Seed]:
     def read(path: Path) -> None:
         found, content = texts_in(path), path.read_bytes()
-        assert texts_in(path, piece_bytes=17) == found
-        assert texts_in(put(folder / "packed", gzip.compress(content)), piece_bytes=17) == found
-        texts_in(path, piece_bytes=17, max_document_bytes=80)
+        assert texts_in(path, batch_bytes=17) == found
+        assert texts_in(put(folder / "packed", gzip.compress(content)), batch_bytes=17) == found
+        texts_in(path, batch_bytes=17, max_document_bytes=80)
         if content.startswith(b'{"'):  # else it may rightly be taken for another format
             # We take more than the standard library, such as a bad byte in an unread field.
             rest = iter(found)
@@ -172,7 +172,7 @@ def array_seeds(folder: Path) -> Iterator[Seed]:
     def read(path: Path) -> None:
         records = parsed(path.read_bytes())
         try:
-            found = texts_in(path, piece_bytes=17)
+            found = texts_in(path, batch_bytes=17)
         except MegatokError:
             assert not isinstance(records, list), "a valid array was refused"
             raise
@@ -188,7 +188,7 @@ def array_seeds(folder: Path) -> Iterator[Seed]:
 def archive_seeds(folder: Path) -> Iterator[Seed]:
     def read(path: Path) -> None:
         # Each member has a checksum, so all that can pass is whole members.
-        found = texts_in(path, piece_bytes=100)
+        found = texts_in(path, batch_bytes=100)
         assert found == TEXTS * (len(found) // len(TEXTS))
 
     members = {

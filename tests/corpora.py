@@ -2,13 +2,14 @@
 
 import json
 import random
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from megatok.data import IndexedReader
-from megatok.data.run import pipeline
+from megatok.data.reading.options import Reading
+from megatok.data.run import folder_output, plan
 
 WORDS = ["the", "river", "bends;", "12,345", "boats\n\tМир", "猫", "🦊", "café", "don't", "x=y+1"]
 WORDS += ['"quoted"', "back\\slash"]
@@ -55,8 +56,13 @@ def megatron_pair(folder, tok, values, *, append_eod):
     return pair(f"{folder}/m")
 
 
+def use_small_parts(patch):
+    """Makes a small corpus span many parts, and a part several batches."""
+    patch.setattr(Reading, "of", partial(Reading.of, batch_bytes=700))
+    for module in (plan, folder_output):
+        patch.setattr(module, "default_part_bytes", lambda corpus_bytes: 4000)
+
+
 @pytest.fixture
 def small_pieces(monkeypatch):
-    """Makes a small corpus span many pieces."""
-    original = pipeline.Reading
-    monkeypatch.setattr(pipeline, "Reading", lambda **kw: replace(original(**kw), piece_bytes=700))
+    use_small_parts(monkeypatch)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from megatok.data.samples.conversations import ConversationSamples
     from megatok.data.samples.motion import MotionSamples
     from megatok.data.samples.sft_dataset import PackedSFTDataset
-    from megatok.data.store.indexed import IndexedReader
+    from megatok.data.store.reader import IndexedReader
 
 __all__ = [
     "ConversationSamples",
@@ -26,6 +26,6 @@ __getattr__ = lazy_exports(
         "samples.conversations": ["ConversationSamples"],
         "samples.motion": ["MotionSamples"],
         "samples.sft_dataset": ["PackedSFTDataset"],
-        "store.indexed": ["IndexedReader"],
+        "store.reader": ["IndexedReader"],
     },
 )

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from megatok.data.run.walk import Progress
+from megatok.data.store.writer import Progress
 
 _LINE_SECONDS, _BAR_SECONDS = 10, 0.1
 

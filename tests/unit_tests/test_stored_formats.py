@@ -9,7 +9,7 @@ import pytest
 
 from megatok import MegatokError, build_tokenizer
 from megatok.data import IndexedReader
-from megatok.data.store.datasets import Dataset
+from megatok.data.store.datasets import open_dataset
 from megatok.data.store.verify import verify
 from tests.command import megatok
 
@@ -112,11 +112,11 @@ def test_a_stored_adapter_restores_its_model():
 def test_a_stored_dataset_opens_and_verifies(name, tokenizer, sequences):
     prefix = str(FORMAT_1 / "data" / name)
     assert [row.tolist() for row in IndexedReader(prefix)] == sequences
-    assert {"checksums", "tokenizer"} <= set(verify(Dataset.at(prefix), stored(tokenizer)))
+    assert {"checksums", "tokenizer"} <= set(verify(open_dataset(prefix), stored(tokenizer)))
 
 
 def test_a_manifest_of_a_later_format_is_refused(tmp_path):
     shutil.copytree(FORMAT_1 / "data", tmp_path, dirs_exist_ok=True)
     (tmp_path / "small_text_document.json").write_text('{"format": 2, "counts": "anew"}')
     with pytest.raises(MegatokError, match=r"format version 2.*Upgrade megatok"):
-        Dataset.at(str(tmp_path / "small_text_document"))
+        open_dataset(str(tmp_path / "small_text_document"))

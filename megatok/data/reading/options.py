@@ -29,7 +29,6 @@ class Reading:
     where: tuple[str, ...] = ()
     keep_fields: tuple[str, ...] = ()
     batch_bytes: int = BATCH_BYTES
-    piece_bytes: int = BATCH_BYTES
 
     @classmethod
     def of(
@@ -100,10 +99,6 @@ class Reading:
         names = ("json_keys", "input_format", "encoding", "rename", "where", "keep_fields")
         # Through JSON, so that it equals the copy that was stored in a file.
         return dict(json.loads(json.dumps({name: getattr(self, name) for name in names})))
-
-    @property
-    def columns(self) -> list[str]:
-        return list(self.named_columns) if self.json_keys else []
 
 
 def _columns(field: str) -> tuple[str, str]:

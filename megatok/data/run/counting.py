@@ -2,21 +2,26 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from dataclasses import replace
-from typing import Any
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatok.data.reading.batches import Batch
+from megatok.data.reading.fields import texts_of
+from megatok.data.reading.input_files import Share
+from megatok.data.reading.listing import Inputs, find_inputs
 from megatok.data.reading.options import Reading
-from megatok.data.reading.pieces import Piece
-from megatok.data.reading.plan import shares
-from megatok.data.reading.records import texts_of
-from megatok.data.reading.sources import Inputs, find_sources
-from megatok.data.run.pipeline import DISTRUSTED, announce_redo, as_keys, executor_factory
-from megatok.data.run.walk import BadRecord, Progress, Walk
-from megatok.data.run.worker import Result, Worker
+from megatok.data.reading.reader import read_batches
+from megatok.data.run.documents import encode_batch
+from megatok.data.run.job import DISTRUSTED, Job, announce_redo, text_keys
+from megatok.data.run.plan import Assignment, parts_in_order, total_bytes
+from megatok.data.run.schedule import Report, Scheduler, Tally, choose_executor
+from megatok.data.run.worker import check_none_bad
+from megatok.data.samples.base import SampleFormat
+from megatok.data.store.writer import Progress
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.engines.encoder import EngineMismatchError
 
@@ -30,12 +35,19 @@ def read_texts(
     progress: Callable[[Progress], None] | None = None,
     **options: Any,
 ) -> Iterator[list[str]]:
-    """A corpus's texts in order, a block at a time. `options` are the fields of `Reading`."""
-    reader = _TextReader(Reading(json_keys=as_keys(json_keys), **options))
-    walk = Walk(shares(find_sources(inputs), None), reader.reading, progress=progress)
-    for _, bad in walk.results(reader):
-        _log_skipped(bad)
-        yield reader.texts
+    """A corpus's texts in order, a batch at a time. `options` are those of `Reading.of`."""
+    reading = Reading.of(json_keys=text_keys(json_keys, None), **options)
+    shares = list(map(Share.whole, find_inputs(inputs, input_format=reading.input_format)))
+    tally, total = Tally(), total_bytes(shares)
+    for batch in read_batches(shares, reading):
+        rows = zip(*texts_of(batch, reading.json_keys), strict=True)
+        values = ([value] if isinstance(value, str) else value for row in rows for value in row)
+        for line in _skipped(batch, reading):
+            logger.warning("Skipped %a", line)
+        yield [text for value in values for text in value]
+        tally.count(batch)
+        if progress:
+            progress(Progress(tally.stored_bytes, total, tally.records))
 
 
 def count_ids(
@@ -43,51 +55,63 @@ def count_ids(
     tokenizer: Tokenizer,
     *,
     json_keys: Sequence[str] = ("text",),
+    samples: SampleFormat | None = None,
     workers: int | None = None,
     progress: Callable[[Progress], None] | None = None,
     **options: Any,
 ) -> NDArray[np.int64]:
     """How often `preprocess` would write each id."""
-    sources = find_sources(inputs)
+    reading = Reading.of(json_keys=text_keys(json_keys, samples), **options)
+    job = Job(tokenizer=tokenizer, reading=reading, samples=samples)
+    job.check()
+    files = job.find_files(inputs)
+    shares = list(map(Share.whole, files))
 
-    def count(worker: Worker) -> NDArray[np.int64]:
+    def count(job: Job) -> NDArray[np.int64]:
+        logger.info("Counting with %s: %s.", job.encoder.name, job.encoder.reason)
         counts = np.zeros(tokenizer.vocab_size, np.int64)
-        walk = Walk(shares(sources, None), worker.reading, progress=progress)
-        logger.info("Counting with %s: %s.", worker.encoder.name, worker.encoder.reason)
-        with executor_factory("local", workers, None)(worker) as executor:
-            for result, bad in walk.results(executor):
-                _log_skipped(bad)
-                for documents in result.outputs:
-                    counts += np.bincount(documents.tokens, minlength=len(counts))
+        start_executor = choose_executor("local", workers, None)
+        scheduler = Scheduler(start_executor, progress, total_bytes(shares))
+        results = scheduler.in_order(_IdCounter(job), parts_in_order(shares, None, reading))
+        with closing(results):
+            for _, counted in results:
+                assert counted
+                counts += counted.counts
+                for line in counted.skipped:
+                    logger.warning("Skipped %a", line)
         return counts
 
-    worker = Worker(tokenizer=tokenizer, reading=Reading(json_keys=as_keys(json_keys), **options))
     try:
-        return count(worker)
+        return count(job)
     except EngineMismatchError as error:
-        announce_redo(error, sources)
-        return count(replace(worker, engine_refusal=DISTRUSTED))
+        announce_redo(error, files)
+        return count(replace(job, engine_refusal=DISTRUSTED))
 
 
-class _TextReader:
-    """An executor that only reads, here and now, and holds on to the latest piece's texts."""
-
-    parallelism = 0
-
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
-        self.texts: list[str] = []
-
-    def submit(self, piece: Piece) -> Future[Result]:
-        block = piece.read(self.reading)
-        rows = zip(*texts_of(block, self.reading.json_keys), strict=True)
-        values = ([value] if isinstance(value, str) else value for row in rows for value in row)
-        self.texts = [text for value in values for text in value]
-        future: Future[Result] = Future()
-        future.set_result(Result.of(block, [], []))
-        return future
+class _Counted(NamedTuple):
+    counts: NDArray[np.int64]
+    skipped: list[str]
 
 
-def _log_skipped(bad: list[BadRecord]) -> None:
-    for record in bad:
-        logger.warning("Skipped %a", str(record))
+@dataclass(frozen=True)
+class _IdCounter:
+    job: Job
+
+    def __call__(self, assignment: Assignment, report: Report) -> tuple[Tally, _Counted]:
+        job, tally = self.job, Tally()
+        counts, skipped = np.zeros(job.tokenizer.vocab_size, np.int64), []
+        for batch in assignment.batches(job.reading):
+            tally.count(batch)
+            encoded = encode_batch(job, batch, tally.usage)
+            for output, documents in zip(job.outputs, encoded.documents, strict=True):
+                if output.content != "mask":
+                    counts += np.bincount(documents.tokens, minlength=len(counts))
+            skipped += _skipped(batch, job.reading)
+            report(tally)
+        return tally, _Counted(counts, skipped)
+
+
+def _skipped(batch: Batch, reading: Reading) -> list[str]:
+    bad = batch.bad_records()
+    check_none_bad(bad, reading)
+    return list(map(str, bad))

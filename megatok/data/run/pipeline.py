@@ -1,80 +1,33 @@
 """`preprocess`: a corpus to .bin and .idx files, whole or not at all."""
 
-import hashlib
-import logging
-import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, replace
 
-import msgspec
-
+from megatok.data.reading.listing import Inputs
 from megatok.data.reading.options import MAX_DOCUMENT_BYTES, Reading, check_choice
-from megatok.data.reading.plan import Share, shares
-from megatok.data.reading.sources import Inputs, Source, find_sources
-from megatok.data.run.executors import Executor
-from megatok.data.run.executors.local import available_cpus, local_executor
-from megatok.data.run.executors.ray import ray_executor
-from megatok.data.run.outputs import (
-    Output,
-    OutputWriter,
-    Tally,
-    outputs_of,
-    shard_suffix,
-    skipped_file,
-)
+from megatok.data.run.file_output import write_files
+from megatok.data.run.folder_output import write_folder
+from megatok.data.run.job import Job, text_keys
+from megatok.data.run.request import Request, Summary
+from megatok.data.run.schedule import choose_executor
 from megatok.data.run.sentences import Sentences
-from megatok.data.run.walk import Place, Progress, Walk
-from megatok.data.run.worker import Worker
-from megatok.data.run.workspace import Workspace, workspace_for
 from megatok.data.samples.base import SampleFormat
-from megatok.data.store import manifest
-from megatok.data.store.indexed import Prefix
-from megatok.data.store.manifest import Manifest, Shard
-from megatok.errors import ConfigError, MismatchError
+from megatok.data.store.names import check_output_prefix
+from megatok.data.store.storage import Location, as_location, identity
+from megatok.data.store.writer import Progress
+from megatok.errors import ConfigError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.engines.encoder import EngineMismatchError
-
-logger = logging.getLogger("megatok")
 
 ENGINES = ("auto", "reference")
-EXECUTORS = ("local", "ray")
-DISTRUSTED = "the engine disagreed with it during the run"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Summary:
-    """What a run wrote. `prefixes` and `manifests` have an entry for each dataset."""
-
-    prefixes: list[str]
-    manifests: list[Manifest]
-    skipped_file: Path | None
-    engine: str
-    engine_reason: str
-    resumed_records: int
-    input_bytes: int
-    """Read in this run, after decompression."""
-    seconds: float
-
-
-@dataclass
-class _State:
-    """What a checkpoint holds, beside the files."""
-
-    tallies: list[Tally]
-    engine: str
-    distrusts_engine: bool = False
-    place: Place = field(default_factory=Place)
 
 
 def preprocess(
     inputs: Inputs,
-    output_prefix: Prefix,
-    tokenizer: Tokenizer,
+    output_prefix: Location | None = None,
+    tokenizer: Tokenizer | None = None,
     *,
+    output_dir: Location | None = None,
     json_keys: Sequence[str] = ("text",),
     append_eod: bool = False,
     split_sentences: bool = False,
@@ -83,8 +36,16 @@ def preprocess(
     samples: SampleFormat | None = None,
     input_format: str = "auto",
     encoding: str | None = None,
+    rename: Mapping[str, str] | None = None,
+    where: Sequence[str] = (),
+    keep_fields: Sequence[str] = (),
+    holdout: float | None = None,
+    holdout_output: Location | None = None,
     on_bad_record: str = "error",
+    max_bad_fraction: float | None = None,
     max_document_bytes: int = MAX_DOCUMENT_BYTES,
+    part_bytes: int | None = None,
+    follow_changes: bool = False,
     engine: str = "auto",
     workers: int | None = None,
     executor: str = "local",
@@ -94,177 +55,66 @@ def preprocess(
 ) -> Summary:
     """Tokenize a corpus into Megatron's files, or go on with a run that was interrupted.
 
-    The options are those of `megatok preprocess`. `shard` is (I, N), and `samples` a format such
-    as `ConversationSamples`, whose records are written as ids and a loss mask.
+    Give `output_prefix` for one file, or `output_dir` for a dataset folder that can grow. The
+    options are those of `megatok preprocess`. `shard` is (I, N), and `samples` a format such as
+    `ConversationSamples`, whose records are written as ids and a loss mask.
     """
     started = time.monotonic()
+    if tokenizer is None:
+        raise ConfigError("No tokenizer is given. Pass tokenizer=megatok.build_tokenizer(...).")
     check_choice("engine", engine, ENGINES)
-    reading = Reading(
-        json_keys=() if samples else as_keys(json_keys),
-        input_format=input_format,
-        encoding=encoding,
-        on_bad_record=on_bad_record,
-        max_document_bytes=max_document_bytes,
-    )
-    refusal = "it was asked for" if engine == "reference" else None
-    worker = Worker(
+    if follow_changes and output_dir is None:
+        raise ConfigError("--follow-changes is for --output-dir. One file is always made anew.")
+    if append_eod and samples and "append_eod" in {field.name for field in fields(samples)}:
+        # The format appends it, since it decides whether that token is trained.
+        samples, append_eod = replace(samples, append_eod=True), False  # type: ignore[type-var]
+    job = Job(
         tokenizer=tokenizer,
-        reading=reading,
+        reading=Reading.of(
+            json_keys=text_keys(json_keys, samples),
+            input_format=input_format,
+            encoding=encoding,
+            rename=rename,
+            where=where,
+            keep_fields=keep_fields,
+            on_bad_record=on_bad_record,
+            max_document_bytes=max_document_bytes,
+        ),
         append_eod=append_eod,
         sentences=Sentences(lang, keep_newlines) if split_sentences else None,
         samples=samples,
-        engine_refusal="masks need its character spans" if samples else refusal,
+        holdout=holdout,
+        engine_refusal="it was asked for" if engine == "reference" else None,
     )
-    prefix = os.fspath(output_prefix)
-    _check(worker, prefix)
-    sources = find_sources(inputs)
-    run = _Run(
-        worker=worker,
-        sources=sources,
-        shares=shares(sources, shard),
-        outputs=outputs_of(worker, prefix, shard),
+    job.check()
+    request = Request(
+        job=job,
+        locations=_locations(output_prefix, output_dir, holdout_output),
         shard=shard,
-        start_executor=executor_factory(executor, workers, ray_address),
+        part_bytes=part_bytes,
+        follow_changes=follow_changes,
+        max_bad_fraction=max_bad_fraction,
+        start_executor=choose_executor(executor, workers, ray_address),
         progress=progress,
     )
-    with workspace_for(prefix + shard_suffix(shard)) as workspace:
-        for output in run.outputs:
-            manifest.check_replaceable(output.prefix)
-        try:
-            summary = run.finish(workspace, run.resume_or_start(workspace))
-        except EngineMismatchError as error:
-            announce_redo(error, sources)
-            summary = run.finish(workspace, run.start_on_reference(workspace))
+    write = write_files if output_dir is None else write_folder
+    summary = write(request, job.find_files(inputs))
     return replace(summary, seconds=time.monotonic() - started)
 
 
-@dataclass(kw_only=True)
-class _Run:
-    worker: Worker
-    sources: list[Source]
-    shares: list[Share]
-    outputs: list[Output]
-    shard: tuple[int, int] | None
-    start_executor: Callable[[Worker], AbstractContextManager[Executor]]
-    progress: Callable[[Progress], None] | None
-
-    def resume_or_start(self, workspace: Workspace) -> _State:
-        left = workspace.peek(self._job()) if self._can_resume() else None
-        if left is not None:
-            state = msgspec.convert(left, _State)
-            if state.distrusts_engine:
-                self.worker = replace(self.worker, engine_refusal=DISTRUSTED)
-            # Whoever asks for the reference must not be given what an engine left.
-            if state.engine in ("reference", self.worker.encoder.name) and workspace.resume():
-                logger.info("Resuming after %s records.", f"{state.place.records:,}")
-                return replace(state, engine=self.worker.encoder.name)
-        if workspace.holds_work():
-            logger.info("Starting afresh: the unfinished work here is another job's, or damaged.")
-        return self._start(workspace)
-
-    def start_on_reference(self, workspace: Workspace) -> _State:
-        self.worker = replace(self.worker, engine_refusal=DISTRUSTED)
-        state = self._start(workspace)
-        workspace.checkpoint(state, now=True)
-        return state
-
-    def finish(self, workspace: Workspace, state: _State) -> Summary:
-        resumed = replace(state.place)
-        writer = OutputWriter(self.outputs, state.tallies, workspace)
-        walk = Walk(self.shares, self.worker.reading, state.place, self.progress)
-        can_resume = self._can_resume()
-        with self.start_executor(self.worker) as executor:
-            for result, bad in walk.results(executor):
-                writer.add(result, bad)
-                if can_resume:
-                    workspace.checkpoint(state)
-        shard = self.shard and Shard(*self.shard, job=self._job(among_shards=True))
-        prefixes = [output.prefix for output in self.outputs]
-        return Summary(
-            prefixes=prefixes,
-            manifests=writer.publish(self.worker, self.shares, state.place, shard),
-            skipped_file=skipped_file(prefixes[0]) if state.place.skipped else None,
-            engine=self.worker.encoder.name,
-            engine_reason=self.worker.encoder.reason,
-            resumed_records=resumed.records,
-            input_bytes=state.place.input_bytes - resumed.input_bytes,
-            seconds=0,
-        )
-
-    def _start(self, workspace: Workspace) -> _State:
-        workspace.start(self._job())
-        distrusts = self.worker.engine_refusal == DISTRUSTED
-        return _State([Tally() for _ in self.outputs], self.worker.encoder.name, distrusts)
-
-    def _can_resume(self) -> bool:
-        """Not from a pipe, nor from a file system that cannot tell whether a file has changed."""
-        return all(source.size is not None and source.stamp for source in self.sources)
-
-    def _job(self, *, among_shards: bool = False) -> str:
-        """A hash of all that decides the bytes."""
-        policies = [output.policy for output in self.outputs]
-        facts: list[Any] = [
-            self.worker.tokenizer.fingerprint,
-            policies,
-            self.worker.reading.encoding,
-        ]
-        if among_shards:  # each node may have its own copy of the files
-            facts += [(Path(source.location).name, source.size) for source in self.sources]
-        else:
-            facts += [self.sources, self.worker.reading, self.shard, manifest.library_versions()]
-        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
-
-
-def _check(worker: Worker, prefix: str) -> None:
-    if not prefix or prefix.endswith(os.sep):
-        raise ConfigError(f"The output prefix {prefix!r} lacks a name. Give one, as in out/web.")
-    keys = worker.reading.json_keys
-    if len({output.prefix for output in outputs_of(worker, prefix, None)}) < len(keys):
-        raise ConfigError(f"Two of the keys {list(keys)} give one file name. Run them apart.")
-    if worker.samples:
-        if worker.append_eod or worker.sentences:
-            raise ConfigError(
-                f"--append-eod and --split-sentences do not apply to {worker.samples.name} "
-                "records, which end as their format says. Drop them."
-            )
-        worker.samples.check(worker.tokenizer)
-    if worker.append_eod and worker.tokenizer.eod is None:
+def _locations(
+    prefix: Location | None, folder: Location | None, holdout: Location | None
+) -> list[str]:
+    if (prefix is None) == (folder is None):
         raise ConfigError(
-            "--append-eod is set, but this tokenizer has no eod token. Drop the flag, or use a "
-            "tokenizer with an EOS token; --megatron-compat core lets the separator stand in."
+            "Give either --output-dir, for a dataset folder, or --output-prefix, for one file."
         )
-    if worker.sentences:
-        worker.sentences.split("")
-
-
-def as_keys(json_keys: Sequence[str]) -> tuple[str, ...]:
-    if not json_keys:
-        raise ConfigError("json_keys is empty. Name the field that holds the text.")
-    return (json_keys,) if isinstance(json_keys, str) else tuple(json_keys)
-
-
-def executor_factory(
-    executor: str, workers: int | None, ray_address: str | None
-) -> Callable[[Worker], AbstractContextManager[Executor]]:
-    check_choice("executor", executor, EXECUTORS)
-    if executor == "ray":
-        return lambda worker: ray_executor(worker, ray_address)
-    if ray_address:
-        raise ConfigError("--ray-address is set, but the executor is local. Add --executor ray.")
-    if workers is not None and workers < 1:
-        raise ConfigError(f"workers is {workers}. Give at least 1.")
-    return lambda worker: local_executor(worker, workers or available_cpus())
-
-
-def announce_redo(error: EngineMismatchError, sources: Sequence[Source]) -> None:
-    """Tell the user that the work starts over on the reference, or fail if it cannot."""
-    if any(source.size is None for source in sources):
-        raise MismatchError(
-            f"{error} A pipe cannot be read again, so nothing was written. "
-            "Run again with --engine reference."
-        ) from error
-    logger.warning(
-        "%s Its work is dropped and redone with the reference. Use --engine reference for any "
-        "other shards too, and please report this.",
-        error,
-    )
+    locations = [as_location(each) for each in (prefix, folder, holdout) if each is not None]
+    if "" in locations:
+        raise ConfigError("The output's name is empty. Give one, as in out/web.")
+    if folder is None:
+        for location in locations:
+            check_output_prefix(location)
+    if len({identity(location).rstrip("/") for location in locations}) < len(locations):
+        raise ConfigError("--holdout-output is the output itself. Give it another name.")
+    return locations

@@ -1,158 +1,195 @@
-"""What a worker does with a piece: read it, encode it, and lay it out as documents."""
+"""What a worker does with a part: read it, encode it, and write it, with its manifest last."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from megatok.checks import replace_surrogates
+from megatok.data.reading.batches import BadRecord, Batch
+from megatok.data.reading.fields import kept_fields, texts_of
+from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.reading.options import Reading
-from megatok.data.reading.pieces import Piece
-from megatok.data.reading.records import SURROGATES_NOTE, Block, Record, texts_of
-from megatok.data.run.sentences import Sentences
-from megatok.data.samples.base import Sample, SampleFormat
-from megatok.data.store.indexed import Documents, dtype_for
-from megatok.errors import MegatokError, RecordError, TokenizationError
-from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.engines.encoder import ReferenceEncoder, choose_encoder
-from megatok.tokenizer.engines.route import Encoded
-
-MASK_DTYPE = np.dtype(np.uint8)
-
-
-@dataclass
-class Result:
-    """What became of a piece. `outputs` and `notes` have an entry for each dataset."""
-
-    extent: int
-    size: int
-    records: int
-    bad: dict[int, str]
-    outputs: list[Documents]
-    notes: list[Counter[str]]
-
-    @classmethod
-    def of(cls, block: Block, outputs: list[Documents], notes: list[Counter[str]]) -> "Result":
-        records = len(block.records) + len(block.bad)
-        return cls(block.extent, block.size, records, block.bad, outputs, notes)
+from megatok.data.reading.reader import lines_before
+from megatok.data.reading.selection import hold_out, text_content
+from megatok.data.run.documents import encode_batch
+from megatok.data.run.job import Job
+from megatok.data.run.plan import Assignment
+from megatok.data.run.schedule import Report, Tally
+from megatok.data.samples.base import content_of
+from megatok.data.store.folder import DatasetFolder
+from megatok.data.store.manifest import Counts, Input, LineRange, Manifest, library_versions
+from megatok.data.store.sources import SourceRun
+from megatok.data.store.staging import Staging
+from megatok.data.store.writer import PairWriter
+from megatok.errors import FileError, RecordError
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Worker:
-    tokenizer: Tokenizer
-    reading: Reading
-    append_eod: bool = False
-    sentences: Sentences | None = None
-    samples: SampleFormat | None = None
-    engine_refusal: str | None = None
-    """Why no engine is to be used, if none is."""
+    job: Job
+    folders: Sequence[DatasetFolder]
+    """Where parts go; then, with a holdout, where their held-out records go."""
+    is_lasting: bool = False
+    """Whether the parts are kept, so that later runs must be able to tell if an input changed."""
 
-    @cached_property
-    def encoder(self) -> ReferenceEncoder:
-        return choose_encoder(self.tokenizer, refusal=self.engine_refusal)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """An engine does not pickle. A fork inherits it, and any other process makes its own."""
-        return {name: value for name, value in vars(self).items() if name != "encoder"}
-
-    def __call__(self, piece: Piece) -> Result:
-        block = piece.read(self.reading)
-        outputs, notes = self._from_samples(block) if self.samples else self._from_texts(block)
-        for each in notes:
-            each[SURROGATES_NOTE] += block.mended
-        return Result.of(block, outputs, notes)
-
-    def _from_texts(self, block: Block) -> tuple[list[Documents], list[Counter[str]]]:
-        keys = self.reading.json_keys
-
-        def encode_all() -> tuple[list[Documents], list[Counter[str]]]:
-            notes = [Counter[str]() for _ in keys]
-            return list(map(self._documents, texts_of(block, keys), notes)), notes
-
-        def check(record: Record, position: int) -> None:
-            try:
-                for key in keys:
-                    self._documents([record[key]], Counter())
-            except TokenizationError as error:
-                raise RecordError(str(error)) from error
-
+    def __call__(self, assignment: Assignment, report: Report) -> tuple[Tally, None]:
+        tally = Tally()
         try:
-            return encode_all()
-        except TokenizationError:
-            block.keep(check)
-            return encode_all()
+            self._make(assignment, tally, report)
+        except FileError:
+            # A run that finishes a folder clears away what slower ones are still writing.
+            if not all(self._is_finished(folder, assignment) for folder in self.folders):
+                raise
+        return tally, None
 
-    def _documents(self, values: list[Any], notes: Counter[str]) -> Documents:
-        if self.sentences:
-            values = list(map(self.sentences.split, values))
-        if list in set(map(type, values)):
-            groups = [value if isinstance(value, list) else [value] for value in values]
-            texts, sizes = list(chain.from_iterable(groups)), np.array(list(map(len, groups)))
-        else:
-            texts, sizes = values, np.ones(len(values), np.int64)
-        eod = self.tokenizer.eod if self.append_eod else None
-        return lay_out(self.encoder.encode(texts, notes), sizes, self.tokenizer, eod)
+    def _make(self, assignment: Assignment, tally: Tally, report: Report) -> None:
+        job, shares = self.job, assignment.shares
+        checksums = [share.checksum() for share in shares] if self.is_lasting else []
+        with ExitStack() as stagings:
+            parts = [
+                _PartWriter(job, stagings.enter_context(folder.staging(assignment.name)))
+                for folder in self.folders
+            ]
+            for batch in assignment.batches(job.reading):
+                tally.count(batch)
+                sides = self._split(batch)
+                for part, side in zip(parts, sides, strict=True):
+                    part.add(side, tally.usage)
+                parts[0].held_out += sum(side.records_read for side in sides[1:])
+                bad = [record for side in sides for record in side.bad_records()]
+                check_none_bad(bad, job.reading)
+                tally.skipped += len(bad)
+                report(tally)
+            for part, folder in zip(parts, self.folders, strict=True):
+                if not self._is_finished(folder, assignment):  # a finished part never changes
+                    part.publish(folder, assignment, checksums)
 
-    def _from_samples(self, block: Block) -> tuple[list[Documents], list[Counter[str]]]:
-        notes = Counter[str]()
-        made: list[list[Sample]] = []
+    def _split(self, batch: Batch) -> list[Batch]:
+        """The batch and, with a holdout, the records that were taken out of it."""
+        samples, keys, fraction = self.job.samples, self.job.reading.json_keys, self.job.holdout
+        if fraction is None:
+            return [batch]
+        if samples:
+            return [batch, hold_out(batch, fraction, lambda record: content_of(samples, record))]
+        texts_of(batch, keys)  # a record without its text is bad, and has no content to go by
+        return [batch, hold_out(batch, fraction, text_content(keys))]
 
-        def make(record: Record, position: int) -> None:
-            assert self.samples
-            noted = Counter[str]()
-            try:
-                made.append(list(self.samples.samples(self.tokenizer, record, noted)))
-            except MegatokError as error:
-                raise RecordError(str(error)) from error
-            notes.update(noted)
+    def _is_finished(self, folder: DatasetFolder, assignment: Assignment) -> bool:
+        return folder.read_manifests(assignment.name, self.job.output_names) is not None
 
-        block.keep(make)
-        samples = list(chain.from_iterable(made))
-        lengths = np.array([len(sample.ids) for sample in samples], np.int32)
-        sizes = np.array(list(map(len, made)), np.int64)
-        ids = np.concatenate([np.empty(0, np.int64), *(sample.ids for sample in samples)])
-        mask = np.concatenate([np.empty(0, bool), *(sample.mask for sample in samples)])
-        if len(ids) != len(mask) or np.any((ids < 0) | (ids >= self.tokenizer.vocab_size)):
-            raise TokenizationError(
-                f"{type(self.samples).__name__} gave ids outside the vocabulary, or masks of "
-                "another length than its ids."
+
+def check_none_bad(bad: Sequence[BadRecord], reading: Reading) -> None:
+    """Raise for the first of a batch's bad records, unless they are to be skipped."""
+    if bad and reading.on_bad_record == "error":
+        first = bad[0]
+        if first.counted_from:
+            first = first.in_whole_file(lines_before(first.share, reading))
+        raise RecordError(f"{first} (--on-bad-record skip goes on, and lists such records.)")
+
+
+def check_unchanged(shares: Sequence[Share]) -> None:
+    for file, _ in shares:
+        if file.changed():
+            raise FileError(f"{file} changed during the run. Start the run again.")
+
+
+def stored_name(file: InputFile) -> str:
+    """A file's name as manifests hold it: without a URL's secrets, and valid as UTF-8."""
+    return replace_surrogates(str(file))
+
+
+class _PartWriter:
+    """One part in one folder: a pair for each output, and the counts for their manifests."""
+
+    def __init__(self, job: Job, staging: Staging) -> None:
+        self._job, self._staging = job, staging
+        self._pairs = [PairWriter(staging, output.name, output.dtype) for output in job.outputs]
+        self._notes = [Counter[str]() for _ in job.outputs]
+        self._empty = [0 for _ in job.outputs]
+        self._lines = Counter[Share]()
+        self._records = self._skipped = self._filtered = self.held_out = 0
+
+    def add(self, batch: Batch, usage: Counter[str]) -> None:
+        encoded = encode_batch(self._job, batch, usage)
+        sources = list(_sources(batch, _fields(batch, self._job.reading, encoded.fields)))
+        for number, output in enumerate(self._job.outputs):
+            documents = encoded.documents[number]
+            self._pairs[number].add(documents, None if output.content == "mask" else sources)
+            self._notes[number].update(encoded.notes[number] + batch.notes)
+            self._empty[number] += int(np.count_nonzero(documents.sizes == 0))
+        for bad in batch.bad_records():
+            file = bad.share.file
+            self._pairs[0].add_skipped(
+                stored_name(file), bad.unit, bad.number, bad.cause, bad.counted_from, file.size
             )
-        columns = (ids.astype(dtype_for(self.tokenizer.vocab_size)), mask.astype(MASK_DTYPE))
-        return [Documents(column, lengths, sizes) for column in columns], [notes, notes.copy()]
+            self._skipped += 1
+        for extent in batch.extents:
+            if extent.unit == "line" and len(extent.share.bytes) < (extent.share.file.size or 0):
+                self._lines[extent.share] += extent.count
+        self._records += batch.records_read
+        self._filtered += batch.filtered
+
+    def publish(self, folder: DatasetFolder, assignment: Assignment, checksums: list[str]) -> None:
+        inputs = [Input(stored_name(file), file.size) for file, _ in assignment.shares]
+        line_ranges = [
+            LineRange(stored_name(file), file.size, held.start, held.stop, lines)
+            for (file, held), lines in self._lines.items()
+        ]
+        files = {}
+        for number, output in enumerate(self._job.outputs):
+            pair = self._pairs[number]
+            manifest = Manifest(
+                content=output.content,
+                dtype=output.dtype.name,
+                counts=Counts.of(
+                    pair,
+                    records=self._records + self.held_out,
+                    empty=self._empty[number],
+                    skipped=self._skipped,
+                    filtered=self._filtered,
+                    held_out=self.held_out,
+                ),
+                notes=dict(sorted(self._notes[number].items())),
+                policy=output.policy,
+                engine=self._job.encoder.name,
+                libraries=library_versions(),
+                inputs=inputs,
+                input_checksums=checksums,
+                line_ranges=line_ranges,
+                tokenizer=self._job.tokenizer_record,
+            )
+            files |= pair.finish(folder.prefix(assignment.name, output.name), manifest)
+        self._staging.publish(files)
 
 
-def lay_out(
-    encoded: Encoded, sizes: NDArray[np.int64], tokenizer: Tokenizer, eod: int | None
-) -> Documents:
-    """Megatron's rules: a text without ids is no sequence, and eod joins a document's last one.
+def _fields(
+    batch: Batch, reading: Reading, from_format: list[dict[str, Any]] | None
+) -> list[dict[str, Any]] | None:
+    """What is kept of each record beside its file and line, if anything is."""
+    if not reading.keep_fields and not any(from_format or ()):
+        return None
+    fields = [dict(each) for each in from_format or [{}] * len(batch.records)]
+    for name, column in kept_fields(batch, reading.keep_fields).items():
+        for kept, value in zip(fields, column, strict=True):
+            if value is not None:
+                kept.setdefault(name, value)
+    return fields
 
-    `sizes` counts the texts of each document.
-    """
-    prefix, suffix = tokenizer.prefix, tokenizer.suffix
-    bare = encoded.lengths + len(prefix) + len(suffix)
-    kept = np.concatenate([[0], np.cumsum(bare > 0)])
-    boundaries = kept[np.concatenate([[0], np.cumsum(sizes)])]
-    sizes, bare = np.diff(boundaries), bare[bare > 0]
-    last = boundaries[1:][sizes > 0] - 1
 
-    lengths = bare.astype(np.int32)
-    lengths[last] += eod is not None
-    starts = np.cumsum(lengths, dtype=np.int64) - lengths
-    inserted = [(starts + place, token) for place, token in enumerate(prefix)]
-    inserted += [(starts + bare + place, token) for place, token in enumerate(suffix, -len(suffix))]
-    if eod is not None:
-        inserted.append((starts[last] + bare[last], eod))
-
-    ids, dtype = encoded.ids, dtype_for(tokenizer.vocab_size)
-    ids = ids.view(dtype) if ids.itemsize == dtype.itemsize else ids.astype(dtype)
-    if not inserted:
-        return Documents(ids, lengths, sizes)
-    tokens = np.empty(lengths.sum(), ids.dtype)
-    from_text = np.ones(len(tokens), bool)
-    for places, token in inserted:
-        tokens[places], from_text[places] = token, False
-    tokens[from_text] = ids
-    return Documents(tokens, lengths, sizes)
+def _sources(batch: Batch, fields: list[dict[str, Any]] | None) -> Iterator[SourceRun]:
+    which, numbers = batch.origins()
+    bounds = np.searchsorted(which, np.arange(len(batch.extents) + 1)).tolist()
+    for extent, first, stop in zip(batch.extents, bounds, bounds[1:], strict=False):
+        if first < stop:
+            yield SourceRun(
+                file=stored_name(extent.share.file),
+                unit=extent.unit,
+                numbers=numbers[first:stop],
+                fields=fields and fields[first:stop],
+                start=extent.counted_from,
+                file_bytes=extent.share.file.size,
+            )

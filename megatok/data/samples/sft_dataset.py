@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from megatok.checks import whole_number
 from megatok.data.samples.packing import pack
-from megatok.data.store.indexed import IndexedReader
 from megatok.data.store.manifest import check_fit, read_manifest
+from megatok.data.store.reader import IndexedReader
 from megatok.errors import ConfigError, FileError, import_extra
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import IGNORE_INDEX

@@ -12,7 +12,7 @@ from megatok.builders.build import build_tokenizer, saved_folder
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.flags import add_tokenizer_args
 from megatok.checks import whole_number
-from megatok.data.reading.sources import find_sources
+from megatok.data.reading.listing import find_inputs
 from megatok.data.run.counting import count_ids
 from megatok.errors import ConfigError
 from megatok.files import read_text, write_atomically
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     _check(args)
-    is_piped = any(source.size is None for source in find_sources(args.input))
+    is_piped = any(source.size is None for source in find_inputs(args.input))
     base = _base(args)
     keep = set(_kept_ids(args, base))
     model = None

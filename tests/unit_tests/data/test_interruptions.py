@@ -1,12 +1,18 @@
 """Real processes, killed in every way, resume and end with the same bytes."""
 
+import errno
+import fcntl
+import gzip
 import io
+import itertools
 import json
 import multiprocessing
 import os
 import random
+import re
 import resource
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
@@ -14,59 +20,56 @@ from pathlib import Path
 import pytest
 
 from megatok import MegatokError, build_tokenizer
-from megatok.data import preprocess
-from megatok.data.run import workspace
+from megatok.data import IndexedReader, MotionSamples, preprocess
+from megatok.data.run import file_output, worker
+from megatok.data.store.merge import merge
+from megatok.data.store.workspace import Workspace
 from megatok.tools.cli import main
 from megatok.tools.progress import progress_display
 from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, write
 from tests.vocabularies import tokenizer
 
-TEXTS = sentences(3000)
+TEXTS = sentences(2400)
 
 
-class Job:
-    """A run of the command in a child process, on a corpus of some 700 pieces."""
+class Command:
+    """A run of the command in a child process, on a corpus of over 50 parts."""
 
-    def __init__(self, folder):
-        self.folder, self.prefix = folder, folder / "out/o"
-        half = len(TEXTS) // 2
-        write(folder / "in/a.jsonl", jsonl([*TEXTS[:half], None]))
-        write(folder / "in/b.jsonl", jsonl(TEXTS[half:]).encode("utf-16"))
+    def __init__(self, folder, flag):
+        self.folder, self.output, self.is_folder = folder, folder / "out/o", flag == "--output-dir"
+        write(folder / "in/a.jsonl", jsonl([*TEXTS[:2000], None]))
+        write(folder / "in/b.jsonl", jsonl(TEXTS[2000:]).encode("utf-16"))
         self.expected = megatron_pair(folder, tokenizer("bytes"), TEXTS, append_eod=True)
-        self.flags = [
-            "--input",
-            f"{folder}/in",
-            "--output-prefix",
-            str(self.prefix),
-            "--append-eod",
-        ]
+        self.flags = ["--input", f"{folder}/in", flag, str(self.output), "--append-eod"]
         self.flags += ["--tokenizer-type", "ByteLevelTokenizer", "--on-bad-record", "skip"]
 
-    def start(self, *, pause=0.003, prepare=lambda: None):
+    def start(self, *, pause=0.01, prepare=lambda: None):
         def child():
             os.setsid()
             signal.signal(signal.SIGINT, signal.default_int_handler)
             sys.stdout = sys.stderr = (self.folder / "log").open("w", buffering=1)
-            checkpoint = workspace.Workspace.checkpoint
-            workspace.CHECKPOINT_SECONDS = 0.01
-            workspace.Workspace.checkpoint = lambda *a: (time.sleep(pause), checkpoint(*a))
+            encode = worker.encode_batch
+            worker.encode_batch = lambda *a: time.sleep(pause) or encode(*a)
+            file_output.CHECKPOINT_SECONDS = 0.01
             prepare()
             sys.exit(main(["preprocess", *self.flags, "--workers", "2"]))
 
         self.process = multiprocessing.get_context("fork").Process(target=child)
         self.process.start()
 
-    def saved_records(self):
+    def saved_parts(self):
+        if self.is_folder:
+            return len(list(self.output.glob("parts/*.idx")))
         try:
-            content = Path(f"{self.prefix}.partial/checkpoint.json").read_text()
+            content = Path(f"{self.output}.partial/checkpoint.json").read_text()
         except FileNotFoundError:
             return 0
-        return json.loads(content)["state"]["place"]["records"]
+        return json.loads(content)["content"]["state"]["joined_parts"]
 
-    def wait_for(self, records):
-        while self.saved_records() < records:
+    def wait_for(self, parts):
+        while self.saved_parts() < parts:
             assert self.process.is_alive(), self.log()
-            time.sleep(0.002)
+            time.sleep(0.005)
 
     def members(self):
         """The live processes of the job's own group."""
@@ -94,27 +97,38 @@ class Job:
     def finish(self):
         self.start(pause=0)
         assert self.end() == 0, self.log()
-        assert pair(f"{self.prefix}_text_document") == self.expected
-        assert len(Path(f"{self.prefix}_text_document.skipped").read_text().splitlines()) == 1
-        assert not Path(f"{self.prefix}.partial").exists()
+        merge([str(self.output)], str(self.folder / "whole"))
+        assert pair(self.folder / "whole") == self.expected
+        assert json.loads((self.folder / "whole.skipped").read_text())["line"] == 2001
+        left = [*self.folder.glob("out/*.partial"), *self.folder.glob("out/o/parts/.*")]
+        assert left == []
+
+
+def command_for(flag, folder):
+    command = Command(folder, flag)
+    yield command
+    command.process.kill()
+
+
+@pytest.fixture(params=["--output-prefix", "--output-dir"])
+def job(request, tmp_path, small_pieces):
+    yield from command_for(request.param, tmp_path)
 
 
 @pytest.fixture
-def job(tmp_path, small_pieces):
-    job = Job(tmp_path)
-    yield job
-    job.process.kill()
+def one_file(tmp_path, small_pieces):
+    yield from command_for("--output-prefix", tmp_path)
 
 
 def test_a_run_killed_at_twenty_random_moments(job):
     draw = random.Random(0)
-    for records in sorted(draw.sample(range(1, 2400), 20)):
+    for parts in sorted(draw.sample(range(1, 35), 20)):
         job.start()
-        job.wait_for(records)
+        job.wait_for(parts)
         time.sleep(draw.random() * 0.02)
         job.process.kill()
         assert job.end() == -signal.SIGKILL
-        assert list(job.folder.glob("out/o_*")) == []
+        assert [*job.folder.glob("out/o_*"), *job.folder.glob("out/o/index.json")] == []
     job.finish()
 
 
@@ -134,43 +148,68 @@ STOPS = {
 def test_a_stopped_run_resumes_where_it_was(how, job):
     stop, status = STOPS[how]
     job.start()
-    job.wait_for(500)
+    job.wait_for(10)
     stop(job)
     assert job.end() == status
     assert "Traceback" not in job.log()
-    reached = job.saved_records()
+    saved = job.saved_parts()
     job.finish()
-    assert f"after {reached:,} records" in job.log()
+    if job.is_folder:
+        assert f"this run made {job.saved_parts() - saved}\n" in job.log()
+    else:  # a part holds at least ten of these texts
+        assert (
+            int(re.search(r"resumed +after (\d+) records", job.log().replace(",", ""))[1])
+            > 10 * saved
+        )
 
 
-def test_a_run_that_cannot_write_resumes_once_there_is_room(job):
-    job.start(prepare=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000)))
-    assert job.end() == 1
-    assert "megatok: error: Cannot write" in job.log()
-    job.finish()
-    assert "resumed" in job.log()
+def test_a_run_that_cannot_write_resumes_once_there_is_room(one_file):
+    one_file.start(prepare=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000)))
+    assert one_file.end() == 1
+    assert "megatok: error: Cannot write" in one_file.log()
+    one_file.finish()
+    assert "resumed" in one_file.log()
 
 
-def test_a_second_run_on_the_prefix_is_refused(job):
-    job.start()
-    job.wait_for(1)
-    os.kill(job.process.pid, signal.SIGSTOP)
+def test_a_second_run_on_the_prefix_is_refused(one_file):
+    one_file.start(pause=0.001)
+    one_file.wait_for(1)
+    os.kill(one_file.process.pid, signal.SIGSTOP)
     with pytest.raises(MegatokError, match="Another run is writing"):
-        preprocess(job.folder / "in", job.prefix, tokenizer("bytes"))
-    os.kill(job.process.pid, signal.SIGCONT)
-    assert job.end() == 0
-    assert pair(f"{job.prefix}_text_document") == job.expected
+        preprocess(one_file.folder / "in", one_file.output, tokenizer("bytes"))
+    os.kill(one_file.process.pid, signal.SIGCONT)
+    assert one_file.end() == 0
+    assert pair(f"{one_file.output}_text_document") == one_file.expected
 
 
-@pytest.mark.parametrize("renames", [0, 1, 2, 3])
-def test_a_run_killed_while_publishing_leaves_no_mixed_dataset(renames, job):
-    preprocess(write(job.folder / "old.jsonl", jsonl(["old"])), job.prefix, tokenizer("bytes"))
+def test_a_killed_run_resumes_on_another_host_where_locks_do_not_work(one_file):
+    def without_locks(host):
+        def flock(*arguments):
+            raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+        fcntl.flock, socket.gethostname = flock, lambda: host
+
+    one_file.start(prepare=lambda: without_locks("node1"))
+    one_file.wait_for(5)
+    one_file.process.kill()
+    one_file.end()
+    one_file.start(pause=0, prepare=lambda: without_locks("node2"))
+    assert one_file.end() == 0, one_file.log()
+    assert "resumed" in one_file.log()
+    assert pair(f"{one_file.output}_text_document") == one_file.expected
+
+
+@pytest.mark.parametrize("renames", [0, 1, 2, 3, 4])
+def test_a_run_killed_while_publishing_leaves_no_mixed_dataset(renames, one_file):
+    job = one_file
+    job.flags += ["--part-bytes", "1M"]
+    preprocess(write(job.folder / "old.jsonl", jsonl(["old"])), job.output, tokenizer("bytes"))
 
     def die_while_publishing():
         rename, left = Path.replace, iter(range(renames, -1, -1))
 
         def replace(source, target):
-            if target.parent == job.prefix.parent and next(left) == 0:
+            if Path(target).parent == job.output.parent and next(left) == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
             return rename(source, target)
 
@@ -178,55 +217,115 @@ def test_a_run_killed_while_publishing_leaves_no_mixed_dataset(renames, job):
 
     job.start(pause=0, prepare=die_while_publishing)
     assert job.end() == -signal.SIGKILL
-    assert not Path(f"{job.prefix}_text_document.idx").exists()
+    assert not Path(f"{job.output}_text_document.idx").exists()
     with pytest.raises(MegatokError, match="line 1"):  # any later run completes it, even this one
-        preprocess(write(job.folder / "bad.jsonl", "?"), job.prefix, tokenizer("bytes"))
-    assert pair(f"{job.prefix}_text_document") == job.expected
+        preprocess(write(job.folder / "bad.jsonl", "?"), job.output, tokenizer("bytes"))
+    assert pair(f"{job.output}_text_document") == job.expected
 
 
 class StopError(Exception):
     pass
 
 
-@pytest.fixture
-def unfinished(tmp_path, small_pieces, monkeypatch):
-    """The arguments of a run that was stopped half-way."""
-
-    def stop(progress):
-        if progress.records > 50:
+def stop_after_first_checkpoints(monkeypatch, **arguments):
+    def stop(*_):
+        checkpoint(*_)
+        if next(count) == 2:
             raise StopError
 
-    save = workspace.Workspace.checkpoint
-    monkeypatch.setattr(workspace.Workspace, "checkpoint", lambda *a: save(*a, now=True))
-    corpus = write(tmp_path / "in.jsonl", jsonl(TEXTS[:100]))
-    arguments = {"inputs": corpus, "output_prefix": tmp_path / "o", "tokenizer": tokenizer("bytes")}
-    with pytest.raises(StopError):
-        preprocess(**arguments, progress=stop)
+    checkpoint, count = Workspace.checkpoint, itertools.count(1)
+    with monkeypatch.context() as patch, pytest.raises(StopError):
+        patch.setattr(file_output, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(Workspace, "checkpoint", stop)
+        preprocess(**arguments)
     return arguments
+
+
+@pytest.fixture
+def unfinished(tmp_path, small_pieces, monkeypatch):
+    """The arguments of a run that was stopped after two parts."""
+    return stop_after_first_checkpoints(
+        monkeypatch,
+        inputs=write(tmp_path / "in.jsonl", jsonl(TEXTS[:200])),
+        output_prefix=tmp_path / "o",
+        tokenizer=tokenizer("bytes"),
+    )
 
 
 def test_the_same_job_takes_up_its_work_with_any_number_of_workers(unfinished):
     summary = preprocess(**unfinished, workers=3)
     assert summary.resumed_records > 50
-    assert byte_texts(summary.prefixes[0]) == TEXTS[:100]
+    assert byte_texts(summary.prefixes[0]) == TEXTS[:200]
 
 
-@pytest.mark.parametrize("change", ["append_eod", "tokenizer", "engine", "input", "damage"])
-def test_work_left_by_another_job_is_never_used(change, unfinished, tmp_path, caplog):
+def test_a_lone_archive_resumes_in_its_middle(tmp_path, small_pieces, monkeypatch):
+    corpus = write(tmp_path / "in.jsonl.gz", gzip.compress(jsonl(TEXTS[:600]).encode()))
+    arguments = {"inputs": corpus, "output_prefix": tmp_path / "o", "tokenizer": tokenizer("bytes")}
+    summary = preprocess(**stop_after_first_checkpoints(monkeypatch, **arguments))
+    assert 0 < summary.resumed_records < 600
+    assert byte_texts(summary.prefixes[0]) == TEXTS[:600]
+
+
+@pytest.mark.parametrize("change", ["append_eod", "tokenizer", "engine", "input"])
+def test_work_left_by_another_job_is_never_used(change, unfinished, caplog):
     parsing = {"tokenizer_type": "ByteLevelTokenizer", "special_tokens_in_text": "parse"}
     options = {"append_eod": True, "tokenizer": build_tokenizer(parsing), "engine": "reference"}
     if change in options:
         unfinished[change] = options[change]
-    elif change == "input":  # the same size and modification time, as rsync would leave it
+    else:  # the same size and modification time, as rsync would leave it
         corpus, before = unfinished["inputs"], unfinished["inputs"].stat()
         write(corpus, corpus.read_bytes().replace(b"river", b"rover"))
         os.utime(corpus, ns=(before.st_atime_ns, before.st_mtime_ns))
-    else:
-        with (tmp_path / "o.partial/0.bin.part").open("r+b") as file:
-            file.write(b"\xff")
     caplog.set_level("INFO", "megatok")
     assert preprocess(**unfinished).resumed_records == 0
     assert "Starting afresh" in caplog.text
+
+
+def test_motion_samples_made_with_another_chat_template_are_not_used(
+    tmp_path, small_pieces, monkeypatch
+):
+    def speaking(name):
+        template = "{% for m in messages %}" + name + " {{ m.role }}: {{ m.content }}\n{% endfor %}"
+        options = {"tokenizer_type": "MotionTokenizer", "motion_codebook_size": 4}
+        return build_tokenizer(
+            options | {"tokenizer_model": tmp_path / "base", "chat_template": template}
+        )
+
+    tokenizer("bytes").save_pretrained(tmp_path / "base")
+    arguments = {
+        "inputs": write(tmp_path / "in.jsonl", '{"word": "wave", "motion_tokens": [1, 2]}\n' * 300),
+        "output_prefix": tmp_path / "o",
+        "samples": MotionSamples(tasks=["t2m"]),
+    }
+    stop_after_first_checkpoints(monkeypatch, tokenizer=speaking("A"), **arguments)
+    summary = preprocess(tokenizer=speaking("B"), **arguments)
+    assert summary.resumed_records == 0
+    assert len({tuple(row) for row in IndexedReader(summary.prefixes[0])}) == 1
+
+
+@pytest.mark.parametrize(
+    "pattern", ["checkpoint.json", "job.json", "*.bin.spool", "*.lengths.spool", "parts/*.bin"]
+)
+def test_work_with_a_flipped_bit_is_redone(pattern, unfinished, tmp_path):
+    damaged = list((tmp_path / "o.partial").glob(pattern))
+    assert damaged
+    for path in damaged:
+        content = bytearray(path.read_bytes())
+        content[-4] ^= 1
+        write(path, bytes(content))
+    assert byte_texts(preprocess(**unfinished).prefixes[0]) == TEXTS[:200]
+
+
+def test_an_empty_list_of_moves_is_no_obstacle(unfinished, tmp_path):
+    write(tmp_path / "o.partial/moves.json", "")
+    assert byte_texts(preprocess(**unfinished).prefixes[0]) == TEXTS[:200]
+
+
+def test_a_users_folder_with_the_name_of_the_workspace_is_left_alone(tmp_path):
+    corpus = write(tmp_path / "web.partial/in.jsonl", jsonl(["mine"]))
+    with pytest.raises(MegatokError, match=r"web\.partial .* Move it away"):
+        preprocess(corpus, tmp_path / "web", tokenizer("bytes"))
+    assert list(corpus.parent.iterdir()) == [corpus]
 
 
 def test_a_log_that_cannot_be_written_does_not_stop_the_run(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The bytes of `preprocess`: Megatron's, whatever does the work."""
 
+import gzip
 import json
 import multiprocessing
 
@@ -10,9 +11,12 @@ from hypothesis import strategies as st
 
 from megatok import MegatokError, build_tokenizer
 from megatok.data import IndexedReader, preprocess
-from megatok.data.reading.records import SURROGATES_NOTE
-from megatok.data.run.walk import PIECES_AHEAD
+from megatok.data.reading.input_files import InputFile
+from megatok.data.reading.json_records import SURROGATES_NOTE
+from megatok.data.run.executors.local import LocalExecutor
+from megatok.data.run.schedule import PARTS_AHEAD
 from megatok.data.store.merge import merge
+from megatok.data.store.writer import PairWriter
 from megatok.tokenizer.engines.encoder import CONTROL_NOTE
 from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, write
 from tests.vocabularies import tokenizer
@@ -68,8 +72,6 @@ def test_empty_texts_and_lists_are_laid_out_as_by_megatron(values, append_eod, t
 
 @pytest.mark.parametrize(("workers", "shards"), [(1, 1), (2, 3), (3, 12)])
 def test_workers_and_shards_do_not_change_the_bytes(workers, shards, tmp_path, small_pieces):
-    import gzip
-
     import pyarrow.parquet
 
     texts = sentences(300)
@@ -80,9 +82,9 @@ def test_workers_and_shards_do_not_change_the_bytes(workers, shards, tmp_path, s
     tok, options = tokenizer("bytes"), {"append_eod": True, "workers": workers}
     for index in range(shards):
         preprocess(tmp_path / "in", tmp_path / "out/p", tok, shard=(index, shards), **options)
-    _, merged = merge([str(tmp_path / "out/p")], str(tmp_path / "whole"))
-    assert pair(merged.prefix) == megatron_pair(tmp_path, tok, texts, append_eod=True)
-    assert merged.manifest.counts.records == 300
+    merge([str(tmp_path / "out/p")], str(tmp_path / "whole"))
+    assert pair(tmp_path / "whole") == megatron_pair(tmp_path, tok, texts, append_eod=True)
+    assert IndexedReader(tmp_path / "whole").manifest.counts.records == 300
 
 
 def test_shards_of_a_plain_file_are_balanced_by_bytes(tmp_path):
@@ -183,23 +185,52 @@ def test_a_text_that_the_library_gives_up_on_is_a_named_bad_record(engine, tmp_p
         preprocess(corpus, tmp_path / "out", tokenizer("tekken"), engine=engine)
 
 
-def test_the_reader_stays_a_fixed_number_of_pieces_ahead_of_a_slow_writer(tmp_path, small_pieces):
-    from megatok.data.run.executors.local import LocalExecutor
-
-    submitted, leads, original = [], [], LocalExecutor.submit
-    corpus = write(tmp_path / "in.jsonl", jsonl(["tiny"] * 5000))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LocalExecutor, "submit", lambda *a: submitted.append(1) or original(*a))
-        preprocess(
-            corpus,
-            tmp_path / "out",
-            tokenizer("bytes"),
-            workers=2,
-            progress=lambda progress: leads.append(len(submitted) - len(leads)),
-        )
-    assert len(leads) > 100
-    assert max(leads) == 2 * PIECES_AHEAD + 1
+@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["ranges", "a lone archive"])
+def test_workers_stay_a_fixed_number_of_parts_ahead_of_the_joining(
+    pack, tmp_path, small_pieces, monkeypatch
+):
+    submitted, leads = [], []
+    submit, add_pair = LocalExecutor.submit, PairWriter.add_pair
+    monkeypatch.setattr(LocalExecutor, "submit", lambda *a: submitted.append(1) or submit(*a))
+    monkeypatch.setattr(
+        PairWriter, "add_pair", lambda *a: leads.append(len(submitted) - len(leads)) or add_pair(*a)
+    )
+    corpus = write(tmp_path / "in.jsonl", pack(jsonl(sentences(900)).encode()))
+    preprocess(corpus, tmp_path / "out", tokenizer("bytes"), workers=2)
+    assert len(leads) > 20
+    assert max(leads) == 2 * PARTS_AHEAD + 1
     assert multiprocessing.active_children() == []
+
+
+def test_the_main_process_opens_none_of_many_archives(tmp_path, small_pieces, monkeypatch):
+    def open_in_a_worker(file):
+        assert multiprocessing.parent_process() is not started_by
+        return original(file)
+
+    texts, original, started_by = sentences(800), InputFile.open, multiprocessing.parent_process()
+    for number in range(4):
+        write(tmp_path / f"in/{number}.jsonl.gz", gzip.compress(jsonl(texts).encode()))
+    monkeypatch.setattr(InputFile, "open", open_in_a_worker)
+    summary = preprocess(tmp_path / "in", tmp_path / "o", tokenizer("bytes"), workers=2)
+    assert byte_texts(summary.prefixes[0]) == texts * 4
+
+
+def test_shards_of_a_file_that_changed_between_them_do_not_merge(tmp_path):
+    texts = [f"document {number:04}" for number in range(1000)]
+    for index, order in enumerate([texts, texts[::-1]]):
+        corpus = write(tmp_path / "in.jsonl", jsonl(order))
+        preprocess(corpus, tmp_path / "out/p", tokenizer("bytes"), shard=(index, 2))
+    with pytest.raises(MegatokError, match="shards"):
+        merge([str(tmp_path / "out/p")], str(tmp_path / "whole"))
+
+
+def test_each_shard_may_read_its_own_copy_of_the_files(tmp_path):
+    texts = sentences(50)
+    for index in range(2):
+        corpus = write(tmp_path / f"node{index}/in.jsonl", jsonl(texts))
+        preprocess(corpus, tmp_path / "out/p", tokenizer("bytes"), shard=(index, 2))
+    merge([str(tmp_path / "out/p")], str(tmp_path / "whole"))
+    assert byte_texts(tmp_path / "whole") == texts
 
 
 class TestSentences:

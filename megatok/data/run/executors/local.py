@@ -7,26 +7,19 @@ leaves the parent waiting for ever. Here each worker has a socket of its own, wh
 import ctypes
 import multiprocessing
 import os
-import pickle
 import queue
 import signal
-import socket
-import struct
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from megatok.data.reading.pieces import Piece
-from megatok.data.run.worker import Result, Worker
 from megatok.errors import MegatokError, RunError
 
-_SIZE = struct.Struct("Q")
 _PR_SET_PDEATHSIG = 1
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
@@ -40,24 +33,31 @@ def available_cpus() -> int:
     return cpus
 
 
+class _Interim(NamedTuple):
+    """What a worker says before its answer."""
+
+    news: object
+
+
 class LocalExecutor:
     def __init__(self, parallelism: int) -> None:
         self.parallelism = parallelism
-        self.idle: queue.SimpleQueue[tuple[BaseProcess, socket.socket]] = queue.SimpleQueue()
+        self.idle: queue.SimpleQueue[tuple[BaseProcess, Connection]] = queue.SimpleQueue()
         self.threads = ThreadPoolExecutor(parallelism)
 
-    def submit(self, piece: Piece) -> Future[Result]:
-        return self.threads.submit(self._call, piece)
+    def submit(self, assignment: object, report: Callable[[Any], None]) -> Future[Any]:
+        return self.threads.submit(self._call, assignment, report)
 
-    def _call(self, piece: Piece) -> Result:
+    def _call(self, assignment: object, report: Callable[[Any], None]) -> Any:
         process, channel = worker = self.idle.get()
         try:
-            _send(channel, piece)
-            answer: Result | BaseException = _receive(channel)
+            channel.send(assignment)
+            while isinstance(answer := channel.recv(), _Interim):
+                report(answer.news)
         except (EOFError, OSError) as error:
             process.join(5)
             raise RunError(
-                f"A worker died with exit code {process.exitcode} while reading {piece.source}. "
+                f"A worker died with exit code {process.exitcode} while reading {assignment}. "
                 "If memory ran out, lower --workers. The same command resumes the run."
             ) from error
         finally:
@@ -68,21 +68,21 @@ class LocalExecutor:
 
 
 @contextmanager
-def local_executor(worker: Worker, processes: int) -> Iterator[LocalExecutor]:
+def local_executor(work: Callable[..., Any], processes: int) -> Iterator[LocalExecutor]:
     # A fork shares the loaded vocabulary and engine, and starts at once.
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     executor = LocalExecutor(processes)
-    with ExitStack() as channels, ExitStack() as running:
-        channels.callback(executor.threads.shutdown, cancel_futures=True)
+    with ExitStack() as channels, executor.threads, ExitStack() as running:
+        # The threads end after the workers, which they may be waiting for, and before the channels.
         for _ in range(processes):
-            ours, theirs = socket.socketpair()
-            process = context.Process(
-                target=_serve, args=(worker, theirs, os.getpid()), daemon=True
-            )
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(work, theirs, os.getpid()), daemon=True)
             with theirs, signals_held():
                 process.start()
-                running.callback(_stop, process, ours)
+                channels.enter_context(ours)
+                running.callback(_stop, process)
             executor.idle.put((process, ours))
+        running.callback(executor.threads.shutdown, wait=False, cancel_futures=True)
         yield executor
 
 
@@ -96,52 +96,25 @@ def signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _stop(process: BaseProcess, channel: socket.socket) -> None:
+def _stop(process: BaseProcess) -> None:
     process.kill()
     process.join()
-    channel.close()
 
 
-def _serve(worker: Worker, channel: socket.socket, parent: int) -> None:
+def _serve(work: Callable[..., Any], channel: Connection, parent: int) -> None:
     # Ctrl-C and a scheduler's SIGTERM reach the whole group. They stay blocked here, as they were
     # at the fork, so that the parent alone answers them; it takes its workers with it.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with suppress(EOFError, OSError):
         while os.getppid() == parent:
-            piece = _receive(channel)
+            assignment = channel.recv()
             try:
-                answer: Result | Exception = worker(piece)
+                answer = work(assignment, lambda news: channel.send(_Interim(news)))
             except MegatokError as error:
                 answer = error
             except MemoryError:
-                answer = RunError(f"A worker ran out of memory on {piece.source}. Lower --workers.")
+                answer = RunError(f"A worker ran out of memory on {assignment}. Lower --workers.")
             except Exception:
                 answer = RuntimeError(f"A worker failed:\n{traceback.format_exc()}")
-            _send(channel, answer)
-
-
-def _send(channel: socket.socket, message: object) -> None:
-    """Arrays travel beside the pickle, so that they are not copied into it and out again."""
-    buffers: list[pickle.PickleBuffer] = []
-    pickled = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
-    parts = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
-    channel.sendall(b"".join(map(_SIZE.pack, (len(parts), *map(len, parts)))))
-    for part in parts:
-        channel.sendall(part)
-
-
-def _receive(channel: socket.socket) -> Any:
-    (count,) = _SIZE.unpack(_read(channel, _SIZE.size))
-    sizes = _SIZE.iter_unpack(_read(channel, _SIZE.size * count))
-    pickled, *buffers = (_read(channel, size) for (size,) in sizes)
-    return pickle.loads(pickled, buffers=buffers)
-
-
-def _read(channel: socket.socket, size: int) -> memoryview:
-    rest = whole = np.empty(size, np.uint8).data  # unlike a bytearray, not zeroed first
-    while rest:
-        if not (received := channel.recv_into(rest, 0, socket.MSG_WAITALL)):
-            raise EOFError
-        rest = rest[received:]
-    return whole
+            channel.send(answer)

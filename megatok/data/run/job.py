@@ -1,0 +1,208 @@
+"""A job: how records become ids, and so everything but the inputs that decides the bytes."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import msgspec
+import numpy as np
+
+from megatok.data.reading.input_files import InputFile
+from megatok.data.reading.listing import Inputs, find_inputs
+from megatok.data.reading.options import Reading
+from megatok.data.run.sentences import Sentences
+from megatok.data.samples.base import SampleFormat
+from megatok.data.store import names
+from megatok.data.store.indexed import MASK_DTYPE, dtype_for
+from megatok.data.store.manifest import Manifest, Policy, TokenizerRecord, library_versions
+from megatok.errors import ConfigError, MismatchError
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.engines.encoder import EngineMismatchError, ReferenceEncoder, choose_encoder
+
+logger = logging.getLogger("megatok")
+
+DISTRUSTED = "the engine disagreed with it during the run"
+
+
+class Output(NamedTuple):
+    """One of the datasets that a job writes: a key's text, or the ids or masks of samples."""
+
+    name: str
+    content: str
+    dtype: np.dtype[Any]
+    policy: Policy
+
+
+@runtime_checkable
+class _ChoosesInputs(Protocol):
+    """A sample format for which an input may stand for other files, as a list of clips does."""
+
+    def inputs(self, files: list[InputFile], reading: Reading) -> list[InputFile]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    tokenizer: Tokenizer
+    reading: Reading
+    append_eod: bool = False
+    sentences: Sentences | None = None
+    samples: SampleFormat | None = None
+    holdout: float | None = None
+    engine_refusal: str | None = None
+    """Why no engine is to be used, if none is."""
+
+    def check(self) -> None:
+        """Raise ConfigError for whatever would fail on every record."""
+        if len(set(self.output_names)) < len(self.outputs):
+            keys = list(self.reading.json_keys)
+            raise ConfigError(f"Two of the keys {keys} give one file name. Run them apart.")
+        if self.samples:
+            if self.append_eod or self.sentences:
+                flag = "--append-eod" if self.append_eod else "--split-sentences"
+                raise ConfigError(
+                    f"{flag} does not apply to {self.samples.name} records, which end as their "
+                    "format says. Drop it."
+                )
+            self.samples.check(self.tokenizer)
+        if self.append_eod and self.tokenizer.eod is None:
+            raise ConfigError(
+                "--append-eod is set, but this tokenizer has no eod token. Drop the flag, or use a "
+                "tokenizer with an EOS token; --megatron-compat core lets the separator stand in."
+            )
+        if self.sentences:
+            self.sentences.split("")
+        if self.holdout is not None and not 0 < self.holdout < 1:
+            raise ConfigError(f"--holdout is {self.holdout}. Give a fraction between 0 and 1.")
+
+    def find_files(self, inputs: Inputs) -> list[InputFile]:
+        files = find_inputs(inputs, input_format=self.reading.input_format)
+        if isinstance(self.samples, _ChoosesInputs):
+            return self.samples.inputs(files, self.reading)
+        return files
+
+    @cached_property
+    def encoder(self) -> ReferenceEncoder:
+        refusal = "masks need its character spans" if self.samples else self.engine_refusal
+        return choose_encoder(self.tokenizer, refusal=refusal)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An engine does not pickle. A fork inherits it, and any other process makes its own."""
+        return {name: value for name, value in vars(self).items() if name != "encoder"}
+
+    @cached_property
+    def tokenizer_record(self) -> TokenizerRecord:
+        return TokenizerRecord.of(self.tokenizer)
+
+    def prepare(self) -> None:
+        """Work out before the workers are forked what each of them would otherwise repeat."""
+        _ = self.encoder, self.tokenizer_record, library_versions()
+
+    @cached_property
+    def outputs(self) -> list[Output]:
+        dtype = dtype_for(self.tokenizer.vocab_size)
+        selection = {
+            "rename": dict(self.reading.rename),
+            "where": list(self.reading.where),
+            "holdout": self.holdout,
+        }
+        chosen = {name: value for name, value in selection.items() if value} or None
+        if self.samples:
+            settings = _settings_of(self.samples)
+            policy = Policy(
+                prefix=[], suffix=[], append_eod=False, samples=settings, selection=chosen
+            )
+            ids, mask = names.sample_names(self.samples.name)
+            return [Output(ids, "ids", dtype, policy), Output(mask, "mask", MASK_DTYPE, policy)]
+        return [
+            Output(
+                names.text_name(key, sentences=self.sentences is not None),
+                "text",
+                dtype,
+                Policy(
+                    prefix=list(self.tokenizer.prefix),
+                    suffix=list(self.tokenizer.suffix),
+                    append_eod=self.append_eod,
+                    key=key,
+                    sentences=msgspec.to_builtins(self.sentences),
+                    selection=chosen,
+                ),
+            )
+            for key in self.reading.json_keys
+        ]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [output.name for output in self.outputs]
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """What decides the bytes, as JSON. Defaults that are unset leave no entry."""
+        options = {
+            "tokenizer": self.tokenizer.fingerprint,
+            "append_eod": self.append_eod,
+            "sentences": self.sentences,
+            "holdout": self.holdout,
+            **self.reading.identity,
+        }
+        if self.samples:  # not every tokenizer's fingerprint covers its templates
+            templates = [self.tokenizer.chat_template, self.tokenizer.context.named_templates]
+            options |= {"chat_template": digest(templates), **self.outputs[0].policy.samples}
+        given = {name: value for name, value in options.items() if value is not None}
+        return dict(json.loads(json.dumps(msgspec.to_builtins(given))))
+
+    def can_reuse(self, manifests: Sequence[Manifest]) -> bool:
+        """Whether this run may take over what an earlier run of the same job left."""
+        used_engine = any(manifest.engine != "reference" for manifest in manifests)
+        if used_engine and self.engine_refusal:
+            return False
+        skipped = any(manifest.counts.skipped for manifest in manifests)
+        return self.reading.on_bad_record == "skip" or not skipped
+
+
+def _settings_of(samples: Any) -> dict[str, Any]:
+    """A format's fields, less those that only say where inputs are and newer ones left unset."""
+    settings = {"format": samples.name}
+    for field in fields(samples):
+        value = getattr(samples, field.name)
+        is_unset = field.metadata.get("omit_default") and value == field.default
+        if field.compare and not is_unset:
+            settings[field.name] = msgspec.to_builtins(value)
+    return settings
+
+
+def text_keys(json_keys: Sequence[str], samples: SampleFormat | None) -> tuple[str, ...]:
+    """The fields that hold text. A sample format reads whole records, and has none."""
+    keys = (json_keys,) if isinstance(json_keys, str) else tuple(json_keys)
+    if samples is None and not keys:
+        raise ConfigError("json_keys is empty. Name the field that holds the text.")
+    if samples and keys not in ((), ("text",)):
+        logger.warning(
+            "--json-keys is not used for %s records, whose fields have fixed names. To read a "
+            "field under another name, use --rename.",
+            samples.name,
+        )
+    return () if samples else keys
+
+
+def announce_redo(error: EngineMismatchError, files: Sequence[InputFile]) -> None:
+    """Tell the user that the work starts over on the reference, or fail if it cannot."""
+    if any(file.size is None for file in files):
+        raise MismatchError(
+            f"{error} A pipe cannot be read again, so nothing was written. "
+            "Run again with --engine reference."
+        ) from error
+    logger.warning(
+        "%s Its work is dropped and redone with the reference. Use --engine reference for any "
+        "other shards too, and please report this.",
+        error,
+    )
+
+
+def digest(facts: object) -> str:
+    """A name for some JSON values that is the same on every machine."""
+    spelled = json.dumps(msgspec.to_builtins(facts), sort_keys=True)
+    return hashlib.sha256(spelled.encode()).hexdigest()[:32]

@@ -1,0 +1,242 @@
+"""Dataset folders: the bytes of the one-file output, written by workers, and able to grow."""
+
+import gzip
+import json
+import multiprocessing
+import os
+import shutil
+
+import pyarrow.parquet
+import pytest
+
+from megatok import MegatokError
+from megatok.data import IndexedReader, preprocess
+from megatok.data.run.plan import default_part_bytes
+from megatok.data.run.worker import Worker
+from megatok.data.store.merge import merge
+from megatok.tools.cli import main
+from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, write
+from tests.vocabularies import tokenizer
+
+TEXTS = sentences(300)
+pytestmark = pytest.mark.usefixtures("small_pieces")
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    """A file that is cut into ranges, an archive, row groups, and small files that share a part."""
+    write(tmp_path / "in/a.jsonl", jsonl(TEXTS[:120]))
+    write(tmp_path / "in/b.jsonl.gz", gzip.compress(jsonl(TEXTS[120:180]).encode()))
+    table = pyarrow.table({"text": TEXTS[180:280]})
+    pyarrow.parquet.write_table(table, tmp_path / "in/c.parquet", row_group_size=10)
+    for number in range(280, 300, 2):
+        write(tmp_path / f"in/d{number}.jsonl", jsonl(TEXTS[number : number + 2]))
+    return tmp_path / "in"
+
+
+def run(corpus, folder, **options):
+    options = {"tokenizer": tokenizer("bytes"), "workers": 1, **options}
+    return preprocess(corpus, output_dir=folder, **options)
+
+
+def merged(folder, prefix):
+    merge([str(folder)], str(prefix))
+    return pair(prefix)
+
+
+def stamps(folder):
+    """What would show that a part's file was written again, even with the same bytes."""
+    found = {path.name: path.stat() for path in (folder / "parts").glob("part-*")}
+    return {name: (status.st_ino, status.st_ctime_ns) for name, status in found.items()}
+
+
+def stop_after(records):
+    def stop(progress):
+        if progress.records >= records:
+            raise KeyboardInterrupt
+
+    return stop
+
+
+@pytest.mark.parametrize(("workers", "shards"), [(1, [0]), (2, [0]), (3, [0]), (1, [2, 0, 3, 1])])
+def test_a_merged_folder_has_the_bytes_of_one_file(workers, shards, corpus, tmp_path):
+    for index in shards:
+        shard = (index, len(shards))
+        summary = run(corpus, tmp_path / "d", append_eod=True, workers=workers, shard=shard)
+        assert (summary.missing_parts == 0) == (index == shards[-1])
+    assert summary.parts > 5
+    assert summary.manifests[0].counts.records == 300
+    expected = megatron_pair(tmp_path, tokenizer("bytes"), TEXTS, append_eod=True)
+    assert merged(tmp_path / "d", tmp_path / "whole") == expected
+
+
+def test_an_unfinished_folder_is_refused_with_what_it_lacks(corpus, tmp_path):
+    run(corpus, tmp_path / "d", shard=(0, 2))
+    with pytest.raises(MegatokError, match="part-00001"):
+        IndexedReader(tmp_path / "d")
+
+
+@pytest.mark.parametrize(
+    ("corpus_bytes", "fewest", "most"), [(10**9, 32, 128), (45 * 10**12, 4096, 32_767 // 3)]
+)
+def test_the_default_part_suits_a_laptop_and_a_cluster(corpus_bytes, fewest, most):
+    assert fewest <= corpus_bytes / default_part_bytes(corpus_bytes) <= most
+
+
+def test_more_parts_than_megatron_blends_are_refused(tmp_path):
+    corpus = write(tmp_path / "in.jsonl", jsonl(["x" * 40_000]))
+    with pytest.raises(MegatokError, match=r"--part-bytes 1, .* Megatron can blend"):
+        run(corpus, tmp_path / "d", part_bytes=1)
+    assert not (tmp_path / "d").exists()
+
+
+def test_a_pipe_is_refused(tmp_path):
+    with pytest.raises(MegatokError, match=r"standard input .* --output-prefix"):
+        run("-", tmp_path / "d")
+
+
+def test_two_runs_that_race_on_a_part_leave_it_whole(corpus, tmp_path, monkeypatch):
+    """The second does all of the work while the first is in the middle of its first part."""
+    split, started = Worker._split, tmp_path / "started"
+
+    def let_another_run_pass(worker, batch):
+        if not started.exists():
+            started.touch()
+            if (child := os.fork()) == 0:
+                multiprocessing.current_process().daemon = False
+                os._exit(run(corpus, tmp_path / "d").missing_parts)
+            assert os.waitpid(child, 0)[1] == 0
+            write(tmp_path / "stamps", json.dumps(stamps(tmp_path / "d")))
+        return split(worker, batch)
+
+    monkeypatch.setattr(Worker, "_split", let_another_run_pass)
+    assert run(corpus, tmp_path / "d").missing_parts == 0
+    assert json.dumps(stamps(tmp_path / "d")) == (tmp_path / "stamps").read_text()
+    expected = megatron_pair(tmp_path, tokenizer("bytes"), TEXTS, append_eod=False)
+    assert merged(tmp_path / "d", tmp_path / "whole") == expected
+
+
+class TestGrowing:
+    @pytest.fixture
+    def folder(self, corpus, tmp_path):
+        run(corpus, tmp_path / "d")
+        return tmp_path / "d"
+
+    def test_only_new_files_are_read_and_their_documents_come_last(self, corpus, folder):
+        before = stamps(folder)
+        new = write(corpus / "0-first-by-name.jsonl", jsonl(["new"]))
+        summary = run(corpus, folder)
+        assert (summary.made_parts, summary.resumed_records) == (1, 300)
+        assert summary.input_bytes == new.stat().st_size
+        assert before.items() < stamps(folder).items()
+        assert byte_texts(folder) == [*TEXTS, "new"]
+        assert run(corpus, folder).made_parts == 0
+
+    def test_readers_see_the_old_documents_until_all_shards_are_done(self, corpus, folder):
+        write(corpus / "e.jsonl", jsonl(TEXTS[:100]))
+        assert run(corpus, folder, shard=(1, 2)).made_parts > 0
+        assert byte_texts(folder) == TEXTS
+        assert run(corpus, folder, shard=(0, 2)).made_parts > 0
+        assert byte_texts(folder) == TEXTS + TEXTS[:100]
+
+    def test_a_touched_or_copied_input_is_not_a_changed_one(self, corpus, folder, tmp_path):
+        corpus.rename(tmp_path / "old")
+        shutil.copytree(tmp_path / "old", corpus)
+        assert run(corpus, folder).made_parts == 0
+
+    def test_a_changed_input_stops_the_run_unless_it_is_followed(self, corpus, folder):
+        before, status = stamps(folder), (corpus / "a.jsonl").stat()
+        changed = [text.replace("river", "rover") for text in TEXTS[:120]]
+        write(corpus / "a.jsonl", jsonl(changed))
+        os.utime(corpus / "a.jsonl", ns=(status.st_atime_ns, status.st_mtime_ns))
+        with pytest.raises(MegatokError, match=r"a\.jsonl has changed.* --follow-changes"):
+            run(corpus, folder)
+        assert byte_texts(folder) == TEXTS
+        run(corpus, folder, follow_changes=True)
+        assert byte_texts(folder) == TEXTS[120:] + changed
+        assert before.items() < stamps(folder).items()
+
+    def test_a_removed_input_does_not_take_its_neighbours_along(self, corpus, folder):
+        (corpus / "d282.jsonl").unlink()
+        with pytest.raises(MegatokError, match=r"d282\.jsonl is no longer among the inputs"):
+            run(corpus, folder)
+        run(corpus, folder, follow_changes=True)
+        assert sorted(byte_texts(folder)) == sorted(TEXTS[:282] + TEXTS[284:])
+
+    def test_a_file_that_is_named_twice_is_held_twice(self, corpus, folder):
+        run([corpus, corpus / "a.jsonl"], folder)
+        assert run([corpus, corpus / "a.jsonl"], folder).made_parts == 0
+        assert byte_texts(folder) == TEXTS + TEXTS[:120]
+
+    @pytest.mark.parametrize(
+        ("options", "complaint"),
+        [
+            ({"append_eod": True}, "other options: append_eod is false there and true here"),
+            ({"where": ["score>1"]}, "other options: where"),
+            ({"keep_fields": ["id"]}, "other options: keep_fields"),
+            ({"max_document_bytes": 10}, "other options: max_document_bytes"),
+            ({"tokenizer": "null"}, "another tokenizer"),
+        ],
+    )
+    def test_other_options_are_refused(self, options, complaint, corpus, folder):
+        options = options | {"tokenizer": tokenizer(options.get("tokenizer", "bytes"))}
+        with pytest.raises(MegatokError, match=complaint):
+            run(corpus, folder, **options)
+        assert byte_texts(folder) == TEXTS
+
+    def test_a_lost_part_is_made_again(self, corpus, folder):
+        for path in folder.glob("parts/part-00002*"):
+            path.unlink()
+        assert run(corpus, folder).made_parts == 1
+        assert byte_texts(folder) == TEXTS
+
+
+class TestAfterAFailure:
+    @pytest.fixture
+    def folder(self, corpus, tmp_path):
+        write(corpus / "b.jsonl.gz", gzip.compress(jsonl([*TEXTS[120:180], None]).encode()))
+        with pytest.raises(MegatokError, match=r"b\.jsonl\.gz, line 61"):
+            run(corpus, tmp_path / "d")
+        return tmp_path / "d"
+
+    def test_skipping_keeps_the_finished_parts(self, corpus, folder):
+        summary = run(corpus, folder, on_bad_record="skip", max_document_bytes=1 << 30)
+        assert summary.resumed_records >= 120
+        assert byte_texts(folder) == TEXTS
+        assert json.loads(summary.skipped_file.read_text())["line"] == 61
+
+    def test_a_mended_file_keeps_its_place(self, corpus, folder):
+        write(corpus / "b.jsonl.gz", gzip.compress(jsonl(TEXTS[120:180]).encode()))
+        assert run(corpus, folder).resumed_records >= 120
+        assert byte_texts(folder) == TEXTS
+
+    @pytest.mark.parametrize("on_bad_record", ["error", "skip"])
+    def test_a_first_try_with_the_wrong_key_binds_nobody(self, on_bad_record, tmp_path):
+        corpus = write(tmp_path / "in.jsonl", jsonl(TEXTS[:50], key="content"))
+        with pytest.raises(MegatokError):
+            run(corpus, tmp_path / "d", on_bad_record=on_bad_record)
+        run(corpus, tmp_path / "d", json_keys=["content"])
+        assert byte_texts(tmp_path / "d") == TEXTS[:50]
+        assert list(tmp_path.glob("d/parts/*_text_document*")) == []
+
+
+def test_a_damaged_manifest_in_an_unfinished_folder_is_made_again(corpus, tmp_path):
+    run(corpus, tmp_path / "d", shard=(0, 2))
+    write(min(tmp_path.glob("d/parts/*.json")), "")
+    run(corpus, tmp_path / "d")
+    assert byte_texts(tmp_path / "d") == TEXTS
+
+
+def test_whoever_asks_for_the_reference_gets_none_of_an_engines_unfinished_work(corpus, tmp_path):
+    assert run(corpus, tmp_path / "d", shard=(0, 2)).engine == "numpy"
+    summary = run(corpus, tmp_path / "d", engine="reference")
+    assert (summary.resumed_records, summary.manifests[0].engine) == (0, "reference")
+
+
+def test_the_command_says_what_is_left_to_other_shards(corpus, tmp_path, capsys):
+    command = ["preprocess", "--input", str(corpus), "--output-dir", str(tmp_path / "d")]
+    command += ["--tokenizer-type", "ByteLevelTokenizer", "--part-bytes", "1M", "--workers", "1"]
+    assert main([*command, "--shard", "1/2"]) == 0
+    assert "other shards have 1 part(s) to make" in capsys.readouterr().out
+    assert main([*command, "--shard", "0/2"]) == 0
+    assert "300 written" in capsys.readouterr().out

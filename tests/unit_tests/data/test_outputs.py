@@ -1,0 +1,183 @@
+"""What holds for one file and for a folder alike: counts, sources, holdouts and bad records."""
+
+import gzip
+import json
+
+import pyarrow.parquet
+import pytest
+
+from megatok import MegatokError
+from megatok.data import ConversationSamples, IndexedReader, preprocess
+from megatok.data.store.merge import merge
+from megatok.tokenizer import SFTTokenizer
+from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, write
+from tests.vocabularies import tokenizer
+
+TEXTS = sentences(200)
+pytestmark = pytest.mark.usefixtures("small_pieces")
+
+
+@pytest.fixture(params=["output_prefix", "output_dir"])
+def run(request, tmp_path):
+    def run(inputs, *, output=tmp_path / "out/o", **options):
+        options = {"tokenizer": tokenizer("bytes"), "workers": 1, request.param: output, **options}
+        return preprocess(inputs, **options)
+
+    return run
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def sources(name):
+    reader = IndexedReader(name)
+    found = map(reader.source, range(len(reader.document_index) - 1))
+    return [(each.file, each.unit, each.number, each.fields) for each in found]
+
+
+@pytest.mark.parametrize("shards", [None, 3])
+def test_every_record_is_counted_and_every_document_knows_its_source(shards, run, tmp_path):
+    def record(number):
+        text = {3: "", 5: None}.get(number % 10, f"text {number} " * 9)
+        return {"text": text, "id": f"doc-{number}", "score": number % 7}
+
+    records = list(map(record, range(1, 141)))
+    plain = write(tmp_path / "in/a.jsonl", lines(records))
+    packed = write(tmp_path / "in/b.jsonl.gz", gzip.compress(lines(records).encode()))
+    table = tmp_path / "in/c.parquet"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), table, row_group_size=20)
+    options = {"where": ["score>0"], "keep_fields": ["id"], "on_bad_record": "skip"}
+    for shard in [(index, shards) for index in range(shards)] if shards else [None]:
+        run(tmp_path / "in", shard=shard, **options)
+    merge([str(tmp_path / "out/o")], str(tmp_path / "whole"))
+
+    chosen = [number for number in range(1, 141) if number % 7]
+    units = {plain: "line", packed: "line", table: "row"}
+    assert sources(tmp_path / "whole") == [
+        (str(file), unit, number, {"id": f"doc-{number}"})
+        for file, unit in units.items()
+        for number in chosen
+        if number % 10 != 5
+    ]
+    skipped = map(json.loads, (tmp_path / "whole.skipped").read_text().splitlines())
+    assert [(each["file"], each.get("line") or each["row"]) for each in skipped] == [
+        (str(file), number) for file in units for number in chosen if number % 10 == 5
+    ]
+    counts = IndexedReader(tmp_path / "whole").manifest.counts
+    outcomes = counts.records, counts.written, counts.empty, counts.skipped, counts.filtered
+    assert outcomes == (3 * 140, 3 * 96, 3 * 12, 3 * 12, 3 * 20)
+
+
+def test_a_bad_record_in_a_late_part_is_named_by_its_line_in_the_file(run, tmp_path):
+    corpus = write(tmp_path / "in.jsonl", jsonl([*TEXTS[:150], None, *TEXTS[150:], None]))
+    with pytest.raises(MegatokError, match=r"in\.jsonl, line 151: "):
+        run(corpus, workers=2)
+
+
+def test_a_repeated_text_is_never_on_both_sides_of_a_holdout(run, tmp_path):
+    texts = [f"text {number}" for number in range(300)]
+    records = [{"text": text, "id": number} for number, text in enumerate(texts * 2)]
+    corpus = write(tmp_path / "in.jsonl", lines(records))
+    summary = run(corpus, holdout=0.2, holdout_output=tmp_path / "held/o")
+    kept, held = byte_texts(summary.prefixes[0]), byte_texts(summary.held_out_prefixes[0])
+    assert sorted(kept + held) == sorted(texts * 2)
+    assert set(kept).isdisjoint(held)
+    assert 0.1 < len(held) / 600 < 0.3
+    counts = summary.manifests[0].counts
+    assert (counts.records, counts.written, counts.held_out) == (600, len(kept), len(held))
+    numbers = [number for _, _, number, _ in sources(summary.held_out_prefixes[0])]
+    assert [records[number - 1]["text"] for number in numbers] == held
+
+
+def test_two_folders_cannot_share_a_holdout(tmp_path):
+    options = {"tokenizer": tokenizer("bytes"), "holdout": 0.5, "holdout_output": tmp_path / "held"}
+    preprocess(write(tmp_path / "a.jsonl", jsonl(TEXTS[:9])), output_dir=tmp_path / "a", **options)
+    with pytest.raises(MegatokError, match="another corpus"):
+        preprocess(write(tmp_path / "b.jsonl", jsonl("xyz")), output_dir=tmp_path / "b", **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"holdout": 0.1}, "go together"),
+        ({"holdout": 1, "holdout_output": "held"}, "between 0 and 1"),
+        ({"holdout": 0.1, "holdout_output": "out/../out/o"}, "the output itself"),
+        ({"max_bad_fraction": 0.1}, "Add --on-bad-record skip"),
+        ({"max_bad_fraction": 5, "on_bad_record": "skip"}, "from 0 to 1"),
+        ({"part_bytes": 0}, "part_bytes is 0"),
+        ({"shard": (2, 2)}, "no shard 2/2"),
+        ({"output_prefix": "a", "output_dir": "b"}, "either --output-dir"),
+    ],
+)
+def test_options_that_cannot_work_are_refused_before_any_output(
+    options, complaint, run, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    corpus = write(tmp_path / "in.jsonl", jsonl(["a"]))
+    with pytest.raises(MegatokError, match=complaint):
+        run(corpus, **options)
+    assert list(tmp_path.iterdir()) == [corpus]
+
+
+def test_a_run_that_skips_every_record_fails(run, tmp_path):
+    corpus = write(tmp_path / "in.jsonl", jsonl(TEXTS[:30], key="content"))
+    with pytest.raises(MegatokError, match="All 30 records are bad"):
+        run(corpus, on_bad_record="skip")
+    with pytest.raises(MegatokError):
+        IndexedReader(tmp_path / "out/o")
+
+
+def test_skipping_stops_at_its_cap_and_goes_on_once_that_is_raised(run, tmp_path):
+    corpus = write(tmp_path / "in.jsonl", jsonl([*TEXTS[:95], *[None] * 5]))
+    with pytest.raises(MegatokError, match=r"5 of 100 records are bad.* 0\.049"):
+        run(corpus, on_bad_record="skip", max_bad_fraction=0.049)
+    with pytest.raises(MegatokError, match="line 96"):  # what skipped records is not taken over
+        run(corpus)
+    summary = run(corpus, on_bad_record="skip", max_bad_fraction=0.05)
+    assert byte_texts(summary.prefixes[0]) == TEXTS[:95]
+
+
+def test_a_corpus_that_is_far_over_the_cap_is_not_read_to_its_end(run, tmp_path):
+    corpus = write(tmp_path / "in.jsonl", jsonl(["a", None] * 5000))
+    with pytest.raises(MegatokError, match=r"^\d{3} of \d{3} records are bad"):
+        run(corpus, on_bad_record="skip", max_bad_fraction=0.005)
+
+
+def test_a_programming_error_is_no_bad_record(run, tmp_path, monkeypatch):
+    tok = tokenizer("null")
+    monkeypatch.setattr(type(tok), "_encode", lambda self, text: self.misspelt)
+    with pytest.raises(RuntimeError, match=r"AttributeError: .*misspelt"):
+        run(write(tmp_path / "in.jsonl", jsonl(["1"])), tokenizer=tok, on_bad_record="skip")
+
+
+def test_conversations_keep_their_masks_sources_and_eod(run, tmp_path, caplog):
+    def conversation(number):
+        turns = [("user", f"Question {number}?"), ("assistant", f"Answer {number}.")]
+        return {"messages": [{"role": role, "content": text} for role, text in turns], "id": number}
+
+    corpus = write(tmp_path / "in.jsonl", lines(map(conversation, range(100))))
+    tok = SFTTokenizer(tokenizer("bytes"), "identity")
+    summary = run(
+        corpus,
+        tokenizer=tok,
+        samples=ConversationSamples(),
+        append_eod=True,
+        keep_fields=["id"],
+        json_keys=["turns"],
+    )
+    assert "--json-keys is not used for conversations" in caplog.text
+    ids = IndexedReader(summary.prefixes[0])
+    for number in (0, 99):
+        trained = ids[number][ids.mask[number] == 1].tolist()
+        assert trained == [*f"Answer {number}.".encode(), tok.eod]
+        assert ids.source(number).fields == {"id": number}
+
+
+def test_output_goes_to_an_object_store(run, bucket, tmp_path):
+    corpus = write(tmp_path / "in.jsonl", jsonl(TEXTS[:100]))
+    summary = run(corpus, output=f"{bucket}/out/web", workers=2)
+    assert summary.prefixes[0].startswith(f"{bucket}/out/web")
+    merge([f"{bucket}/out/web"], str(tmp_path / "whole"))
+    expected = megatron_pair(tmp_path, tokenizer("bytes"), TEXTS[:100], append_eod=False)
+    assert pair(tmp_path / "whole") == expected
