@@ -88,9 +88,17 @@ class TokenizerConfig:
     )
     motion_codebook_size: int | None = _option(None, "the number of codes per level", least=1)
     motion_levels: int = _option(1, "the number of residual codebooks", least=1)
+    motion_level_sizes: Sequence[int] | None = _option(
+        None, "in place of those two: the number of codes on each level"
+    )
     motion_participants: Sequence[str] | None = _option(None, "participants, who get a token each")
-    motion_spelling: Literal["default", "raw", "motiongpt"] = _option(
-        "default", "how code 7 is spelled: <motion_7>, <M7> or <motion_id_7>"
+    motion_spelling: str = _option(
+        "default",
+        "how code 7 is spelled: default is <motion_7>, raw <M7>, and motiongpt <motion_id_7>; "
+        "or a pattern such as <audio_{}>",
+    )
+    motion_markers: Sequence[str] | None = _option(
+        None, "for a pattern: the tokens that begin and end a span, and perhaps hide a code"
     )
     pruned_id_map: str | None = _option(None, "a JSON file that maps the base's ids to new ones")
     pruned_unmapped: Literal["error", "unknown", "shared", "resplit"] = _option(

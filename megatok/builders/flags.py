@@ -21,7 +21,7 @@ _OPENED = {
     "--sft-tokenizer-prompt-format",
 }
 # With these, typing the default is not the same as leaving the flag out.
-_RECORDED = {"--sft-tokenizer-prompt-format", "--tiktoken-num-special-tokens"}
+_RECORDED = {"--motion-spelling", "--sft-tokenizer-prompt-format", "--tiktoken-num-special-tokens"}
 
 
 class _StoreAndRecord(argparse.Action):
@@ -72,5 +72,5 @@ def _parsing(annotation: Any, default: Any) -> dict[str, Any]:
     if get_origin(annotation) is Literal:
         return {"choices": get_args(annotation)}
     if get_origin(annotation) is Sequence:
-        return {"nargs": "+", "metavar": "TEXT"}
+        return {"nargs": "+", **_parsing(get_args(annotation)[0], None)}
     return {"type": annotation, "metavar": "N" if annotation is int else "TEXT"}

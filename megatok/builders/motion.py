@@ -8,11 +8,14 @@ from megatok.tokenizer.motion.tokenizer import MotionTokenizer
 
 
 def build(config: TokenizerConfig, build_base: Callable[[], Tokenizer]) -> Tokenizer:
-    codebook_size = config.required("motion_codebook_size")
+    if not config.motion_level_sizes:
+        config.required("motion_codebook_size")
     return MotionTokenizer(
         build_base(),
-        codebook_size=codebook_size,
+        codebook_size=config.motion_codebook_size,
         levels=config.motion_levels,
+        level_sizes=config.motion_level_sizes or None,
         participants=config.motion_participants,
         spelling=config.motion_spelling,
+        markers=config.motion_markers,
     )

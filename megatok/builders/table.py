@@ -85,7 +85,8 @@ TYPES = {
     ),
     "MotionTokenizer": TokenizerType(
         "motion:build",
-        "motion_codebook_size motion_levels motion_participants motion_spelling",
+        "motion_codebook_size motion_levels motion_level_sizes motion_participants "
+        "motion_spelling motion_markers",
         wraps=True,
     ),
     "PrunedTokenizer": TokenizerType("pruned:build", "pruned_id_map pruned_unmapped", wraps=True),

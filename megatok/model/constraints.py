@@ -9,6 +9,7 @@ from torch import Tensor
 from megatok.checks import whole_number
 from megatok.errors import ConfigError, MismatchError
 from megatok.tokenizer.core.decoding import as_id_list
+from megatok.tokenizer.motion.codebook import NO_ID, Codebook
 from megatok.tokenizer.motion.tokenizer import motion_tokenizer_in
 
 
@@ -23,6 +24,7 @@ class MotionSpanProcessor:
         min_frames, max_frames: For all prompts, or a list with a number for each.
         codes: The codes to allow, if not all.
         end_id: What follows the span, if not the tokenizer's `eod`.
+        codebook: The spelling of the codebook, if not that of the one added last.
     """
 
     def __init__(
@@ -34,23 +36,19 @@ class MotionSpanProcessor:
         min_frames: int | Sequence[int] = 1,
         codes: Iterable[int] | None = None,
         end_id: int | None = None,
+        codebook: str | None = None,
     ) -> None:
-        motion = motion_tokenizer_in(tokenizer)
+        book = motion_tokenizer_in(tokenizer).codebook(codebook)
         end_id = tokenizer.eod if end_id is None else end_id
         if end_id is None:
             raise ConfigError("This tokenizer has no eod to follow the span. Give end_id.")
         self._prompt_length = whole_number("prompt_length", prompt_length, least=1)
-        self._levels = motion.levels
-        self._begin, self._end = motion.motion_begin, motion.motion_end
+        self._levels = book.levels
+        self._begin, self._end = book.begin, book.end
         self._frames = _frame_limits(min_frames, max_frames)
 
-        chosen = list(range(motion.codebook_size)) if codes is None else as_id_list(codes)
-        if not chosen or min(chosen) < 0 or max(chosen) >= motion.codebook_size:
-            raise ConfigError(
-                f"codes is {chosen!r:.60}. Give some from 0 to {motion.codebook_size - 1}."
-            )
         # The sets of ids that a row may be held to: a level's codes, and then these in turn.
-        code_ids = motion.motion_code_ids[:, chosen].tolist()
+        code_ids = _allowed_code_ids(book, codes)
         others = [[*code_ids[0], self._end], [self._end], [self._begin], [end_id]]
         self._choices: list[list[int]] = [*code_ids, *others]
         self._width = max(map(max, self._choices)) + 1
@@ -101,6 +99,17 @@ class MotionSpanProcessor:
                 row[ids] = True
             self._allowed = allowed.to(scores.device)
         return self._allowed
+
+
+def _allowed_code_ids(book: Codebook, codes: Iterable[int] | None) -> list[list[int]]:
+    """For each level, the ids of those `codes` that it has."""
+    largest, smallest = max(book.level_sizes), min(book.level_sizes)
+    chosen = list(range(largest)) if codes is None else as_id_list(codes)
+    if not chosen or min(chosen) < 0 or max(chosen) >= largest:
+        raise ConfigError(f"codes is {chosen!r:.60}. Give some from 0 to {largest - 1}.")
+    if min(chosen) >= smallest:
+        raise ConfigError(f"codes leaves the level of {smallest} codes none. Add one below that.")
+    return [ids[ids != NO_ID].tolist() for ids in book.code_ids[:, chosen]]
 
 
 def _frame_limits(least: int | Sequence[int], most: int | Sequence[int]) -> Tensor:

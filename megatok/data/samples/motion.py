@@ -18,7 +18,7 @@ from megatok.errors import ConfigError, RecordError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import IGNORE_INDEX
 from megatok.tokenizer.motion import examples as motion_examples
-from megatok.tokenizer.motion.examples import Task
+from megatok.tokenizer.motion.examples import MotionTask as Task
 from megatok.tokenizer.motion.spelling import MASK_RATE
 from megatok.tokenizer.motion.tokenizer import Codes, MotionTokenizer, motion_tokenizer_in
 

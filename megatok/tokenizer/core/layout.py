@@ -1,7 +1,7 @@
 """Which ids are what, how far the vocabulary is padded, and which rank holds which rows."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from megatok.errors import ConfigError
 
@@ -41,6 +41,9 @@ class Layout:
     tensor_parallel_size: int = 1
     special: tuple[range, ...] = ()
     motion: tuple[range, ...] = ()
+    """The codes of all codebooks."""
+    codebooks: Mapping[str, tuple[range, ...]] = field(default_factory=dict, hash=False)
+    """Each codebook's part of `motion`, by its spelling. No range holds codes of two levels."""
 
     @property
     def padding(self) -> range:

@@ -71,9 +71,13 @@ def find(name: str, *, revision: str | None = None, on_hub: bool = True) -> Path
     return path.parent
 
 
+def saved_node(folder: str | os.PathLike[str]) -> Node:
+    """The entry of the outermost tokenizer in a saved folder."""
+    return read_json(Path(folder, INDEX), Index, newest=FORMAT).tokenizer
+
+
 def saved_type(folder: str | os.PathLike[str]) -> str | None:
-    """The tokenizer type that a saved folder holds."""
-    return read_json(Path(folder, INDEX), Index, newest=FORMAT).tokenizer.tokenizer_type
+    return saved_node(folder).tokenizer_type
 
 
 def signed(huggingface_files: dict[str, bytes]) -> dict[str, bytes]:

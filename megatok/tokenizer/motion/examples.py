@@ -6,21 +6,26 @@ with its spans empty, and their ids are put in afterwards, so codes never pass t
 
 import hashlib
 import random
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections import Counter
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from megatok.errors import ConfigError, TokenizationError
+from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import IGNORE_INDEX
+from megatok.tokenizer.motion.codebook import Codebook
 from megatok.tokenizer.motion.spelling import TASK_TOKENS, participant_token
+from megatok.tokenizer.templates.masks import Rendered, Tokens
 from megatok.tokenizer.templates.renderers import FIXED_DATE
 
 if TYPE_CHECKING:
-    from megatok.tokenizer.motion.tokenizer import MotionTokenizer
+    from megatok.tokenizer.templates.encoder import ConversationEncoder
 
-Task = Literal["t2m", "m2t", "denoise"]
+MotionTask = Literal["t2m", "m2t", "denoise"]
 
 
 class MotionExample(NamedTuple):
@@ -30,10 +35,20 @@ class MotionExample(NamedTuple):
     labels: list[int]
 
 
-class _Exchange(NamedTuple):
+class Exchange(NamedTuple):
+    """The texts of an example, with nothing between the markers of a span."""
+
     system: str | None
     request: str
     answer: str
+
+
+class Draft(NamedTuple):
+    """An example before its text is encoded."""
+
+    exchange: Exchange
+    spans: list[list[int]]
+    """The ids that go between each pair of markers."""
 
 
 def check_task(task: str) -> None:
@@ -46,156 +61,173 @@ def check_mask_rate(rate: float) -> None:
         raise ConfigError(f"The mask rate is {rate}. Give a chance from 0 to 1.")
 
 
-def example(
-    tokenizer: "MotionTokenizer",
-    task: Task,
-    *,
-    codes: ArrayLike,
-    text: str | None,
-    participant: str | int | None,
-    system: str | None,
-    mask_rate: float,
-    seed: int,
-) -> MotionExample:
-    check_mask_rate(mask_rate)
-    exchange = _exchange(tokenizer, task, text, participant, system)
-    span = tokenizer.encode_motion(codes)[1:-1]
-    spans = [span]
-    if task == "denoise":
+class ExampleWriter:
+    """Examples for one codebook, in the chat template that `tokenizer` has now.
+
+    `reserved` are the tokens that no caption may spell: those of all codebooks and participants.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, codebook: Codebook, reserved: Collection[str]) -> None:
+        self._tokenizer, self._codebook, self._reserved = tokenizer, codebook, reserved
+        self._template = tokenizer.chat_template
+
+    def draft(
+        self,
+        task: MotionTask,
+        *,
+        codes: ArrayLike,
+        text: str | None,
+        participant: str | int | None,
+        system: str | None,
+        mask_rate: float,
+        seed: int,
+    ) -> Draft:
+        check_mask_rate(mask_rate)
+        exchange = self._exchange(task, text, participant, system)
+        span = self._codebook.encode(codes)[1:-1]
+        if task != "denoise":
+            return Draft(exchange, [span])
         # By code, not by id, so that every base hides the same frames.
-        numbers = [tokenizer._code_numbers[each] for each in span]
+        numbers = [self._codebook.numbers[each] for each in span]
         draw = random.Random(hashlib.sha256(f"{seed} {numbers}".encode()).digest()).random
-        hidden = [frame for frame in range(len(span) // tokenizer.levels) if draw() < mask_rate]
-        spans = [_hide(tokenizer, span, hidden), span]
-    return _fill(tokenizer, _encode(tokenizer, exchange), spans)
+        frames = range(len(span) // self._codebook.levels)
+        hidden = [frame for frame in frames if draw() < mask_rate]
+        return Draft(exchange, [self._hide(span, hidden), span])
 
+    def example(self, draft: Draft) -> MotionExample:
+        return self.filled(self._encode(draft.exchange), draft.spans)
 
-def prompt(
-    tokenizer: "MotionTokenizer",
-    task: Task,
-    *,
-    text: str | None,
-    codes: ArrayLike | None,
-    hidden: Sequence[int],
-    participant: str | int | None,
-    system: str | None,
-) -> list[int]:
-    exchange = _exchange(tokenizer, task, "?" if task == "m2t" else text, participant, system)
-    ids, labels = _encode(tokenizer, exchange)
-    if task == "m2t":
-        stop = next(place for place, label in enumerate(labels) if label != IGNORE_INDEX)
-    else:  # past whatever a template puts first in an answer, such as an empty block of reasoning
-        stop = len(ids) - 1 - ids[::-1].index(tokenizer.motion_begin)
-    spans = []
-    if task != "t2m":
-        if codes is None:
-            raise TokenizationError(f"A prompt for {task} needs codes. Give some.")
-        spans = [_hide(tokenizer, tokenizer.encode_motion(codes)[1:-1], hidden)]
-    return _fill(tokenizer, MotionExample(ids[:stop], labels[:stop]), spans).input_ids
+    def prompt(
+        self,
+        task: MotionTask,
+        *,
+        text: str | None,
+        codes: ArrayLike | None,
+        hidden: Sequence[int],
+        participant: str | int | None,
+        system: str | None,
+    ) -> list[int]:
+        exchange = self._exchange(task, "?" if task == "m2t" else text, participant, system)
+        ids, labels = self._encode(exchange)
+        if task == "m2t":
+            stop = next(position for position, label in enumerate(labels) if label != IGNORE_INDEX)
+        else:  # past whatever a template puts first in an answer, such as an empty reasoning block
+            stop = len(ids) - 1 - ids[::-1].index(self._codebook.begin)
+        spans = []
+        if task != "t2m":
+            if codes is None:
+                raise TokenizationError(f"A prompt for {task} needs codes. Give some.")
+            spans = [self._hide(self._codebook.encode(codes)[1:-1], hidden)]
+        return self.filled(MotionExample(ids[:stop], labels[:stop]), spans).input_ids
 
+    # The texts.
 
-def _exchange(
-    tokenizer: "MotionTokenizer",
-    task: Task,
-    text: str | None,
-    participant: str | int | None,
-    system: str | None,
-) -> _Exchange:
-    check_task(task)
-    head = f"{TASK_TOKENS[task]}{_participant(tokenizer, participant)}\n\n"
-    system = system and _checked_text(tokenizer, system)
-    span = tokenizer._span_markers
-    if task == "denoise":
-        return _Exchange(system, head + span, span)
-    text = _checked_text(tokenizer, text)
-    content, answer = (text, span) if task == "t2m" else (span, text)
-    return _Exchange(system, head + content, answer)
+    def _exchange(
+        self, task: MotionTask, text: str | None, participant: str | int | None, system: str | None
+    ) -> Exchange:
+        check_task(task)
+        spelling = self._codebook.spelling
+        head = f"{spelling.tasks[task]}{self._participant_token(participant)}\n\n"
+        system = system and self._checked_text(system)
+        span = spelling.begin + spelling.end
+        if task == "denoise":
+            return Exchange(system, head + span, span)
+        text = self._checked_text(text)
+        content, answer = (text, span) if task == "t2m" else (span, text)
+        return Exchange(system, head + content, answer)
 
-
-def _participant(tokenizer: "MotionTokenizer", participant: str | int | None) -> str:
-    token = participant_token(participant)
-    if token in tokenizer.markers:
-        return token
-    if participant is None:
-        return ""
-    raise TokenizationError(
-        f"The participant {participant!r:.60} is not among the tokenizer's "
-        f"{len(tokenizer.participants)}. Add it to motion_participants."
-    )
-
-
-def _checked_text(tokenizer: "MotionTokenizer", text: str | None) -> str:
-    if not isinstance(text, str) or not text.strip():
-        raise TokenizationError(f"Expected some text, but found {text!r:.60}. Give a caption.")
-    for start, end in tokenizer.marker_search.find(text):
-        if tokenizer.markers.get(text[start:end]) in tokenizer._motion_ids:
-            raise TokenizationError(
-                f"The text {text!r:.60} spells the motion token {text[start:end]}, which a model "
-                "could not tell from the real one. Reword it."
-            )
-    return text
-
-
-def _hide(tokenizer: "MotionTokenizer", span: list[int], frames: Sequence[int]) -> list[int]:
-    levels, masked = tokenizer.levels, list(span)
-    for frame in frames:
-        if not 0 <= frame < len(span) // levels:
-            raise TokenizationError(
-                f"Cannot hide frame {frame} of {len(span) // levels}. Count frames from 0."
-            )
-        masked[frame * levels : (frame + 1) * levels] = [tokenizer.motion_mask] * levels
-    return masked
-
-
-def _encode(tokenizer: "MotionTokenizer", exchange: _Exchange) -> MotionExample:
-    if not tokenizer.chat_template:
-        return _with_end(tokenizer, _encode_as_text(tokenizer, exchange))
-    chat = _encode_as_chat(tokenizer, tokenizer.chat_template, exchange)
-    ends_turn = not tokenizer.special_ids.isdisjoint(chat.labels)
-    return chat if ends_turn else _with_end(tokenizer, chat)
-
-
-def _encode_as_text(tokenizer: "MotionTokenizer", exchange: _Exchange) -> MotionExample:
-    request = f"{exchange.system}\n\n{exchange.request}" if exchange.system else exchange.request
-    whole = request + exchange.answer
-    ids, spans = tokenizer.encode_spans(whole, literal=[(0, len(whole))])
-    # A marker stands at the border, so no token lies across it.
-    answer = [each for each, (start, _) in zip(ids, spans, strict=True) if start >= len(request)]
-    ids = [*tokenizer.prefix, *ids]
-    return MotionExample(ids, [IGNORE_INDEX] * (len(ids) - len(answer)) + answer)
-
-
-def _encode_as_chat(
-    tokenizer: "MotionTokenizer", template: str, exchange: _Exchange
-) -> MotionExample:
-    encoders = tokenizer._chat_encoders
-    if template not in encoders:
-        encoders[template] = tokenizer.conversation_encoder(template)
-    turns = zip(("system", "user", "assistant"), exchange, strict=True)
-    conversation = [{"role": role, "content": content} for role, content in turns if content]
-    rendered = encoders[template].render(conversation, FIXED_DATE, prompt=False, masks=True)
-    ids, mask, _ = encoders[template].encode(rendered)
-    return MotionExample(ids.tolist(), np.where(mask, ids, IGNORE_INDEX).tolist())
-
-
-def _with_end(tokenizer: "MotionTokenizer", frame: MotionExample) -> MotionExample:
-    end = tokenizer.sep if tokenizer.eod is None else tokenizer.eod
-    if end is None:
-        raise ConfigError("This base has no eod token to end an answer. Use one that has.")
-    return MotionExample([*frame.input_ids, end], [*frame.labels, end])
-
-
-def _fill(
-    tokenizer: "MotionTokenizer", frame: MotionExample, spans: list[list[int]]
-) -> MotionExample:
-    """`frame` with the codes of `spans` after its begin markers, and trained as those are."""
-    ids, labels = list(frame.input_ids), list(frame.labels)
-    places = [place + 1 for place, each in enumerate(ids) if each == tokenizer.motion_begin]
-    if len(places) != len(spans):
-        raise ConfigError("The chat template drops or repeats a turn's content. Use another one.")
-    for place, span in reversed(list(zip(places, spans, strict=True))):
-        ids[place:place] = span
-        labels[place:place] = (
-            [IGNORE_INDEX] * len(span) if labels[place - 1] == IGNORE_INDEX else span
+    def _participant_token(self, participant: str | int | None) -> str:
+        token = participant_token(participant)
+        if token in self._reserved:
+            return token
+        if participant is None:
+            return ""
+        raise TokenizationError(
+            f"The participant {participant!r:.60} is not among the tokenizer's. Add it to "
+            "motion_participants."
         )
-    return MotionExample(ids, labels)
+
+    def _checked_text(self, text: str | None) -> str:
+        if not isinstance(text, str) or not text.strip():
+            raise TokenizationError(f"Expected some text, but found {text!r:.60}. Give a caption.")
+        for start, end in self._tokenizer.marker_search.find(text):
+            if text[start:end] in self._reserved:
+                raise TokenizationError(
+                    f"The text {text!r:.60} spells the motion token {text[start:end]}, which a "
+                    "model could not tell from the real one. Reword it."
+                )
+        self._tokenizer.check_content(text)
+        return text
+
+    # Their ids, while the spans are empty. An engine may encode what `render` gives.
+
+    def render(self, exchange: Exchange) -> Rendered:
+        if self._template:
+            turns = zip(("system", "user", "assistant"), exchange, strict=True)
+            messages = [{"role": role, "content": content} for role, content in turns if content]
+            return self._chat.render(messages, FIXED_DATE, prompt=False, masks=True)
+        system, request, answer = exchange
+        text = f"{system}\n\n{request}{answer}" if system else request + answer
+        trained = [(len(text) - len(answer), len(text))]
+        return Rendered(text, literal=[(0, len(text))], trained=trained, media=[], notes=Counter())
+
+    def tokens(
+        self, rendered: Rendered, ids: NDArray[Any], starts: NDArray[Any], ends: NDArray[Any]
+    ) -> Tokens:
+        """For the ids of `rendered.text` and the characters of each."""
+        if self._template:
+            return self._chat.tokens(rendered, ids, starts, ends)
+        # A marker stands at the border, so no token lies across it.
+        return Tokens(ids, mask=starts >= rendered.trained[0][0], media=[])
+
+    def without_codes(self, tokens: Tokens) -> MotionExample:
+        ids = tokens.ids.tolist()
+        labels = [
+            each if is_trained else IGNORE_INDEX
+            for each, is_trained in zip(ids, tokens.mask.tolist(), strict=True)
+        ]
+        if not self._template:
+            prefix = self._tokenizer.prefix
+            return self._with_end([*prefix, *ids], [IGNORE_INDEX] * len(prefix) + labels)
+        ends_turn = not self._tokenizer.special_ids.isdisjoint(labels)
+        return MotionExample(ids, labels) if ends_turn else self._with_end(ids, labels)
+
+    def _encode(self, exchange: Exchange) -> MotionExample:
+        rendered = self.render(exchange)
+        ids, spans = self._tokenizer.encode_spans(rendered.text, literal=rendered.literal)
+        starts, ends = np.array(spans, np.int64).T
+        return self.without_codes(self.tokens(rendered, np.array(ids), starts, ends))
+
+    @cached_property
+    def _chat(self) -> "ConversationEncoder":
+        return self._tokenizer.conversation_encoder(self._template)
+
+    def _with_end(self, ids: list[int], labels: list[int]) -> MotionExample:
+        end = self._tokenizer.sep if self._tokenizer.eod is None else self._tokenizer.eod
+        if end is None:
+            raise ConfigError("This base has no eod token to end an answer. Use one that has.")
+        return MotionExample([*ids, end], [*labels, end])
+
+    # The spans.
+
+    def _hide(self, span: list[int], frames: Sequence[int]) -> list[int]:
+        levels, masked = self._codebook.levels, list(span)
+        for frame in frames:
+            if not 0 <= frame < len(span) // levels:
+                raise TokenizationError(
+                    f"Cannot hide frame {frame} of {len(span) // levels}. Count frames from 0."
+                )
+            masked[frame * levels : (frame + 1) * levels] = [self._codebook.mask] * levels
+        return masked
+
+    def filled(self, empty: MotionExample, spans: list[list[int]]) -> MotionExample:
+        """`empty` with the codes of `spans` after its begin markers, and trained as those are."""
+        ids, labels = list(empty.input_ids), list(empty.labels)
+        gaps = [position + 1 for position, each in enumerate(ids) if each == self._codebook.begin]
+        if len(gaps) != len(spans):
+            raise ConfigError("The chat template drops or repeats a turn's content. Use another.")
+        for gap, span in reversed(list(zip(gaps, spans, strict=True))):
+            is_trained = labels[gap - 1] != IGNORE_INDEX
+            ids[gap:gap] = span
+            labels[gap:gap] = span if is_trained else [IGNORE_INDEX] * len(span)
+        return MotionExample(ids, labels)

@@ -1,34 +1,32 @@
-"""The codes of a motion VQ-VAE as tokens of a language model."""
+"""The codes of a VQ-VAE, for motion or anything else, as tokens of a language model."""
 
-import struct
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from megatok.errors import ConfigError, TokenizationError
+from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.decoding import Ids, as_id_list
 from megatok.tokenizer.core.layout import Layout, as_ranges
 from megatok.tokenizer.extended import ExtendedTokenizer
 from megatok.tokenizer.loading import as_tokenizer
-from megatok.tokenizer.motion import examples as motion_examples
-from megatok.tokenizer.motion import spelling as motion_spelling
-from megatok.tokenizer.motion.examples import MotionExample, Task
-from megatok.tokenizer.motion.spelling import MASK_RATE
+from megatok.tokenizer.motion.codebook import Codebook, Codes, MotionSpan
+from megatok.tokenizer.motion.examples import ExampleWriter, MotionExample, MotionTask
+from megatok.tokenizer.motion.spelling import (
+    MASK_RATE,
+    RAW_PAD,
+    Spelling,
+    check_motiongpt_size,
+    participant_tokens,
+    sizes_of_levels,
+    spell,
+)
 
-Codes = list[int] | list[list[int]]
-"""A code for each frame, or with several levels a list of them for each frame."""
-
-
-class MotionSpan(NamedTuple):
-    """`ids[start:stop]` is the span, markers included."""
-
-    start: int
-    stop: int
-    codes: Codes
+logger = logging.getLogger("megatok")
 
 
 class MotionTokenizer(ExtendedTokenizer):
@@ -37,9 +35,19 @@ class MotionTokenizer(ExtendedTokenizer):
     Motion tokens are content, not control: text that spells one always gets its id, and
     `skip_special_tokens` keeps them.
 
+    Over another MotionTokenizer it adds a further codebook. The methods work on the one added last,
+    unless their `codebook` gives the spelling of another.
+
+    Args:
+        codebook_size, levels: The number of codes on each level, and the number of levels.
+        level_sizes: In place of those two, a number of codes for each level.
+        spelling: default, raw, motiongpt, or a pattern such as `<audio_{}>`.
+        markers: For a pattern, the tokens that begin and end a span, and perhaps hide a code.
+
     Attributes:
-        motion_begin, motion_end, motion_mask: The ids of the markers, and of a hidden code.
-        motion_code_ids: `motion_code_ids[level, code]` is that code's id.
+        codebooks: All of them by their spellings, the first added first.
+        motion_begin, motion_end, motion_mask, motion_code_ids: Those of the last codebook.
+        motion_tokens: The tokens of all codebooks and participants.
     """
 
     backend = "motion"
@@ -48,104 +56,69 @@ class MotionTokenizer(ExtendedTokenizer):
         self,
         base: Any,
         *,
-        codebook_size: int,
+        codebook_size: int | None = None,
         levels: int = 1,
+        level_sizes: Iterable[int] | None = None,
         participants: Iterable[str | int] | None = None,
         spelling: str = "default",
+        markers: Sequence[str] | None = None,
     ) -> None:
-        names = motion_spelling.spell(spelling, codebook_size, levels)
+        sizes = sizes_of_levels(codebook_size, levels, level_sizes)
+        names = spell(spelling, sum(sizes), markers)
         if participants is not None and not isinstance(participants, str):
             participants = list(participants)
-        tokens = names.in_order + motion_spelling.participant_tokens(participants)
-        self.codebook_size, self.levels, self.spelling = int(codebook_size), int(levels), spelling
+        tokens = names.in_order + participant_tokens(participants)
+        self.codebook_size, self.levels, self.spelling = max(sizes), len(sizes), spelling
         self.participants = tuple(map(str, participants or ()))
+        self._chosen_markers = list(markers or ())
 
         base = as_tokenizer(base)
-        if spelling == "motiongpt":
-            motion_spelling.check_motiongpt_size(
-                len(names.codes), lambda token: base.token_id(token) is not None
-            )
-        ordinary = [token for token in tokens if token != motion_spelling.RAW_PAD]
+        _check_base(base, names)
+        ordinary = [token for token in tokens if token != RAW_PAD]
         needs_pad = spelling == "raw" and base.roles.pad is None
         super().__init__(
             base,
             tokens=tokens,
             ordinary=ordinary,
-            roles={"pad": motion_spelling.RAW_PAD} if needs_pad else None,
+            roles={"pad": RAW_PAD} if needs_pad else None,
             parse_special=base.parse_special,
         )
-        self._motion_ids = frozenset(map(self.markers.__getitem__, ordinary))
-        self.special_ids -= self._motion_ids  # a checkpoint's own tokenizer may call them special
+        # A checkpoint's own tokenizer may call them special.
+        self.special_ids -= frozenset(map(self.markers.__getitem__, ordinary))
 
-        self.motion_begin, self.motion_end = self.markers[names.begin], self.markers[names.end]
-        self.motion_mask = self.markers[names.mask]
-        code_ids = list(map(self.markers.__getitem__, names.codes))
-        self.motion_code_ids: NDArray[np.int64] = np.array(code_ids, np.int64).reshape(levels, -1)
-        self.motion_code_ids.flags.writeable = False
-        self._span_markers = names.begin + names.end
-        self._chat_encoders: dict[str, Any] = {}  # by template, which the builder sets later
-        # Making a thousand Python ints takes longer than all else in `encode_motion`.
-        self._ready_ids = np.array(code_ids, object).reshape(levels, -1)
+        own, inner = Codebook(names, sizes, self.markers), _motion_tokenizer_below(base)
+        self.codebooks: dict[str, Codebook] = _joined(inner.codebooks if inner else {}, own)
+        self.motion_tokens: frozenset[str] = frozenset(ordinary).union(
+            inner.motion_tokens if inner else ()
+        )
+        self.motion_begin, self.motion_end, self.motion_mask = own.begin, own.end, own.mask
+        self.motion_code_ids = own.code_ids
+        self._writers: dict[tuple[str | None, str | None], ExampleWriter] = {}
 
-    # Codes to ids.
+    def codebook(self, spelling: str | None = None) -> Codebook:
+        """The codebook with this spelling, or else the one added last."""
+        found = self.codebooks.get(self.spelling if spelling is None else spelling)
+        if found is None:
+            raise ConfigError(
+                f"This tokenizer has no codebook {spelling!r:.60}. Give one of its spellings: "
+                f"{', '.join(self.codebooks)}."
+            )
+        return found
 
-    def encode_motion(self, codes: ArrayLike) -> list[int]:
+    # Codes and ids.
+
+    def encode_motion(self, codes: ArrayLike, *, codebook: str | None = None) -> list[int]:
         """The ids of a span, with its markers.
 
-        `codes` is a list, array or tensor of shape (frames,), or (frames, levels).
+        `codes` is a list, array or tensor of shape (frames,), or (frames, levels). An array or
+        tensor may also be a batch of one, such as (1, frames).
         """
-        frames = self._as_frames(codes)
-        try:
-            if self.levels == 1:
-                ids: list[int] = self._ready_ids.take(frames.ravel()).tolist()
-            else:
-                ids = self._ready_ids[np.arange(self.levels), frames].ravel().tolist()
-        except IndexError:
-            raise self._out_of_range(frames) from None
-        ids.insert(0, self.motion_begin)
-        ids.append(self.motion_end)
-        return ids
+        return self.codebook(codebook).encode(codes)
 
-    def _as_frames(self, codes: Any) -> NDArray[np.integer[Any]]:
-        """`codes` with one row per frame. None of them wraps around when used as an index."""
-        if type(codes) is list and self.levels == 1:
-            try:  # several times as fast as numpy at reading a list, and refuses what is negative
-                packed = struct.Struct(f"{len(codes)}I").pack(*codes)
-                return np.frombuffer(packed, np.uint32)[:, None]
-            except (struct.error, TypeError):
-                pass
-        try:
-            frames = np.asarray(codes.cpu() if hasattr(codes, "cpu") else codes)
-        except (ValueError, TypeError, RuntimeError):  # ragged, or a tensor of floats
-            frames = np.asarray(None)
-        if frames.shape == (0,):
-            return np.empty((0, self.levels), np.int64)
-        if frames.ndim == 1 and self.levels == 1:
-            frames = frames[:, None]
-        if frames.shape[1:] != (self.levels,) or frames.dtype.kind not in "iu":
-            shape = "(frames,)" if self.levels == 1 else f"(frames, {self.levels})"
-            raise TokenizationError(
-                f"Expected integer codes of shape {shape}, but found {frames.dtype} of shape "
-                f"{frames.shape}: {codes!r:.60}. Give one motion, with a row for each frame."
-            )
-        frames = frames.astype(np.int64, copy=False)
-        if frames.size and frames.min() < 0:
-            raise self._out_of_range(frames)
-        return frames
-
-    def _out_of_range(self, frames: NDArray[np.integer[Any]]) -> TokenizationError:
-        frame, level = np.argwhere((frames < 0) | (frames >= self.codebook_size))[0]
-        return TokenizationError(
-            f"The code {frames[frame, level]} in frame {frame} lies outside the codebook. Give 0 "
-            f"to {self.codebook_size - 1}, or check motion_codebook_size."
-        )
-
-    # Ids to codes.
-
-    def decode_motion(self, ids: Ids) -> Codes:
+    def decode_motion(self, ids: Ids, *, codebook: str | None = None) -> Codes:
         """The codes of `ids`, which are one span with its markers and nothing else."""
         ids = as_id_list(ids)
-        spans = self.motion_spans(ids)
+        spans = self.motion_spans(ids, codebook=codebook)
         if len(spans) != 1 or spans[0].stop - spans[0].start != len(ids):
             raise TokenizationError(
                 f"Expected one motion span and nothing else, but found {len(spans)} among "
@@ -153,62 +126,26 @@ class MotionTokenizer(ExtendedTokenizer):
             )
         return spans[0].codes
 
-    def motion_spans(self, ids: Ids) -> list[MotionSpan]:
-        """Every span in a row of ids. Motion that is not in a well-formed span is an error."""
-        ids = as_id_list(ids)
-        spans, start = [], None
-        for position, token_id in enumerate(ids):
-            if start is not None:
-                if token_id == self.motion_end:
-                    spans.append(self._read_span(ids, start, position + 1))
-                    start = None
-            elif token_id == self.motion_begin:
-                start = position
-            elif token_id == self.motion_end or token_id in self._code_numbers:
-                raise self._malformed(ids, position, "stands outside any span")
-        if start is not None:
-            raise self._malformed(ids, start, "opens a span that never ends")
-        return spans
+    def motion_spans(self, ids: Ids, *, codebook: str | None = None) -> list[MotionSpan]:
+        """Every span of one codebook in a row of ids. A code in no well-formed span is an error."""
+        return self.codebook(codebook).spans(as_id_list(ids), self)
 
-    def _read_span(self, ids: Sequence[int], start: int, stop: int) -> MotionSpan:
-        codes: list[int] = []
-        for position in range(start + 1, stop - 1):
-            number = self._code_numbers.get(ids[position])
-            if number is None:
-                if self._is_space(ids[position]):  # models trained on spelled-out spans write them
-                    continue
-                raise self._malformed(ids, position, "stands in a span, but is no code")
-            level, code = divmod(number, self.codebook_size)
-            if level != (due := len(codes) % self.levels):
-                raise self._malformed(ids, position, f"is of level {level}, where {due} is due")
-            codes.append(code)
-        if len(codes) % self.levels:
-            raise self._malformed(ids, stop - 1, "ends a span in the middle of a frame")
-        if self.levels == 1:
-            return MotionSpan(start, stop, codes)
-        starts = range(0, len(codes), self.levels)
-        return MotionSpan(start, stop, [codes[first : first + self.levels] for first in starts])
-
-    @cached_property
-    def _code_numbers(self) -> dict[int, int]:
-        return {token_id: number for number, token_id in enumerate(self._ready_ids.flat)}
-
-    def _is_space(self, token_id: int) -> bool:
-        piece = self.piece(token_id) if token_id in self.inv_vocab else None
-        return piece is not None and piece.inside.isspace()
-
-    def _malformed(self, ids: Sequence[int], position: int, fault: str) -> TokenizationError:
-        token = self.inv_vocab.get(ids[position], "padding")
-        return TokenizationError(
-            f"Malformed motion: {token!r} (id {ids[position]}) at position {position} {fault}. "
-            "Give only the generated ids, and generate with megatok.model.MotionSpanProcessor."
-        )
+    def check_content(self, text: str) -> None:
+        """Refuse what is spelled like a code but is none: it would be trained as text."""
+        spelling = self.codebook().spelling
+        for token in spelling.any_code.findall(text):
+            if self.token_id(token) is None:
+                raise TokenizationError(
+                    f"{token:.60} is no token: the codes run from {spelling.codes[0]} to "
+                    f"{spelling.codes[-1]}. Mend the text, or check the codebook's size."
+                )
+        super().check_content(text)
 
     # Training examples.
 
     def motion_example(
         self,
-        task: Task,
+        task: MotionTask,
         *,
         codes: ArrayLike,
         text: str | None = None,
@@ -216,14 +153,15 @@ class MotionTokenizer(ExtendedTokenizer):
         system: str | None = None,
         mask_rate: float = MASK_RATE,
         seed: int = 0,
+        codebook: str | None = None,
     ) -> MotionExample:
         """Ids, and unshifted labels that are -100 but for the answer and its end token.
 
         `task` is "t2m" (text to motion), "m2t" (motion to text) or "denoise", which hides each
         frame with the chance `mask_rate`. The same `seed` and codes hide the same frames.
         """
-        return motion_examples.example(
-            self,
+        writer = self._writer(codebook)
+        draft = writer.draft(
             task,
             codes=codes,
             text=text,
@@ -232,20 +170,21 @@ class MotionTokenizer(ExtendedTokenizer):
             mask_rate=mask_rate,
             seed=seed,
         )
+        return writer.example(draft)
 
     def motion_prompt(
         self,
-        task: Task,
+        task: MotionTask,
         *,
         text: str | None = None,
         codes: ArrayLike | None = None,
         hidden: Iterable[int] = (),
         participant: str | int | None = None,
         system: str | None = None,
+        codebook: str | None = None,
     ) -> list[int]:
         """The ids before an example's answer. `hidden` are the frames for "denoise" to fill."""
-        return motion_examples.prompt(
-            self,
+        return self._writer(codebook).prompt(
             task,
             text=text,
             codes=codes,
@@ -254,35 +193,87 @@ class MotionTokenizer(ExtendedTokenizer):
             system=system,
         )
 
+    def _writer(self, codebook: str | None) -> ExampleWriter:
+        key = codebook, self.chat_template  # which the builder sets later
+        if key not in self._writers:
+            self._writers[key] = ExampleWriter(self, self.codebook(codebook), self.motion_tokens)
+        return self._writers[key]
+
     # The contract.
 
     @cached_property
     def unpadded_layout(self) -> Layout:
-        own = [ids for level in self._ready_ids for ids in as_ranges(level)]
-        inherited = set().union(*self.base.unpadded_layout.motion) - self._code_numbers.keys()
-        motion = (*as_ranges(inherited), *own)
+        own, below = self.codebook(), self.base.unpadded_layout
+        unshared = (as_ranges(set(ids).difference(own.numbers)) for ids in below.motion)
+        motion = (*(ids for ranges in unshared for ids in ranges), *own.ranges)
         # The markers and task tokens are no text either.
-        special = as_ranges((self.special_ids | self._motion_ids).difference(*motion))
-        return replace(super().unpadded_layout, special=special, motion=motion)
+        no_text = self.special_ids.union(self.markers.values(), *below.special)
+        return replace(
+            super().unpadded_layout,
+            special=as_ranges(no_text.difference(*motion)),
+            motion=motion,
+            codebooks={name: codebook.ranges for name, codebook in self.codebooks.items()},
+        )
 
     def _arguments(self) -> dict[str, Any]:
-        return {
-            "base": self.base,
-            "codebook_size": self.codebook_size,
-            "levels": self.levels,
-            "participants": list(self.participants),
-            "spelling": self.spelling,
-        }
+        sizes = self.codebook().level_sizes
+        arguments: dict[str, Any] = {"base": self.base}
+        # The fingerprint covers these names, so a newer option appears only where it is used.
+        if len(set(sizes)) == 1:
+            arguments |= {"codebook_size": self.codebook_size, "levels": self.levels}
+        else:
+            arguments["level_sizes"] = list(sizes)
+        arguments |= {"participants": list(self.participants), "spelling": self.spelling}
+        if self._chosen_markers:
+            arguments["markers"] = self._chosen_markers
+        return arguments
 
 
 def motion_tokenizer_in(tokenizer: Any) -> MotionTokenizer:
     """`tokenizer`, or the MotionTokenizer that it appends more tokens to."""
-    inner = tokenizer
-    while isinstance(inner, ExtendedTokenizer):
-        if isinstance(inner, MotionTokenizer):
-            return inner
-        inner = inner.base
-    raise ConfigError(
-        f"This needs a MotionTokenizer, but found {type(tokenizer).__name__}. Use "
-        "--tokenizer-type MotionTokenizer with --motion-codebook-size."
-    )
+    if (found := _motion_tokenizer_below(tokenizer)) is None:
+        raise ConfigError(
+            f"This needs a MotionTokenizer, but found {type(tokenizer).__name__}. Use "
+            "--tokenizer-type MotionTokenizer with --motion-codebook-size."
+        )
+    return found
+
+
+def _motion_tokenizer_below(tokenizer: Any) -> MotionTokenizer | None:
+    while isinstance(tokenizer, ExtendedTokenizer):
+        if isinstance(tokenizer, MotionTokenizer):
+            return tokenizer
+        tokenizer = tokenizer.base
+    return None
+
+
+def _check_base(base: Tokenizer, names: Spelling) -> None:
+    if names.name == "motiongpt":
+        check_motiongpt_size(len(names.codes), lambda token: base.token_id(token) is not None)
+    for role, token_id in base.roles.named().items():
+        for marker in (names.begin, names.end, names.mask):
+            if names.name == names.pattern and base.token_id(marker) == token_id:
+                raise ConfigError(
+                    f"{marker} is the base's {role} token, and a marker is ordinary content. "
+                    "Give another marker."
+                )
+
+
+def _joined(earlier: dict[str, Codebook], new: Codebook) -> dict[str, Codebook]:
+    """All codebooks by their spellings. `new` takes the place of one that is spelled alike."""
+    kept = {}
+    for name, old in earlier.items():
+        if old.spelling.pattern == new.spelling.pattern:
+            logger.warning(
+                "The base already has codes spelled %s, so the two codebooks share ids. To add a "
+                "second one, give it a spelling of its own, such as <audio_{}>.",
+                old.spelling.pattern,
+            )
+        elif {old.begin, old.end} & {new.begin, new.end}:
+            raise ConfigError(
+                f"The codebooks {name} and {new.spelling.name} share a marker, so their spans "
+                "could not be told apart. Give the second one other markers."
+            )
+        else:
+            kept[name] = old
+    return kept | {new.spelling.name: new}

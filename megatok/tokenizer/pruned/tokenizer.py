@@ -192,9 +192,17 @@ class PrunedTokenizer(Wrapper):
 
     @cached_property
     def unpadded_layout(self) -> Layout:
-        codes = {new for ids in self.base.unpadded_layout.motion for new in self._kept(ids)}
-        special = as_ranges(self.special_ids - codes)
-        return replace(super().unpadded_layout, special=special, motion=as_ranges(codes))
+        def mapped(ranges: Sequence[range]) -> set[int]:
+            return {new for ids in ranges for new in self._kept(ids)}
+
+        below = self.base.unpadded_layout
+        codes = mapped(below.motion)
+        return replace(
+            super().unpadded_layout,
+            special=as_ranges(self.special_ids - codes),
+            motion=as_ranges(codes),
+            codebooks={name: as_ranges(mapped(ids)) for name, ids in below.codebooks.items()},
+        )
 
     def _rules(self) -> dict[str, Any]:
         return {"base": self.base.fingerprint, "old_to_new": self._given, "unmapped": self.unmapped}

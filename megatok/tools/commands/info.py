@@ -34,13 +34,17 @@ def run(args: argparse.Namespace) -> None:
     shards = [layout.shard(rank) for rank in range(layout.tensor_parallel_size)]
     if args.json:
         named = {name: _pairs(ids) for name, ids in ranges.items()}
-        print_json({**facts, "special_ids": roles, "ranges": named, "shards": _pairs(shards)})
+        report = {**facts, "special_ids": roles, "ranges": named, "shards": _pairs(shards)}
+        if layout.codebooks:
+            report["codebooks"] = {name: _pairs(ids) for name, ids in layout.codebooks.items()}
+        print_json(report)
         return
     print_fields(
         [
             *facts.items(),
             *((role, f"{each} {tokenizer.inv_vocab[each]!r}") for role, each in roles.items()),
             *((f"{name} ids", _shown(ids)) for name, ids in ranges.items() if ids),
+            *((f"codebook {name}", _shown(ids)) for name, ids in layout.codebooks.items()),
             *((f"rank {rank}", _shown([ids])) for rank, ids in enumerate(shards)),
         ]
     )
