@@ -34,6 +34,7 @@ logger = logging.getLogger("megatok")
 
 FORMAT = 1
 _START = re.compile(rb'\s*\{\s*"megatok"\s*:\s*"(plan|index)"')
+_START_BYTES = 64
 _NEEDED = (".idx", ".json", ".bin")
 _STAGINGS = ".staging"
 _PART_NAME = re.compile(r"[A-Za-z0-9-]+")
@@ -209,9 +210,10 @@ class DatasetFolder:
 
     def _read(self, name: str, shape: type[_File]) -> _File | None:
         file = storage.join(self.location, name)
-        if not storage.exists(file):
+        start = storage.read_start(file, _START_BYTES)
+        if start is None:
             return None
-        if not _is_ours(file):
+        if not _START.match(start):
             raise self._taken(name)
         found = parse_json(storage.read(file), shape, newest=FORMAT, source=file)
         # Names become paths, at which files are read and deleted.
@@ -263,8 +265,7 @@ class DatasetFolder:
 
 
 def _is_ours(file: str) -> bool:
-    size = storage.size(file)
-    return bool(size and _START.match(storage.read(file, 0, min(size, 64))))
+    return bool(_START.match(storage.read_start(file, _START_BYTES) or b""))
 
 
 def _lacks(present: dict[str, bool], part: str, datasets: Sequence[str]) -> list[str]:

@@ -22,7 +22,7 @@ _LIBRARIES = (
     "megatok numpy pyarrow sentencepiece tiktoken tokenizers transformers gigatoken tokie nltk"
 )
 _START = re.compile(rb'\s*\{\s*"format"\s*:\s*\d+\s*,')
-_START_BYTES = 64
+_START_BYTES, _USUAL_BYTES = 64, 1 << 20
 
 
 class TokenizerRecord(msgspec.Struct, kw_only=True):
@@ -164,12 +164,12 @@ class Manifest(msgspec.Struct, kw_only=True):
 def read_manifest(prefix: storage.Location) -> Manifest | None:
     """None for a pair without one, as Megatron's own tools write."""
     file = f"{storage.as_location(prefix)}.json"
-    size = storage.size(file)
-    if size is None:
+    content = storage.read_start(file, _USUAL_BYTES)
+    if content is None:
         return None
-    if not _starts_as_manifest(file, size):  # or a corpus of any size would be read into memory
-        raise FileError(f"{file} is damaged, or is no manifest. Copy it again, or move it away.")
-    return parse_json(storage.read(file), Manifest, newest=FORMAT, source=file)
+    if len(content) == _USUAL_BYTES and _START.match(content):  # and not a corpus, of any size
+        content = storage.read(file)
+    return parse_json(content, Manifest, newest=FORMAT, source=file)
 
 
 def is_manifest(file: BinaryIO) -> bool:
@@ -179,16 +179,12 @@ def is_manifest(file: BinaryIO) -> bool:
 def check_replaceable(prefix: str) -> None:
     """Writing a pair replaces or removes PREFIX.json, which may well be somebody's corpus."""
     file = f"{prefix}.json"
-    size = storage.size(file)
-    if size is not None and not _starts_as_manifest(file, size):
+    start = storage.read_start(file, _START_BYTES)
+    if start is not None and not _START.match(start):
         raise FileError(
             f"{file} is not a manifest, and would be replaced by one. Move it, or choose "
             "another output prefix."
         )
-
-
-def _starts_as_manifest(file: str, size: int) -> bool:
-    return bool(_START.match(storage.read(file, 0, min(size, _START_BYTES))))
 
 
 def join_manifests(manifests: Sequence[Manifest | None]) -> Manifest | None:

@@ -88,6 +88,12 @@ def read(location: str, start: int = 0, stop: int | None = None) -> bytes:
     return content
 
 
+def read_start(location: str, count: int) -> bytes | None:
+    """A file's first bytes, or all if it has fewer. None if there is no such file."""
+    found = size(location)
+    return None if found is None else read(location, 0, min(found, count))
+
+
 def blocks(location: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
     """The same, a block at a time. All blocks but the last are whole multiples of 1 MiB."""
     if stop is None:

@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import secrets
 import shutil
 import time
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ T = TypeVar("T")
 
 MARKER = "megatok.lock"
 """Locked by the run, and the proof that the folder is ours."""
-_JOB, _CHECKPOINT, _MOVES = "job.json", "checkpoint.json", "moves.json"
+_OWNER, _JOB, _CHECKPOINT, _MOVES = "owner.json", "job.json", "checkpoint.json", "moves.json"
 _LOCK_SECONDS = 2  # the workers of a run that was killed may hold the lock a moment longer
 
 
@@ -51,6 +52,9 @@ class Workspace(Staging):
         self.parts = DatasetFolder(str(folder), durable=False)
         self._destination = storage.split(prefix)[0]
         self._job = ""
+        # Where locks fail, or reach only one node, the later of two runs takes the folder over.
+        self._owner = secrets.token_hex(8)
+        self._save(_OWNER, self._owner)
 
     def peek(self, job: str) -> Any:
         """The state that this same job left, or None."""
@@ -77,6 +81,7 @@ class Workspace(Staging):
 
     def checkpoint(self, state: object) -> None:
         """Note `state` and the spools' ends, once the disk has them."""
+        self.check_owned()
         for spool in self._spools.values():
             spool.sync()
         marks = {name: spool.mark() for name, spool in self._spools.items()}
@@ -89,6 +94,7 @@ class Workspace(Staging):
         among them, the next run on this prefix completes them.
         """
         self._settle(files)
+        self.check_owned()
         moves = {storage.split(at)[1]: spool and spool.path.name for at, spool in files.items()}
         self._save(_MOVES, moves)
         self.complete_moves()
@@ -112,16 +118,27 @@ class Workspace(Staging):
                 storage.move(self.folder / spool, target)
         self._clear(keep_parts=False)
 
+    def check_owned(self) -> None:
+        if not self._is_owned():
+            raise RunError(
+                f"Another run has written to {self.folder} since this one started, so this one "
+                "stops. Wait for it, or choose another output prefix."
+            )
+
     def leave(self) -> None:
         """Remove the folder, unless it holds work to resume or files that are not ours."""
         self.close()
-        if self.holds_work() or (self.folder / _MOVES).exists():
+        if not self._is_owned() or self.holds_work() or (self.folder / _MOVES).exists():
             return
         self._clear(keep_parts=False)
+        (self.folder / _OWNER).unlink()
         if [path.name for path in self.folder.iterdir()] == [MARKER]:
             (self.folder / MARKER).unlink()
             with suppress(OSError):  # NFS keeps an open file under another name, or a run has come
                 self.folder.rmdir()
+
+    def _is_owned(self) -> bool:
+        return self._load(_OWNER, str) == self._owner
 
     def _clear(self, *, keep_parts: bool) -> None:
         self.close()
@@ -161,6 +178,9 @@ def workspace_for(prefix: str) -> Iterator[Workspace]:
         try:
             workspace.complete_moves()
             yield workspace
+        except (FileError, OSError):
+            workspace.check_owned()  # the likelier cause
+            raise
         finally:
             workspace.leave()
 
@@ -197,7 +217,7 @@ def _try_lock(file: BinaryIO) -> bool:
     except OSError as error:
         logger.warning(
             "This file system has no working locks (%s). Start only one run on this output: a "
-            "second is noticed only at the end.",
+            "second would stop the first.",
             error.strerror,
         )
     return True

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from megatok.builders.flags import add_tokenizer_args
 from megatok.checks import whole_number
 from megatok.data.samples.packing import pack
+from megatok.data.store.datasets import Dataset
 from megatok.data.store.manifest import check_fit
 from megatok.data.store.reader import IndexedReader
 from megatok.data.store.statistics import statistics_of, trained_in
@@ -107,6 +108,7 @@ def _figures(reader: IndexedReader, tokenizer: Tokenizer | None) -> dict[str, An
     )
     return {
         "parts": len(dataset.pairs),
+        **_record_counts(dataset),
         "documents": dataset.documents,
         "sequences": dataset.sequences,
         "tokens": dataset.tokens,
@@ -115,6 +117,15 @@ def _figures(reader: IndexedReader, tokenizer: Tokenizer | None) -> dict[str, An
         "fingerprint": made_by.fingerprint if made_by else None,
         **asdict(found),
     }
+
+
+def _record_counts(dataset: Dataset) -> dict[str, int]:
+    """What became of the records that were read, if the manifests tell."""
+    counts = [pair.manifest.counts for pair in dataset.pairs if pair.manifest]
+    if len(counts) < len(dataset.pairs):
+        return {}
+    names = ("records", "skipped", "filtered", "held_out")
+    return {name: sum(getattr(each, name) for each in counts) for name in names}
 
 
 def _training_figures(reader: IndexedReader, sequence_length: int | None) -> dict[str, Any]:
