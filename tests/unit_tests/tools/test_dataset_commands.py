@@ -1,6 +1,8 @@
 """verify, inspect, merge and blend, on our files and on Megatron's own."""
 
 import json
+import os
+import shutil
 import struct
 from pathlib import Path
 
@@ -10,26 +12,13 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from megatron.core.datasets.utils import get_blend_from_list
 
 from megatok.data import IndexedReader, preprocess
-from megatok.data.store import merge
+from megatok.data.store import indexed
 from megatok.data.store.manifest import check_fit, read_manifest
 from megatok.errors import MismatchError
 from megatok.locations import locate
-from megatok.tools.cli import main
 from tests.corpora import jsonl, pair, write
+from tests.stored_data import BYTES, EOD, by_megatron, encode, overwrite, rows
 from tests.vocabularies import BERT, tokenizer
-
-BYTES = ["--tokenizer-type", "ByteLevelTokenizer"]
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, fails=False):
-        status = main(list(map(str, arguments)))
-        printed = capsys.readouterr()
-        assert status == fails, printed.err
-        return printed.err if fails else printed.out
-
-    return run
 
 
 @pytest.fixture
@@ -40,21 +29,6 @@ def make(tmp_path):
         return preprocess(corpus, tmp_path / name, tok or tokenizer("bytes"), **options).prefixes[0]
 
     return make
-
-
-def by_megatron(prefix, documents, *, dtype=np.uint16, multimodal=False):
-    prefix.parent.mkdir(exist_ok=True)
-    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=dtype, multimodal=multimodal)
-    for ids in documents:
-        builder.add_document(ids, [len(ids)], [len(ids) % 2])
-    builder.finalize(f"{prefix}.idx")
-    return str(prefix)
-
-
-def overwrite(path, offset, content):
-    with Path(path).open("r+b") as file:
-        file.seek(offset)
-        file.write(content)
 
 
 class TestVerify:
@@ -175,7 +149,7 @@ class TestMerge:
         assert "int32" in refusal(ours, by_megatron(tmp_path / "m", [[1]], dtype=np.int32))
         assert "checksum" in refusal(ours, damaged)
         assert "among the inputs" in refusal(ours, output=ours)
-        monkeypatch.setattr(merge, "MAX_SEQUENCES", 1)
+        monkeypatch.setattr(indexed, "MAX_SEQUENCES", 1)
         assert "megatok blend" in refusal(ours, ours)
         assert list(tmp_path.glob("o.*")) == []
 
@@ -233,3 +207,104 @@ class TestBlend:
         Path(f"{one}.idx").unlink()
         assert "a_text_document.idx" in refusal(f"a=1:{tmp_path}")
         assert not (tmp_path / "blend.txt").exists()
+
+    def test_a_shard_named_outright_is_allowed(self, run, make, tmp_path):
+        shards = [make("web/a", list("abc"), shard=(index, 3)) for index in range(3)]
+        run("blend", f"one=1:{shards[1]}", f"two=1:{shards[2]}", "--output", tmp_path / "blend.txt")
+        assert (tmp_path / "blend.txt").read_text().split()[1::2] == shards[1:]
+        assert "count twice" not in run.warnings
+        arguments = ["merge", "--input", shards[1], "--output-prefix", tmp_path / "o"]
+        assert "Only 1 of the 3 shards" in run(*arguments, fails=True)
+
+    @pytest.mark.parametrize("name", ["web ", "a b", "a\nb", "a\u2003b", "a\x1b[2J"])
+    def test_a_name_that_the_file_cannot_hold_is_refused(self, name, run, tmp_path):
+        prefix = by_megatron(tmp_path / name, [[1]])
+        refusal = run("blend", f"a=1:{prefix}", "--output", tmp_path / "blend.txt", fails=True)
+        assert "Rename it" in refusal
+        assert not (tmp_path / "blend.txt").exists()
+
+
+@pytest.fixture(params=["merge", "blend"])
+def combine(request, run, tmp_path):
+    """Merges or blends some names. Gives what went to standard error."""
+
+    def combine(*names, fails=False):
+        arguments = ["--input", *names, "--output-prefix", tmp_path / "o"]
+        if request.param == "blend":
+            arguments = [*(f"a=1:{name}" for name in names), "--output", tmp_path / "blend.txt"]
+        run(request.param, *arguments, fails=fails)
+        return run.warnings
+
+    return combine
+
+
+class TestDoubts:
+    def test_datasets_that_belong_together_raise_none(self, combine, make, tmp_path):
+        make("parts/a", ["x"]), make("parts/b", ["y"])
+        (tmp_path / "parts/a_text_document/cache").mkdir(parents=True)  # as Megatron leaves it
+        assert combine(tmp_path / "parts") == ""
+
+    def test_a_dataset_named_twice(self, combine, tmp_path):
+        by_megatron(tmp_path / "parts/a", [[1]])
+        (tmp_path / "link").symlink_to(tmp_path / "parts")
+        assert "are the same files" in combine(tmp_path / "parts", tmp_path / "parts/*")
+        assert "are the same files" in combine(tmp_path / "parts", tmp_path / "link")
+
+    def test_two_runs_of_the_same_files(self, combine, make, tmp_path):
+        make("parts/a", ["x", "y"])
+        corpus = tmp_path / "corpora/parts/a.jsonl"
+        encode(corpus, output_dir=tmp_path / "again", part_bytes=10)
+        assert "from the same input" in combine(tmp_path / "parts", tmp_path / "again")
+        make("parts/copy", ["x", "y"])
+        assert "the same tokens" in combine(tmp_path / "parts")
+
+    def test_data_with_and_without_eod(self, combine, make):
+        warning = combine(make("a", ["x"]), make("b", ["y"], append_eod=False))
+        assert "b_text_document' has no eod" in warning
+
+    @pytest.mark.parametrize("pattern", ["", "/*"])
+    def test_datasets_in_subfolders(self, pattern, combine, make, tmp_path):
+        make("parts/a", ["x"]), make("parts/2024\x1b[2J/06/b", ["y"])
+        warning = combine(f"{tmp_path}/parts{pattern}")
+        assert "subfolder" in warning
+        assert "2024\\x1b[2J" in warning
+        assert "\x1b" not in warning
+
+    def test_a_folder_that_cannot_be_listed_is_an_error(self, combine, make, tmp_path, monkeypatch):
+        make("parts/1/a", ["x"]), make("parts/2/b", ["y"])
+        scandir = os.scandir
+
+        def refusing(path):  # permissions would not stop root
+            if str(path).endswith("parts/2"):
+                raise PermissionError(13, "Permission denied")
+            return scandir(path)
+
+        monkeypatch.setattr(os, "scandir", refusing)
+        assert f"Cannot list {tmp_path}/parts/2" in combine(tmp_path / "parts/*/*", fails=True)
+
+    def test_shards_of_an_input_that_changed_in_between(self, combine, make, tmp_path):
+        texts = [f"{number:04}" for number in range(1000)]
+        make("parts/a", texts, shard=(0, 2)), make("parts/a", texts[::-1], shard=(1, 2))
+        assert "changed in between" in combine(tmp_path / "parts", fails=True)
+
+    def test_a_shard_under_anothers_name(self, combine, make, tmp_path):
+        make("parts/a", ["x", "y"], shard=(0, 2))
+        for file in list((tmp_path / "parts").iterdir()):
+            shutil.copy(file, str(file).replace("-00000-", "-00001-"))
+        assert "holds shard 0/2" in combine(tmp_path / "parts", fails=True)
+
+
+def test_the_files_that_a_shell_expands_stand_for_their_pair_once(run, make, tmp_path):
+    for index in range(2):
+        make("parts/a", ["x", "y"], shard=(index, 2))
+    run("merge", "--input", *sorted(tmp_path.glob("parts/*")), "--output-prefix", tmp_path / "o")
+    assert rows(IndexedReader(tmp_path / "o")) == [[120, EOD], [121, EOD]]
+    assert run.warnings == ""
+
+
+def test_a_glob_takes_the_dataset_folders_that_it_matches(run, tmp_path):
+    for text in "xy":
+        corpus = write(tmp_path / f"{text}.jsonl", jsonl([text]))
+        encode(corpus, output_dir=tmp_path / "crawls" / text)
+    run("merge", "--input", tmp_path / "crawls/*", "--output-prefix", tmp_path / "o")
+    assert rows(IndexedReader(tmp_path / "o")) == [[120, EOD], [121, EOD]]
