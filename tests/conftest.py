@@ -4,6 +4,8 @@ import os
 from hypothesis import HealthCheck, settings
 
 from tests.corpora import small_pieces  # noqa: F401 - a fixture
+from tests.object_store import bucket  # noqa: F401 - a fixture
+from tests.stored_data import run  # noqa: F401 - a fixture
 
 settings.register_profile(
     "seeded",

@@ -18,7 +18,7 @@ EOD = 256
 
 @pytest.fixture
 def run(capsys):
-    """Gives what the command printed: its error if it `fails`. `run.warnings` is the last stderr."""
+    """Gives what the command printed: its error if it `fails`. `run.warnings` is its stderr."""
 
     def run(*arguments, fails=False):
         status = main(list(map(str, arguments)))

@@ -17,6 +17,7 @@ COMMANDS = {
     "inspect": "show what a dataset holds",
     "merge": "join datasets into one",
     "blend": "write the weights and paths for Megatron's --data-args-path",
+    "trace": "show the documents in a step of a Megatron job",
     "encode": "show the ids of a text or conversation",
     "decode": "show the text of ids",
     "info": "show a tokenizer's sizes, special ids and shards",
