@@ -1,53 +1,83 @@
-"""Records of motion codes with their word or caption, as samples with a loss mask."""
+"""Records of motion codes with their captions, as samples with a loss mask."""
 
 import hashlib
 import math
+import os
 import random
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-import msgspec
 import numpy as np
 
 from megatok.checks import whole_number
-from megatok.data.samples.base import Sample
+from megatok.data.reading.input_files import InputFile
+from megatok.data.reading.options import Reading
+from megatok.data.samples import motion_records
+from megatok.data.samples.base import Record, RecordSamples, Sample, encode_rendered
 from megatok.data.samples.conversations import TOO_LONG
-from megatok.errors import ConfigError, RecordError
+from megatok.data.samples.motion_clips import clip_inputs
+from megatok.data.samples.motion_records import Caption
+from megatok.errors import ConfigError, MegatokError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import IGNORE_INDEX
-from megatok.tokenizer.motion import examples as motion_examples
-from megatok.tokenizer.motion.examples import MotionTask as Task
-from megatok.tokenizer.motion.spelling import MASK_RATE
-from megatok.tokenizer.motion.tokenizer import Codes, MotionTokenizer, motion_tokenizer_in
+from megatok.tokenizer.motion.examples import (
+    Draft,
+    ExampleWriter,
+    Exchange,
+    MotionExample,
+    MotionTask,
+    check_mask_rate,
+    check_task,
+)
+from megatok.tokenizer.motion.spelling import FRAME_RATE, MASK_RATE
+from megatok.tokenizer.motion.tokenizer import motion_tokenizer_in
+
+if TYPE_CHECKING:
+    from megatok.tokenizer.engines.encoder import Encoder
+
+PARTICIPANT_UNUSED = "participant unused, as the tokenizer lists none"
+EMPTY_PART = "captions left out, as their seconds hold no code"
+PART = "captions of a part of their clip, cut at {:g} frames of codes a second"
+
+_NEWER = {"omit_default": True}  # left out of the manifest until it is used
 
 
 @dataclass(frozen=True, kw_only=True)
 class MotionSamples:
-    """Records with `motion_tokens`, a `word` or `text_query`, and perhaps a `participant_id`.
+    """Records with `motion_tokens`, one caption or several, and perhaps a `participant_id`.
 
     Args:
-        tasks: Each record gives one sample of each, as `MotionTokenizer.motion_example` makes it.
-        shares: A weight for each task. A record then gives one sample, of a task drawn so.
+        tasks: Each caption gives one sample of each, as `MotionTokenizer.motion_example` makes it.
+            Captions of the same codes share one sample of `denoise`.
+        shares: A weight for each task. A caption then gives one sample, of a task drawn so.
         seed: What is drawn depends on it and on the record's content, not on its position.
         max_length: A longer sample is left out and counted, since a span is never cut.
+        codebook: The spelling of the codes' codebook, if not that of the one added last.
+        frame_rate: The frames of codes in a second, for captions that give a start and an end.
+        codes_folder: Makes each input a list of clips, whose codes are the `.npy` files there.
+        texts_folder: The clips' captions, if they are not in `texts` beside the list.
     """
 
-    tasks: Sequence[Task] = ("t2m", "m2t", "denoise")
+    tasks: Sequence[MotionTask] = ("t2m", "m2t", "denoise")
     shares: Sequence[float] | None = None
     mask_rate: float = MASK_RATE
     seed: int = 0
     system: str | None = None
     max_length: int | None = None
+    codebook: str | None = field(default=None, metadata=_NEWER)
+    frame_rate: float = field(default=FRAME_RATE, metadata=_NEWER)
+    codes_folder: str | os.PathLike[str] | None = field(default=None, compare=False)
+    texts_folder: str | os.PathLike[str] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         tasks, shares = self.tasks, self.shares
         if isinstance(tasks, str) or not tasks or len(set(tasks)) != len(tasks):
             raise ConfigError(f"The motion tasks are {tasks!r}. Give a list, with each task once.")
         for task in tasks:
-            motion_examples.check_task(task)
-        motion_examples.check_mask_rate(self.mask_rate)
+            check_task(task)
+        check_mask_rate(self.mask_rate)
         if shares is not None and not (
             len(shares) == len(tasks) and min(shares) >= 0 and 0 < sum(shares) < math.inf
         ):
@@ -55,6 +85,10 @@ class MotionSamples:
                 f"The motion shares are {list(shares)}. Give a weight for each of "
                 f"{', '.join(tasks)}: none below 0, and not all 0."
             )
+        if not 0 < self.frame_rate < math.inf:
+            raise ConfigError(f"The frame rate is {self.frame_rate}. Give a number above 0.")
+        if self.texts_folder and not self.codes_folder:
+            raise ConfigError("--motion-texts has no effect without --motion-codes. Add that.")
         if self.max_length is not None:
             limit = whole_number("max_length", self.max_length, least=1)
             object.__setattr__(self, "max_length", limit)
@@ -66,87 +100,146 @@ class MotionSamples:
         return "motion"
 
     def check(self, tokenizer: Tokenizer) -> None:
-        motion = motion_tokenizer_in(tokenizer)
-        if tokenizer.chat_template != motion.chat_template:
+        if tokenizer.chat_template != motion_tokenizer_in(tokenizer).chat_template:
             raise ConfigError(
                 f"Motion samples would ignore this {type(tokenizer).__name__}'s prompt format. "
                 "Use the MotionTokenizer under it, with --chat-template."
             )
-        motion.motion_example("denoise", codes=[[0] * motion.levels], system=self.system)
+        writer = self._writer(tokenizer)
+        writer.example(self._draft(writer, "denoise", [[0] * writer.codebook.levels], None, None))
+
+    def inputs(self, files: list[InputFile], reading: Reading) -> list[InputFile]:
+        if not self.codes_folder:
+            return files
+        texts = os.fspath(self.texts_folder) if self.texts_folder else None
+        return clip_inputs(files, reading, codes=os.fspath(self.codes_folder), texts=texts)
+
+    def content(self, record: Record) -> Any:
+        """The codes alone, so that no motion is held out under one caption and not another."""
+        try:
+            return np.ravel(motion_records.given_codes(record)).tolist()
+        except ValueError:  # it is a bad record, on whichever side
+            return None
 
     def samples(
-        self, tokenizer: Tokenizer, record: Mapping[str, Any], notes: Counter[str]
+        self, tokenizer: Tokenizer, record: Record, notes: Counter[str]
     ) -> Iterator[Sample]:
-        motion = motion_tokenizer_in(tokenizer)
-        codes = _codes_of(record, motion.levels)
-        text = _text_of(record) if self.tasks != ("denoise",) else None
-        participant = _participant_of(record, motion, notes)
-        for task in self._tasks_for([codes, text, participant]):
-            ids, labels = motion.motion_example(
-                task,
-                codes=codes,
-                text=text,
-                participant=participant,
-                system=self.system,
-                mask_rate=self.mask_rate,
-                seed=self.seed,
-            )
-            if self.max_length is not None and len(ids) > self.max_length:
-                notes[TOO_LONG] += 1
-            else:
-                yield Sample(np.array(ids, np.int64), np.array(labels) != IGNORE_INDEX)
+        writer = self._writer(tokenizer)
+        examples = list(map(writer.example, self._drafts(writer, record, notes)))
+        yield from self._fitting(examples, notes)
 
-    def _tasks_for(self, content: list[Any]) -> Sequence[Task]:
+    def encode_records(
+        self,
+        tokenizer: Tokenizer,
+        encoder: "Encoder",
+        records: Sequence[Record],
+        usage: Counter[str] | None = None,
+    ) -> list[RecordSamples | MegatokError]:
+        """What `samples` gives for each record, through an engine."""
+        writer = self._writer(tokenizer)
+        renderings = {}  # each text once: all denoising samples of a participant have the same
+        plans: list[tuple[list[Draft], Counter[str]] | MegatokError] = []
+        for record in records:
+            notes = Counter[str]()
+            try:
+                drafts = list(self._drafts(writer, record, notes))
+                for exchange, _ in drafts:
+                    if exchange not in renderings:
+                        renderings[exchange] = writer.render(exchange)
+                plans.append((drafts, notes))
+            except MegatokError as error:
+                plans.append(error)
+        encoded = encode_rendered(encoder, [(writer, each) for each in renderings.values()], usage)
+        empty = {
+            exchange: tokens if isinstance(tokens, MegatokError) else writer.without_codes(tokens)
+            for exchange, tokens in zip(renderings, encoded, strict=True)
+        }
+        return [
+            plan if isinstance(plan, MegatokError) else self._finished(writer, empty, *plan)
+            for plan in plans
+        ]
+
+    def _writer(self, tokenizer: Tokenizer) -> ExampleWriter:
+        motion = motion_tokenizer_in(tokenizer)
+        return ExampleWriter(tokenizer, motion.codebook(self.codebook), motion.motion_tokens)
+
+    # From a record to drafts.
+
+    def _drafts(
+        self, writer: ExampleWriter, record: Record, notes: Counter[str]
+    ) -> Iterator[Draft]:
+        frames = motion_records.frames_of(record, writer.codebook.levels)
+        participant = motion_records.participant_of(record)
+        if participant is not None and not writer.has_participants:
+            notes[PARTICIPANT_UNUSED] += 1
+            participant = None
+        if self.tasks == ("denoise",):
+            yield self._draft(writer, "denoise", frames, None, participant)
+            return
+        denoised = []
+        for caption in motion_records.captions_of(record):
+            if not (codes := self._described(frames, caption, notes)):
+                continue
+            for task in self._tasks_for([codes, caption.text, participant]):
+                if task == "denoise" and self.shares is None:
+                    if codes in denoised:
+                        continue
+                    denoised.append(codes)
+                yield self._draft(writer, task, codes, caption.text, participant)
+
+    def _described(self, frames: list[Any], caption: Caption, notes: Counter[str]) -> list[Any]:
+        if caption.seconds is None:
+            return frames
+        first, stop = (int(min(time * self.frame_rate, len(frames))) for time in caption.seconds)
+        notes[PART.format(self.frame_rate) if first < stop else EMPTY_PART] += 1
+        return frames[first:stop]
+
+    def _tasks_for(self, content: list[Any]) -> Sequence[MotionTask]:
         if self.shares is None:
             return self.tasks
         seed = hashlib.sha256(ascii([self.seed, content]).encode()).digest()
         return random.Random(seed).choices(self.tasks, self.shares)
 
-
-def _codes_of(record: Mapping[str, Any], levels: int) -> Codes:
-    value = record.get("motion_tokens")
-    try:
-        if isinstance(value, str):
-            value = [int(word) for word in value.split()]
-        elif type(value) is int:  # a table's reader makes a number of a one-code string
-            value = [value]
-        codes: list[Any] = msgspec.convert(value, list[int | list[int]])
-    except ValueError:
-        codes = []
-    if not codes:
-        raise RecordError(
-            f"motion_tokens is {record.get('motion_tokens')!r:.60}. Give integer codes, as a list "
-            "or as one string with spaces between."
+    def _draft(
+        self,
+        writer: ExampleWriter,
+        task: MotionTask,
+        codes: list[Any],
+        text: str | None,
+        participant: str | None,
+    ) -> Draft:
+        return writer.draft(
+            task,
+            codes=codes,
+            text=text,
+            participant=participant,
+            system=self.system,
+            mask_rate=self.mask_rate,
+            seed=self.seed,
         )
-    if levels == 1 or isinstance(codes[0], list):
-        return codes
-    if len(codes) % levels:
-        raise RecordError(
-            f"motion_tokens holds {len(codes)} codes, which are no whole frames of {levels} "
-            "levels. Give each frame's codes in turn, or check motion_levels."
-        )
-    return [codes[first : first + levels] for first in range(0, len(codes), levels)]
 
+    # From examples to samples.
 
-def _text_of(record: Mapping[str, Any]) -> str:
-    for key in ("word", "text_query"):
-        text = record.get(key)
-        if type(text) is int or (isinstance(text, str) and text.strip()):  # numbers are signed too
-            return str(text)
-    raise RecordError(
-        "The record has no text in word or text_query. Add one, or use --motion-tasks denoise."
-    )
+    def _finished(
+        self,
+        writer: ExampleWriter,
+        empty: dict[Exchange, MotionExample | MegatokError],
+        drafts: list[Draft],
+        notes: Counter[str],
+    ) -> RecordSamples | MegatokError:
+        examples = []
+        for exchange, spans in drafts:
+            if isinstance(example := empty[exchange], MegatokError):
+                return example
+            try:
+                examples.append(writer.filled(example, spans))
+            except MegatokError as error:
+                return error
+        return RecordSamples(list(self._fitting(examples, notes)), notes, {})
 
-
-def _participant_of(
-    record: Mapping[str, Any], motion: MotionTokenizer, notes: Counter[str]
-) -> str | None:
-    participant = record.get("participant_id")
-    if participant in (None, ""):
-        return None
-    if not motion.participants:
-        notes["participant unused, as the tokenizer lists none"] += 1
-        return None
-    # pandas saves a column of integers as floats once one of them is missing.
-    is_whole = isinstance(participant, float) and participant.is_integer()
-    return str(int(participant) if is_whole else participant)
+    def _fitting(self, examples: list[MotionExample], notes: Counter[str]) -> Iterator[Sample]:
+        for ids, labels in examples:
+            if self.max_length is not None and len(ids) > self.max_length:
+                notes[TOO_LONG] += 1
+            else:
+                yield Sample(np.array(ids, np.int64), np.array(labels) != IGNORE_INDEX)

@@ -18,7 +18,7 @@ from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import IGNORE_INDEX
 from megatok.tokenizer.motion.codebook import Codebook
-from megatok.tokenizer.motion.spelling import TASK_TOKENS, participant_token
+from megatok.tokenizer.motion.spelling import NO_PARTICIPANT, TASK_TOKENS, participant_token
 from megatok.tokenizer.templates.masks import Rendered, Tokens
 from megatok.tokenizer.templates.renderers import FIXED_DATE
 
@@ -68,8 +68,9 @@ class ExampleWriter:
     """
 
     def __init__(self, tokenizer: Tokenizer, codebook: Codebook, reserved: Collection[str]) -> None:
-        self._tokenizer, self._codebook, self._reserved = tokenizer, codebook, reserved
+        self._tokenizer, self.codebook, self._reserved = tokenizer, codebook, reserved
         self._template = tokenizer.chat_template
+        self.has_participants = NO_PARTICIPANT in reserved
 
     def draft(
         self,
@@ -84,13 +85,13 @@ class ExampleWriter:
     ) -> Draft:
         check_mask_rate(mask_rate)
         exchange = self._exchange(task, text, participant, system)
-        span = self._codebook.encode(codes)[1:-1]
+        span = self.codebook.encode(codes)[1:-1]
         if task != "denoise":
             return Draft(exchange, [span])
         # By code, not by id, so that every base hides the same frames.
-        numbers = [self._codebook.numbers[each] for each in span]
+        numbers = [self.codebook.numbers[each] for each in span]
         draw = random.Random(hashlib.sha256(f"{seed} {numbers}".encode()).digest()).random
-        frames = range(len(span) // self._codebook.levels)
+        frames = range(len(span) // self.codebook.levels)
         hidden = [frame for frame in frames if draw() < mask_rate]
         return Draft(exchange, [self._hide(span, hidden), span])
 
@@ -112,12 +113,12 @@ class ExampleWriter:
         if task == "m2t":
             stop = next(position for position, label in enumerate(labels) if label != IGNORE_INDEX)
         else:  # past whatever a template puts first in an answer, such as an empty reasoning block
-            stop = len(ids) - 1 - ids[::-1].index(self._codebook.begin)
+            stop = len(ids) - 1 - ids[::-1].index(self.codebook.begin)
         spans = []
         if task != "t2m":
             if codes is None:
                 raise TokenizationError(f"A prompt for {task} needs codes. Give some.")
-            spans = [self._hide(self._codebook.encode(codes)[1:-1], hidden)]
+            spans = [self._hide(self.codebook.encode(codes)[1:-1], hidden)]
         return self.filled(MotionExample(ids[:stop], labels[:stop]), spans).input_ids
 
     # The texts.
@@ -126,7 +127,7 @@ class ExampleWriter:
         self, task: MotionTask, text: str | None, participant: str | int | None, system: str | None
     ) -> Exchange:
         check_task(task)
-        spelling = self._codebook.spelling
+        spelling = self.codebook.spelling
         head = f"{spelling.tasks[task]}{self._participant_token(participant)}\n\n"
         system = system and self._checked_text(system)
         span = spelling.begin + spelling.end
@@ -211,19 +212,19 @@ class ExampleWriter:
     # The spans.
 
     def _hide(self, span: list[int], frames: Sequence[int]) -> list[int]:
-        levels, masked = self._codebook.levels, list(span)
+        levels, masked = self.codebook.levels, list(span)
         for frame in frames:
             if not 0 <= frame < len(span) // levels:
                 raise TokenizationError(
                     f"Cannot hide frame {frame} of {len(span) // levels}. Count frames from 0."
                 )
-            masked[frame * levels : (frame + 1) * levels] = [self._codebook.mask] * levels
+            masked[frame * levels : (frame + 1) * levels] = [self.codebook.mask] * levels
         return masked
 
     def filled(self, empty: MotionExample, spans: list[list[int]]) -> MotionExample:
         """`empty` with the codes of `spans` after its begin markers, and trained as those are."""
         ids, labels = list(empty.input_ids), list(empty.labels)
-        gaps = [position + 1 for position, each in enumerate(ids) if each == self._codebook.begin]
+        gaps = [position + 1 for position, each in enumerate(ids) if each == self.codebook.begin]
         if len(gaps) != len(spans):
             raise ConfigError("The chat template drops or repeats a turn's content. Use another.")
         for gap, span in reversed(list(zip(gaps, spans, strict=True))):

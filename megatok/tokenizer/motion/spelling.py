@@ -11,6 +11,7 @@ from megatok.errors import ConfigError, MismatchError
 
 MAX_CODES = 1 << 20
 MASK_RATE = 0.15
+FRAME_RATE = 5.0  # HumanML3D has 20 poses a second, and its usual VQ-VAEs make a code of every 4
 TASK_TOKENS = {"t2m": "<T2M>", "m2t": "<M2T>", "denoise": "<DENOISE>"}
 NO_PARTICIPANT = "<PID_NULL>"
 RAW_BEGIN, RAW_END, RAW_PAD = "<M_START>", "<M_END>", "<PAD>"

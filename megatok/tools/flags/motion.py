@@ -4,12 +4,18 @@ import argparse
 from typing import TYPE_CHECKING
 
 from megatok.errors import ConfigError
-from megatok.tokenizer.motion.spelling import MASK_RATE, TASK_TOKENS
+from megatok.tokenizer.motion.spelling import FRAME_RATE, MASK_RATE, TASK_TOKENS
 
 if TYPE_CHECKING:
     from megatok.data.samples.base import SampleFormat
 
-_OPTIONS = ("tasks", "shares", "mask_rate", "seed", "system")
+# The end of each flag's name, and the field of MotionSamples that it sets.
+_FIELDS = {
+    **{name: name for name in ("tasks", "shares", "mask_rate", "seed", "system", "frame_rate")},
+    "codes": "codes_folder",
+    "texts": "texts_folder",
+    "use_codebook": "codebook",
+}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +23,30 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--motion",
         action="store_true",
-        help="read records with motion_tokens and a word or text_query; write ids and a loss mask",
+        help="read records with motion_tokens and captions; write ids and a loss mask",
+    )
+    group.add_argument(
+        "--motion-codes",
+        metavar="DIR",
+        help="the folder with a .npy file for each clip. Each input is then a list of clips, such "
+        "as HumanML3D's train.txt",
+    )
+    group.add_argument(
+        "--motion-texts",
+        metavar="DIR",
+        help="the folder with a .txt file for each clip (default: texts, beside the list)",
+    )
+    group.add_argument(
+        "--motion-frame-rate",
+        type=float,
+        metavar="RATE",
+        help="frames of codes in a second, for captions with a start and an end "
+        f"(default: {FRAME_RATE:g})",
+    )
+    group.add_argument(
+        "--motion-use-codebook",
+        metavar="SPELLING",
+        help="the codebook that the codes belong to (default: the one added last)",
     )
     group.add_argument(
         "--motion-tasks",
@@ -30,7 +59,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=float,
         metavar="SHARE",
-        help="draw just one of the tasks per record, with these weights, such as 0.5 0.3 0.2",
+        help="draw just one of the tasks per caption, with these weights, such as 0.5 0.3 0.2",
     )
     group.add_argument(
         "--motion-mask-rate",
@@ -43,7 +72,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def sample_format(args: argparse.Namespace) -> "SampleFormat | None":
-    values = {name: getattr(args, f"motion_{name}") for name in _OPTIONS}
+    values = {name: getattr(args, f"motion_{name}") for name in _FIELDS}
     given = {name: value for name, value in values.items() if value is not None}
     if not args.motion:
         if given:
@@ -53,4 +82,5 @@ def sample_format(args: argparse.Namespace) -> "SampleFormat | None":
 
     from megatok.data.samples.motion import MotionSamples
 
-    return MotionSamples(max_length=args.max_length, **given)
+    options = {_FIELDS[name]: value for name, value in given.items()}
+    return MotionSamples(max_length=args.max_length, **options)

@@ -6,7 +6,7 @@ import pytest
 from megatok.data import IndexedReader, MotionSamples, preprocess
 from megatok.errors import ConfigError, MegatokError
 from megatok.tokenizer import MotionTokenizer, SFTTokenizer
-from tests.command import megatok
+from megatok.tools.cli import main
 from tests.motion_models import byte_motion
 from tests.vocabularies import tokenizer
 
@@ -24,12 +24,13 @@ def shown(record, tok=None, notes=None, **options):
 def test_the_command_takes_a_json_array_to_ids_and_a_mask(tmp_path):
     records = [{**WAVE, "participant_id": "P1"}, {"text_query": "nod", "motion_tokens": "3 1"}]
     (tmp_path / "signs.json").write_text(json.dumps(records, indent=2))
-    megatok(
+    flags = [
         *("preprocess", "--input", tmp_path / "signs.json", "--output-prefix", tmp_path / "out"),
         *("--motion", "--motion-tasks", "t2m", "m2t", "--tokenizer-type", "MotionTokenizer"),
         *("--base-tokenizer-type", "ByteLevelTokenizer", "--motion-codebook-size", 8),
         *("--motion-participants", "P1"),
-    )
+    ]
+    assert main(list(map(str, flags))) == 0
     ids, masks = (IndexedReader(tmp_path / f"out_motion_{name}") for name in ("ids", "mask"))
     decode = byte_motion(motion_participants=["P1"]).detokenize
     found = [[decode(ids[i][masks[i] == bit]) for bit in (0, 1)] for i in range(len(ids))]
@@ -67,9 +68,45 @@ def test_tasks_are_drawn_by_their_shares():
     assert drawn == pytest.approx({"<T2M": 500, "<M2T": 300, "<DEN": 200}, abs=60)
 
 
-@pytest.mark.parametrize("codes", [" 3\t1\n", [3, 1], [[3], [1]]])
+@pytest.mark.parametrize("codes", [" 3\t1\n", "[3, 1]", [3, 1], [[3], [1]], [[3, 1]], [[[3], [1]]]])
 def test_codes_may_be_a_string_or_a_list(codes):
     assert shown({**WAVE, "motion_tokens": codes}) == shown(WAVE)
+
+
+@pytest.mark.parametrize("key", ["word", "text_query", "caption", "captions", "text", "texts"])
+def test_each_caption_of_a_list_gives_samples_and_all_share_one_to_denoise(key):
+    record = {key: ["wave", None, "nod"], "motion_tokens": "3 1"}
+    assert shown(record) == shown(WAVE) + shown({**WAVE, "word": "nod"}, tasks=["t2m", "m2t"])
+    drawn = [shown({**WAVE, "word": word}, shares=[1, 1, 1])[0] for word in ("wave", "nod")]
+    assert shown(record, shares=[1, 1, 1]) == drawn
+
+
+def test_the_codes_may_be_those_of_an_earlier_codebook():
+    both = MotionTokenizer(byte_motion(), level_sizes=[4, 2], spelling="<audio_{}>")
+    assert shown(WAVE, both, codebook="default") == shown(WAVE)
+    for codes in ("3 1", [[3, 1]], [[[3, 1]]]):
+        request, answer = shown({**WAVE, "motion_tokens": codes}, both)[0]
+        assert request == "<audio_t2m>\n\nwave"
+        assert answer == "<audio_begin><audio_3><audio_5><audio_end><eod>"
+    with pytest.raises(ConfigError, match="no codebook 'raw'"):
+        MotionSamples(codebook="raw").check(both)
+
+
+def test_a_motion_is_held_out_under_all_its_captions_or_none(tmp_path):
+    records = many_records(40)
+    again = [
+        {"word": "again", "motion_tokens": [[*map(int, each["motion_tokens"].split())]]}
+        for each in records
+    ]
+    path = tmp_path / "signs.json"
+    path.write_text(json.dumps(records + again))
+    tok, samples = byte_motion(), MotionSamples(tasks=["t2m"])
+    options = {"holdout": 0.5, "holdout_output": tmp_path / "held", "workers": 1}
+    preprocess(path, tmp_path / "train", tok, samples=samples, **options)
+    for name in ("train", "held"):
+        reader = IndexedReader(tmp_path / f"{name}_motion_ids")
+        spans = Counter(str(tok.motion_spans(ids)[0].codes) for ids in reader)
+        assert set(spans.values()) == {2}
 
 
 def test_a_flat_string_holds_the_levels_frame_by_frame():
@@ -103,7 +140,11 @@ def test_a_long_sample_is_left_out_and_counted_rather_than_cut():
         ({"motion_tokens": [1.5]}, "integer codes"),
         ({"motion_tokens": [True]}, "integer codes"),
         ({"motion_tokens": "3 8"}, "code 8 in frame 1"),
+        ({"motion_tokens": [[]]}, "integer codes"),
+        ({"motion_tokens": [[3, 1], [2]]}, "integer codes"),
         ({"word": " "}, "word or text_query"),
+        ({"word": []}, "word or text_query"),
+        ({"word": ["wave", {"caption": "nod"}]}, "a list of texts"),
         ({"participant_id": "b"}, "motion_participants"),
     ],
 )
@@ -123,6 +164,7 @@ def test_a_bad_record_is_an_error(change, hint):
         {"shares": [1, float("nan"), 1]},
         {"mask_rate": 15},
         {"max_length": 0},
+        {"frame_rate": 0},
     ],
     ids=str,
 )
