@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
@@ -79,6 +79,10 @@ _File = TypeVar("_File", Plan, _Index)
 
 def is_dataset_folder(location: str) -> bool:
     return any(_is_ours(storage.join(location, name)) for name in (INDEX_FILE, PLAN_FILE))
+
+
+def is_plan_or_index(file: BinaryIO) -> bool:
+    return bool(_START.match(file.read(_START_BYTES)))
 
 
 def folder_holding(prefix: str) -> "DatasetFolder | None":

@@ -165,10 +165,6 @@ class Workspace(Staging):
         return None
 
 
-def is_work_folder(folder: str) -> bool:
-    return folder.endswith(WORK_SUFFIX) and storage.exists(storage.join(folder, MARKER))
-
-
 @contextmanager
 def workspace_for(prefix: str) -> Iterator[Workspace]:
     """The workspace of an output prefix. That of a URL lies in the local temporary folder."""
