@@ -16,6 +16,7 @@ from megatok.tokenizer.formats.tokenizer_json import Definition
 from megatok.tokenizer.huggingface import BYTE_TOKEN, HuggingFaceTokenizer
 from megatok.tokenizer.pruned.id_map import UNMAPPED
 from megatok.tokenizer.pruned.renumbering import inserted_ids, merges_of, renumbered
+from megatok.tokenizer.pruned.template_tokens import template_tokens
 
 
 class Pruning(NamedTuple):
@@ -24,7 +25,7 @@ class Pruning(NamedTuple):
 
 
 class Pruner:
-    """Prunes `base`, always keeping its added tokens, its alphabet and the ids in `keep`.
+    """Prunes `base`, but keeps `keep`, its added tokens, its alphabet and its templates' words.
 
     It is made before a corpus is counted, so that what cannot work is refused at once.
     """
@@ -56,11 +57,12 @@ class Pruner:
         required = {self._ids[token] for token in alphabet if token in self._ids}
         required.update(token["id"] for token in self._definition["added_tokens"])
         required.update(base.special_ids, inserted_ids(self._definition), keep)
+        required.update(template_tokens(base))
         self._required = self._ancestry.closure(required, held=set())
         if self._size < len(self._required):
             raise ConfigError(
-                f"The target size is {self._size}, but the special tokens, the alphabet and the "
-                f"keep list take {len(self._required)} ids. Give at least that."
+                f"The target size is {self._size}, but the special tokens, the alphabet, any chat "
+                f"template and the keep list take {len(self._required)} ids. Give at least that."
             )
 
     def prune(self, counts: Sequence[int]) -> Pruning:

@@ -12,14 +12,18 @@ from megatok.builders.build import build_tokenizer, saved_folder
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.flags import add_tokenizer_args
 from megatok.checks import whole_number
+from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.listing import find_inputs
 from megatok.data.run.counting import count_ids
+from megatok.data.samples.base import SampleFormat
 from megatok.errors import ConfigError
 from megatok.files import read_text, write_atomically
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.chat.tokenizers import ConversationTokenizer, SFTTokenizer
 from megatok.tokenizer.pruned import id_map
 from megatok.tokenizer.pruned.true_pruning import Pruner
-from megatok.tools.flags.corpus import add_corpus_args, corpus_options
+from megatok.tools.flags import conversation as conversation_flags
+from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields, print_json
 
@@ -43,12 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=int, metavar="N", help="processes that count (default: the CPUs)")
     add("--json", action="store_true", help="print the report as JSON")
     add_corpus_args(parser)
+    conversation_flags.add_flags(parser)
     add_tokenizer_args(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     _check(args)
-    is_piped = any(source.size is None for source in find_inputs(args.input))
+    samples = conversation_flags.sample_format(args)
+    files = find_inputs(corpus_inputs(args), input_format=args.input_format)
     base = _base(args)
     keep = set(_kept_ids(args, base))
     model = None
@@ -57,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
         keep |= _ids_in_configs(model, base)
     pruner = Pruner(base, target_size=args.target_size, min_count=args.min_count, keep=keep)
 
-    counts = _count(args, base)
+    counts = _count(files, base, samples, args)
     total = int(counts.sum())
     if total == counts[list(base.special_ids)].sum():
         raise ConfigError("The corpus holds no text to count. Check --input and --json-keys.")
@@ -65,7 +71,9 @@ def run(args: argparse.Namespace) -> None:
     covered = int(counts[np.array(old_to_new) != id_map.UNMAPPED].sum())
     pruned_total: int | None = total  # a corpus of kept tokens is split as before
     if covered < total:
-        pruned_total = None if is_piped else int(_count(args, pruned).sum())
+        is_piped = any(file.size is None for file in files)
+        reader = base.over(pruned) if isinstance(base, ConversationTokenizer) else pruned
+        pruned_total = None if is_piped else int(_count(files, reader, samples, args).sum())
     report: dict[str, Any] = {
         "vocab_size": {"before": base.vocab_size, "after": pruned.vocab_size},
         "coverage": covered / total,
@@ -111,10 +119,19 @@ def _kept_ids(args: argparse.Namespace, base: Tokenizer) -> Iterator[int]:
             yield token_id
 
 
-def _count(args: argparse.Namespace, tokenizer: Tokenizer) -> NDArray[np.int64]:
+def _count(
+    files: list[InputFile],
+    tokenizer: Tokenizer,
+    samples: SampleFormat | None,
+    args: argparse.Namespace,
+) -> NDArray[np.int64]:
+    """How often `preprocess` would write each id."""
+    size = tokenizer.vocab_size
+    if samples and not isinstance(tokenizer, ConversationTokenizer):
+        tokenizer = SFTTokenizer(tokenizer)  # it may add a pad token, for which we have no row
     with progress_display() as progress:
         options = {"workers": args.workers, "progress": progress, **corpus_options(args)}
-        return count_ids(args.input, tokenizer, **options)
+        return count_ids(files, tokenizer, samples=samples, **options)[:size]
 
 
 def _load_model(args: argparse.Namespace, base: Tokenizer) -> Any:

@@ -1,3 +1,4 @@
+import copy
 import json
 import logging
 
@@ -8,10 +9,11 @@ import transformers as hf
 from megatok import build_tokenizer
 from megatok.data import IndexedReader, preprocess
 from megatok.tokenizer import PrunedTokenizer
+from megatok.tokenizer.pruned.true_pruning import Pruner
 from megatok.tools.cli import main
 from tests.command import megatok
 from tests.pruning import CORPUS, TEXTS, specials_first
-from tests.vocabularies import BERT, GPT2, tokenizer
+from tests.vocabularies import BERT, GPT2, SMOLLM2, tokenizer
 
 DISTILGPT2 = "distilbert/distilgpt2"
 MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -93,6 +95,60 @@ def test_multilingual_minilm_gives_the_same_hidden_states(prune, tmp_path):
     assert torch.equal(*states)
     assert len(encode) < 15_000
     assert (tmp_path / "out/1_Pooling/config.json").exists()
+
+
+def test_a_chat_templates_own_words_are_kept(prune, tmp_path):
+    (tmp_path / "plain.jsonl").write_text('{"text": "Zebras graze."}\n')
+    report = prune("--tokenizer-model", SMOLLM2, "--min-count", 1, corpus=tmp_path / "plain.jsonl")
+    assert report["vocab_size"]["after"] < 500
+    turns = [{"role": role, "content": "Zebras graze."} for role in ("user", "assistant", "user")]
+    old, new = tokenizer("smollm2"), build_tokenizer({"tokenizer_model": tmp_path / "out"})
+    kept = kept_ids(tmp_path / "out")
+    before, after = (
+        tok.apply_chat_template(turns, add_generation_prompt=True) for tok in (old, new)
+    )
+    assert "named SmolLM" in old.detokenize(before)  # its default system turn
+    assert [kept[each] for each in after] == before
+
+
+def test_the_words_of_a_templates_rare_branch_are_kept():
+    base = copy.copy(tokenizer("gpt2"))
+    base.note(named_templates={"rag": "{% if documents %}Retrieved passages{% endif %}"})
+    pruned, _ = Pruner(base, min_count=1).prune([0] * base.vocab_size)
+    assert len(pruned.tokenize("Retrieved passages")) == len(base.tokenize("Retrieved passages"))
+
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }} speaks: {{ m.content }}<|endoftext|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant speaks:{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [[], ["--tokenizer-type", "SFTTokenizer"]],
+    ids=["the model's tokenizer", "SFTTokenizer"],
+)
+def test_conversations_are_counted_as_the_model_sees_them(flags, prune, tmp_path):
+    texts = [("Giraffes or walruses?", "Giraffes."), ("Giraffes?", "Violins.")]
+    chats = [
+        [{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a, b in texts
+    ]
+    path = tmp_path / "chats.json"
+    path.write_text(json.dumps([{"messages": chat, "source": " tiger tiger"} for chat in chats]))
+    flags = [*flags, "--tokenizer-model", GPT2, "--chat-template", TEMPLATE, "--conversations"]
+    report = prune(*flags, "--min-count", 2, corpus=path)
+
+    old, new = map(hf.AutoTokenizer.from_pretrained, (GPT2, tmp_path / "out"))
+    rendered = new.apply_chat_template(chats, tokenize=False)
+    before, after = (
+        [token for text in rendered for token in tok.tokenize(text)] for tok in (old, new)
+    )
+    kept = new.get_vocab()
+    assert report["tokens"] == {"before": len(before), "after": len(after)}
+    assert report["coverage"] == sum(token in kept for token in before) / len(before) < 1
+    assert {"Ġspeaks", "aff"} <= kept.keys()
+    assert "Ġtiger" not in kept
 
 
 def test_a_models_own_ids_are_kept(prune, tmp_path):
