@@ -8,8 +8,9 @@ from megatok.builders.config import TokenizerConfig
 from megatok.errors import ConfigError
 from megatok.files import read_text
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.engines.families import PATTERNS
 from megatok.tokenizer.formats.rank_files import RankFile, read_rank_file
-from megatok.tokenizer.tiktoken import PATTERNS, TikTokenizer
+from megatok.tokenizer.tiktoken import TikTokenizer
 
 _FILE_NAMES = ("tekken.json", "tokenizer.model", "tiktoken.model", "original/tokenizer.model")
 _MEGATRON_VOCAB_SIZE = 131072

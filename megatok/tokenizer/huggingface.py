@@ -12,7 +12,7 @@ from megatok.errors import FileError, library_failure
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece
-from megatok.tokenizer.core.description import Description, TokenizersModel
+from megatok.tokenizer.core.description import Description, MarkerRule, TokenizersModel
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding, Place, within
 from megatok.tokenizer.formats import tokenizer_json
@@ -180,7 +180,17 @@ class HuggingFaceTokenizer(Tokenizer):
         }
 
     def describe(self) -> Description:
-        return Description(model=TokenizersModel(self.definition), markers=self.parsed_markers())
+        rules = {
+            token.content: MarkerRule(
+                normalized=token.normalized,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                needs_reference=token.single_word,
+            )
+            for token in self._library.get_added_tokens_decoder().values()
+        }
+        model = TokenizersModel(self.definition)
+        return Description(model=model, markers=self.parsed_markers(), rules=rules)
 
     def huggingface_files(self) -> dict[str, bytes]:
         return tokenizer_json.folder_files(self, self.definition, self.config)

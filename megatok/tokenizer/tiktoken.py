@@ -1,6 +1,5 @@
 """Byte-pair ranks and a split pattern, encoded by tiktoken."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -9,26 +8,14 @@ from megatok.errors import ConfigError, TokenizationError, first_line
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece
-from megatok.tokenizer.core.description import Description, RankTable
+from megatok.tokenizer.core.description import Description, MarkerRule, RankTable
+from megatok.tokenizer.engines.families import PATTERNS, is_portable
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.rank_files import read_rank_lines, write_rank_lines
 
 if TYPE_CHECKING:
     import tiktoken
 
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SYMBOL, _SPACES = r" ?[^\s\p{L}\p{N}]", r"\s+(?!\S)|\s+"
-PATTERNS = {
-    "v1": rf"{_LEAD}+\p{{L}}+|\p{{N}}|{_SYMBOL}++[\r\n]*|\s*[\r\n]|{_SPACES}",
-    "v2": rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}"
-    rf"|{_SYMBOL}+[\r\n/]*|\s*[\r\n]+|{_SPACES}",
-    "llama3": rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}"
-    rf"|{_SYMBOL}+[\r\n]*|\s*[\r\n]+|{_SPACES}",
-}
-# What the regex engine of tokenizers reads otherwise than tiktoken's: there {1,3}+ repeats and is
-# not possessive, ^ and $ match at each line, and the flag m lets a dot match a line break.
-_READ_OTHERWISE = re.compile(r"[\d,]\}\+|(?<![\\\[])\^|(?<!\\)\$|\(\?[a-z]*[ms]")
 _ROLE_SPELLINGS = {
     "bos": ("<s>", "<|begin_of_text|>"),
     "eos": ("</s>", "<|end_of_text|>", "<|endoftext|>"),
@@ -136,10 +123,11 @@ class TikTokenizer(Tokenizer):
         return cls(tokens=read_rank_lines(arguments.pop("tokens"), "ranks.tiktoken"), **arguments)
 
     def describe(self) -> Description:
-        return Description(model=self._table, markers=self.parsed_markers())
+        rules = dict.fromkeys(self.markers, MarkerRule())
+        return Description(model=self._table, markers=self.parsed_markers(), rules=rules)
 
     def huggingface_files(self) -> dict[str, bytes]:
-        if _READ_OTHERWISE.search(self._table.pattern):
+        if not is_portable(self._table.pattern):
             return {}
         definition = tokenizer_json.from_ranks(
             self._ids, pattern=self._table.pattern, specials=self.markers

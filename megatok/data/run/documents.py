@@ -2,7 +2,6 @@
 
 from collections import Counter
 from itertools import chain
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from megatok.data.samples.base import RecordSamples, SampleFormat, encode_record
 from megatok.data.store.indexed import MASK_DTYPE, Documents, dtype_for
 from megatok.errors import MegatokError, RecordError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.engines.route import Encoded
+from megatok.tokenizer.engines.encoded import Encoded
 
 
 class EncodedBatch(NamedTuple):
@@ -66,7 +65,7 @@ def _documents(job: Job, values: list[Any], notes: Counter[str], usage: Counter[
         texts, sizes = list(chain.from_iterable(groups)), np.array(list(map(len, groups)))
     else:
         texts, sizes = values, np.ones(len(values), np.int64)
-    encoded = job.encoder.encode(texts, notes)
+    encoded = job.encoder.encode(texts, notes=notes, usage=usage)
     return lay_out(encoded, sizes, job.tokenizer, job.tokenizer.eod if job.append_eod else None)
 
 
@@ -106,8 +105,7 @@ def lay_out(
 
 
 def _from_samples(job: Job, kind: SampleFormat, batch: Batch, usage: Counter[str]) -> EncodedBatch:
-    one_by_one: Any = SimpleNamespace(samples=kind.samples)  # no encoder gives spans yet
-    outcomes = iter(encode_records(one_by_one, job.tokenizer, job.encoder, batch.records, usage))
+    outcomes = iter(encode_records(kind, job.tokenizer, job.encoder, batch.records, usage))
     made: list[RecordSamples] = []
 
     def take_outcome(record: Record) -> None:

@@ -21,7 +21,7 @@ from megatok.data.store.indexed import MASK_DTYPE, dtype_for
 from megatok.data.store.manifest import Manifest, Policy, TokenizerRecord, library_versions
 from megatok.errors import ConfigError, MismatchError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.engines.encoder import EngineMismatchError, ReferenceEncoder, choose_encoder
+from megatok.tokenizer.engines.encoder import Encoder, EngineMismatchError
 
 logger = logging.getLogger("megatok")
 
@@ -85,9 +85,10 @@ class Job:
         return files
 
     @cached_property
-    def encoder(self) -> ReferenceEncoder:
-        refusal = "masks need its character spans" if self.samples else self.engine_refusal
-        return choose_encoder(self.tokenizer, refusal=refusal)
+    def encoder(self) -> Encoder:
+        encoder = Encoder(self.tokenizer.describe(), self.tokenizer, refusal=self.engine_refusal)
+        encoder.load(spans=self.samples is not None)
+        return encoder
 
     def __getstate__(self) -> dict[str, Any]:
         """An engine does not pickle. A fork inherits it, and any other process makes its own."""

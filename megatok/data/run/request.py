@@ -12,6 +12,7 @@ from megatok.data.run.schedule import Scheduler, StartExecutor
 from megatok.data.store.manifest import Manifest
 from megatok.data.store.writer import Progress
 from megatok.errors import ConfigError, RecordError
+from megatok.tokenizer.engines.encoder import reference_share
 
 # A run stops early only if the rest of its input could not make up for what it has skipped,
 # even by holding this many times as many records for its size.
@@ -121,6 +122,7 @@ class Summary:
             skipped_file=skipped_file,
             engine=job.encoder.name,
             engine_reason=job.encoder.reason,
+            reference_share=reference_share(scheduler.made.usage),
             resumed_records=records - scheduler.made.records,
             input_bytes=scheduler.made.input_bytes,
             seconds=0,

@@ -1,7 +1,7 @@
-"""What a tokenizer tells the pipeline about itself, so that a faster engine can stand in."""
+"""What a tokenizer tells an encoder about itself, so that a faster engine can stand in."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,26 @@ class RawBytes:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MarkerRule:
+    """How the reference finds a marker, and what that does to the text around it."""
+
+    restarts_text: bool = False
+    """The text after it is encoded as a text of its own, dummy prefix and all."""
+    normalized: bool = False
+    """It is looked for after the others, in the normalised text."""
+    lstrip: bool = False
+    rstrip: bool = False
+    """It swallows the whitespace on that side."""
+    needs_reference: bool = False
+    """More happens at it than these fields can say."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the characters around it never matter to it."""
+        return not (self.lstrip or self.rstrip or self.needs_reference)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Description:
     """For text that holds none of `markers`, the ids are `model`'s, mapped through `id_map`.
 
@@ -41,5 +61,31 @@ class Description:
 
     model: TokenizersModel | RankTable | SentencePieceModel | RawBytes
     markers: frozenset[str] = frozenset()
+    """The spellings that get their own id in a document."""
+    rules: Mapping[str, MarkerRule] = field(default_factory=dict)
+    """For those, and for the special markers that stay text there."""
     id_map: Sequence[int] | None = None
     """Indexed by the model's ids. A text that meets a negative entry is left to the tokenizer."""
+
+    def all_rules(self) -> dict[str, MarkerRule]:
+        """`rules`, where a marker without one is left to the reference."""
+        unknown = dict.fromkeys(sorted(self.markers), MarkerRule(needs_reference=True))
+        return {**unknown, **self.rules}
+
+    def with_markers(
+        self, spellings: Iterable[str], *, parsed: Collection[str], restart_text: bool
+    ) -> "Description":
+        """With markers that are found before all others. Those in `parsed` are, in documents."""
+        rule, rules = MarkerRule(restarts_text=restart_text), self.all_rules()
+        for spelling in spellings:
+            # In a document, one that is passed over here is found by the rule that it had.
+            if spelling in self.markers and spelling not in parsed and rules[spelling] != rule:
+                rules[spelling] = MarkerRule(needs_reference=True)
+            else:
+                rules[spelling] = rule
+        return replace(self, markers=self.markers.union(parsed), rules=rules)
+
+    def leaving_to_reference(self, spellings: Iterable[str]) -> "Description":
+        """For a tokenizer that does more at these markers than to give their ids."""
+        left = dict.fromkeys(spellings, MarkerRule(needs_reference=True))
+        return replace(self, rules={**self.rules, **left})

@@ -11,35 +11,45 @@ from megatok.tokenizer.core.description import (
     SentencePieceModel,
     TokenizersModel,
 )
-from megatok.tokenizer.engines import gigatoken_routes, tokie_routes
-from megatok.tokenizer.engines.route import Encoded, NoRouteError, Route
+from megatok.tokenizer.engines import byte_fallback_routes, byte_level_routes, tokie_routes
+from megatok.tokenizer.engines.encoded import Encoded, lengths_of
+from megatok.tokenizer.engines.route import Library, NoRouteError, Route
+from megatok.tokenizer.formats.tokenizer_json import Definition
 
 # An engine is trusted only at the version that was swept against the references.
 SWEPT_VERSIONS = {"gigatoken": "0.10.0", "tokie": "0.1.4"}
 
 
 def route_for(description: Description | None) -> Route:
-    """Raises NoRouteError with the reason if there is none."""
+    """Raises NoRouteError with the reason if there is none. No engine is loaded yet."""
     if description is None:
         raise NoRouteError("no engine knows this kind of tokenizer")
     match description.model:
         case RankTable() as table:
-            route = gigatoken_routes.for_ranks(table)
+            return byte_level_routes.for_ranks(table)
         case SentencePieceModel() as model:
-            route = gigatoken_routes.for_sentencepiece(model)
+            return byte_fallback_routes.for_sentencepiece(model)
         case TokenizersModel(content):
-            definition = msgspec.json.decode(content)
-            is_bpe = definition["model"].get("type") == "BPE"
-            find = gigatoken_routes.for_byte_level_bpe if is_bpe else tokie_routes.for_definition
-            route = find(definition)
-        case _:
-            return Route(name="numpy", load=lambda: _encode_bytes)
-    _check_version(route.name)
-    return route
+            return _for_definition(msgspec.json.decode(content))
+    library = Library(_encode_bytes)
+    return Route(name="numpy", load=lambda _: library, model_ids=range(256), cuts=r"(?<=\S)\s")
 
 
-def _check_version(library: str) -> None:
-    wanted = SWEPT_VERSIONS[library]
+def _for_definition(definition: Definition) -> Route:
+    model = definition["model"]
+    if "merges" not in model:
+        return tokie_routes.for_definition(definition)
+    if any(map(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix"))):
+        raise NoRouteError("no engine has BPE with dropout, or with marks for the ends of words")
+    if model.get("byte_fallback"):
+        return byte_fallback_routes.for_definition(definition)
+    return byte_level_routes.for_definition(definition)
+
+
+def check_version(library: str) -> None:
+    wanted = SWEPT_VERSIONS.get(library)
+    if wanted is None:
+        return
     try:
         installed = importlib.metadata.version(library)
     except importlib.metadata.PackageNotFoundError:
@@ -48,7 +58,5 @@ def _check_version(library: str) -> None:
         raise NoRouteError(f"{library} is at {installed}, and only {wanted} has been checked")
 
 
-def _encode_bytes(texts: list[str]) -> Encoded:
-    rows = list(map(str.encode, texts))
-    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    return Encoded(np.frombuffer(b"".join(rows), np.uint8), lengths)
+def _encode_bytes(contents: list[bytes]) -> Encoded:
+    return Encoded(np.frombuffer(b"".join(contents), np.uint8), lengths_of(contents))

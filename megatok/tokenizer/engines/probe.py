@@ -1,6 +1,13 @@
 """Texts on which encoders tend to part ways. An engine must get all right to be used."""
 
-PROBES = [
+from collections import defaultdict
+from collections.abc import Collection
+
+from megatok.tokenizer.core.description import Description
+
+_MARKERS_OF_A_KIND = 8
+
+_TEXTS = [
     "",
     " ",
     "a",
@@ -14,5 +21,18 @@ PROBES = [
     "🦊 👩\u200d👩\u200d👧 🇩🇪 no\u00a0break zero\u200bwidth ideographic\u3000space \u2581 \ufffd",
     "https://example.org/a_b?c=d&e=%20f user@example.org",
     "nul\0 escape\x1b[0m delete\x7f",
-    *(f"x{sign * count}y" for sign in " \n=.-0a" for count in (2, 3, 5, 7, 17, 33, 130)),
+    *("x".join(sign * count for count in (2, 3, 5, 7, 17, 33, 130)) for sign in " \n=.-0a"),
 ]
+
+
+def texts(description: Description, parsed: Collection[str]) -> list[str]:
+    """Those, and some markers of each kind amid plain text."""
+    kinds = defaultdict(list)
+    for spelling, rule in description.all_rules().items():
+        kinds[rule, spelling in parsed].append(spelling)
+    chosen = (
+        spelling
+        for spellings in kinds.values()
+        for spelling in spellings[:: len(spellings) // _MARKERS_OF_A_KIND + 1]
+    )
+    return [*_TEXTS, *(f"{each}One{each}{each} two {each}\nthree" for each in chosen)]

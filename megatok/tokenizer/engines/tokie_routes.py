@@ -1,27 +1,44 @@
 """The tokenizers that tokie can stand in for: those of BERT's kind, and of T5's and XLM-R's."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from megatok.tokenizer.engines.route import Encoded, Engine, NoRouteError, Route, temporary_file
+from megatok.tokenizer.engines.encoded import Array, Encoded
+from megatok.tokenizer.engines.route import (
+    DISTRUSTED,
+    SPACE_MARK,
+    Library,
+    NoRouteError,
+    Route,
+    temporary_file,
+    with_stand_ins,
+)
 from megatok.tokenizer.formats import tokenizer_json, unigram_scores, wordpiece
 from megatok.tokenizer.formats.tokenizer_json import Definition, stages
 
+_CUTS = r"[ \n](?<=\S[ \n])"  # neither kind ever looks across whitespace
 # From 64 KiB on, tokie cuts a BERT text among threads, and within a word if no space is near.
-_PART_CHARACTERS = 16_000
-_SPACE = "\u2581"
-_METASPACE = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "always", "split": True}
+_LONGEST_FOR_BERT = 16_000
+_METASPACE = {
+    "type": "Metaspace",
+    "replacement": SPACE_MARK,
+    "prepend_scheme": "always",
+    "split": True,
+}
 # SentencePiece's default normalisation, nmt_nfkc, as T5 and XLM-R carry it.
 _SWEPT_CHARSMAP = "ce10d747170c5e102c99b841d1cdea976d54405ebc44791f9c3636741a894d8f"
+_UNKNOWN_PENALTY = 10  # below the lowest score: what tokenizers gives an unknown character
+_LIKELY_CHARACTERS = (range(0x21, 0xD800), range(0x1F000, 0x1FB00))
+_DOUBT = 0  # the first id of the unigram vocabulary that tokie is given
 
 
 def for_definition(definition: Definition) -> Route:
-    if any(token["normalized"] for token in definition["added_tokens"]):
+    if any(token["normalized"] for token in definition.get("added_tokens", ())):
         raise NoRouteError("it has added tokens that are matched only after normalising")
     match definition["model"].get("type"):
         case "WordPiece":
@@ -33,60 +50,42 @@ def for_definition(definition: Definition) -> Route:
 
 def bert_variant(*, lower_case: bool, original: bool) -> str:
     """The name of the variant's code points in suspects.json."""
-    return f"{'original' if original else 'standard'}-bert-{'un' * lower_case}cased"
-
-
-def bert_engine(model: Definition, *, lower_case: bool) -> Engine:
-    steps = wordpiece.standard_stages(lower_case=lower_case)
-    encode = _load(tokenizer_json.encode(tokenizer_json.define(model, specials={}, **steps)))
-
-    def in_parts(text: str) -> NDArray[np.uint32]:
-        if len(text) <= _PART_CHARACTERS:
-            return encode(text)
-        return np.concatenate(list(map(encode, _parts(text))))
-
-    return lambda texts: _joined(list(map(in_parts, texts)))
-
-
-def _parts(text: str) -> Iterator[str]:
-    """Cut at whitespace, across which BERT never looks."""
-    start = 0
-    while len(text) - start > _PART_CHARACTERS:
-        end = _after_last_gap(text, start, start + _PART_CHARACTERS) or len(text)
-        yield text[start:end]
-        start = end
-    yield text[start:]
-
-
-def _after_last_gap(text: str, start: int, stop: int) -> int:
-    return max(text.rfind(" ", start, stop), text.rfind("\n", start, stop)) + 1
-
-
-def _cannot_be_cut(text: str) -> bool:
-    """A part without whitespace would cover one of these windows."""
-    step = _PART_CHARACTERS // 2
-    return len(text) > _PART_CHARACTERS and not all(
-        _after_last_gap(text, stop - step, stop) for stop in range(step, len(text) + 1, step)
-    )
+    return f"{'original' if original else 'standard'}-bert-{'uncased' if lower_case else 'cased'}"
 
 
 def _for_wordpiece(definition: Definition) -> Route:
     model = definition["model"]
-    if (model["continuing_subword_prefix"], model["unk_token"]) != ("##", "[UNK]"):
+    is_bert = (model["continuing_subword_prefix"], model["unk_token"]) == ("##", "[UNK]")
+    if not is_bert or "[UNK]" not in model["vocab"]:
         raise NoRouteError("this WordPiece model spells its tokens in another way than BERT")
-    for original, stages_of in enumerate((wordpiece.standard_stages, wordpiece.original_stages)):
+    for original, stages_of in (
+        (False, wordpiece.standard_stages),
+        (True, wordpiece.original_stages),
+    ):
         for lower_case in (False, True):
             if stages_of(lower_case=lower_case).items() <= definition.items():
-                return Route(
-                    name="tokie",
-                    load=partial(bert_engine, model, lower_case=lower_case),
-                    suspects=[
-                        "unsettled",
-                        bert_variant(lower_case=lower_case, original=bool(original)),
-                    ],
-                    is_suspect=_cannot_be_cut,
-                )
+                return _bert_route(model, lower_case=lower_case, original=original)
     raise NoRouteError("no engine is known to agree on this normalizer and pre-tokenizer")
+
+
+def _bert_route(model: Definition, *, lower_case: bool, original: bool) -> Route:
+    own = {token: each for token, each in model["vocab"].items() if token}
+    # tokie drops the end of a word if that is the beginning of a token, but holds no whole one.
+    beginnings = {token[:3] for token in [*own, "##a"] if token.startswith("##")}
+    vocab, model_ids = with_stand_ins(own, beginnings - own.keys() - {"##"})
+    # It numbers tokens by their position, whatever their ids.
+    in_order = sorted(vocab, key=vocab.__getitem__)
+    dense = model | {"vocab": {token: place for place, token in enumerate(in_order)}}
+    steps = wordpiece.standard_stages(lower_case=lower_case)
+    content = tokenizer_json.encode(tokenizer_json.define(dense, specials={}, **steps))
+    return Route(
+        name="tokie",
+        load=lambda _: Library(_load(content)),
+        model_ids=[model_ids[vocab[token]] for token in in_order],
+        cuts=_CUTS,
+        longest=_LONGEST_FOR_BERT,
+        suspect_sets=["unsettled", bert_variant(lower_case=lower_case, original=original)],
+    )
 
 
 def _for_unigram(definition: Definition) -> Route:
@@ -96,43 +95,75 @@ def _for_unigram(definition: Definition) -> Route:
         hashlib.sha256(charsmap.encode()).hexdigest() != _SWEPT_CHARSMAP
         or list(stages(definition["pre_tokenizer"])) != [{"type": "WhitespaceSplit"}, _METASPACE]
         or model.get("byte_fallback")
+        or model.get("unk_id") is None
     ):
         raise NoRouteError("no engine is known to agree on this normalizer and pre-tokenizer")
-    vocab, survives = model["vocab"], cache(unigram_scores.survives_json)
-    spaces = [token_id for token_id, (token, _) in enumerate(vocab) if token == _SPACE]
-    controls = {token["id"] for token in definition["added_tokens"]} - {model["unk_id"]}
-    inexact = (token_id for token_id, (_, score) in enumerate(vocab) if not survives(score))
-    content = tokenizer_json.encode(definition | {"added_tokens": [], "post_processor": None})
+    vocab, model_ids = _unigram_vocabulary(model)
+    is_unknown = np.array(model_ids) == model["unk_id"]
+    added = {token["id"]: token["content"] for token in definition["added_tokens"]}
+    survives = cache(unigram_scores.survives_json)
+    for place, (token, score) in enumerate(vocab):
+        is_control = model_ids[place] in added and (len(token) > 1 or not is_unknown[place])
+        if is_control or not survives(score):
+            model_ids[place], is_unknown[place] = DISTRUSTED, False
+    plain = {"added_tokens": [], "post_processor": None, "truncation": None, "padding": None}
+    content = tokenizer_json.encode(
+        definition | plain | {"model": model | {"vocab": vocab, "unk_id": _DOUBT}}
+    )
+    mend = partial(_mended, is_unknown, [token for token, _ in vocab].index(SPACE_MARK))
 
-    def load() -> Engine:
+    def load(markers: Mapping[str, int]) -> Library:
         encode = _load(content)
-
-        def marked(text: str) -> NDArray[np.uint32]:
-            """For a text that normalises to nothing, tokie gives a lone space."""
-            ids = encode(text)
-            if len(ids) == 1 and ids[0] in spaces:
-                ids[0] = len(vocab)
-            return ids
-
-        return lambda texts: _joined(list(map(marked, texts)))
+        return Library(lambda contents: mend(encode(contents)))
 
     return Route(
         name="tokie",
         load=load,
-        suspects=["unsettled"],
-        spellings=frozenset(token["content"] for token in definition["added_tokens"]),
-        distrusted_ids=[len(vocab), *controls, *inexact],
+        model_ids=model_ids,
+        cuts=_CUTS,
+        suspect_sets=["unsettled"],
+        suspect_spellings=list(added.values()),
     )
 
 
-def _load(definition: bytes) -> Callable[[str], NDArray[np.uint32]]:
+def _unigram_vocabulary(model: Definition) -> tuple[list[tuple[str, float]], list[int]]:
+    """Tokens with which tokie finds the reference's best path, and the model's id of each.
+
+    tokie gives an unknown character another score than the reference, which breaks ties another
+    way. So each likely one gets a token with the right score, and tokie's own is distrusted.
+    """
+    # Of a repeated token the last counts, and none can reach across the start of a word.
+    ids = {token: each for each, (token, _) in enumerate(model["vocab"]) if token}
+    ids = {token: each for token, each in ids.items() if SPACE_MARK not in token[1:]}
+    if SPACE_MARK not in ids or any(len(token) == 6 and token[:3] == "<0x" for token in ids):
+        raise NoRouteError("it lacks a token for the space, or has one that looks like a byte")
+    unknown = sorted({*map(chr, chain(*_LIKELY_CHARACTERS)), *"".join(ids)} - ids.keys())
+    unknown_score = min(score for _, score in model["vocab"]) - _UNKNOWN_PENALTY
+    vocab = [
+        (" doubt", 0.0),  # no word holds a space
+        *((token, model["vocab"][each][1]) for token, each in ids.items()),
+        *((character, unknown_score) for character in unknown),
+    ]
+    return vocab, [DISTRUSTED, *ids.values(), *[model["unk_id"]] * len(unknown)]
+
+
+def _mended(is_unknown: Array, space: int, encoded: Encoded) -> Encoded:
+    ids, bounds = encoded.ids, encoded.bounds()
+    # For a text that normalises to nothing, tokie gives a lone space.
+    alone = bounds[:-1][encoded.lengths == 1]
+    ids[alone[ids[alone] == space]] = _DOUBT
+    # A run of unknown characters is one token. Every text starts with a known one, the space.
+    unknown = is_unknown.take(ids)
+    repeats = (unknown[1:] & unknown[:-1]).nonzero()[0] + 1
+    return Encoded(np.delete(ids, repeats), np.diff(bounds - repeats.searchsorted(bounds)))
+
+
+def _load(definition: bytes) -> Callable[[list[bytes]], Encoded]:
     import tokie
 
     with temporary_file(definition) as path:
         tokenizer: Any = tokie.Tokenizer.from_json(path)  # its stubs lack the method below
     # Only this call gives an array. With several texts, it would start a thread for every core.
-    return lambda text: tokenizer.encode_batch_flat([text], False)[0]
-
-
-def _joined(rows: list[NDArray[np.uint32]]) -> Encoded:
-    return Encoded(np.concatenate(rows), np.fromiter(map(len, rows), np.int64, len(rows)))
+    return lambda contents: Encoded.of_arrays(
+        [tokenizer.encode_batch_flat([each.decode()], False)[0] for each in contents]
+    )

@@ -1,0 +1,183 @@
+"""Byte-level BPE, as a rank file or a `tokenizer.json`, and how each is put to gigatoken."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from itertools import groupby
+
+import msgspec
+import xxhash
+
+from megatok.errors import FileError
+from megatok.files import cache_folder, write_atomically
+from megatok.tokenizer.core.description import RankTable
+from megatok.tokenizer.engines import gigatoken_calls
+from megatok.tokenizer.engines.families import GPT2, Family, family_of, is_portable
+from megatok.tokenizer.engines.route import (
+    DISTRUSTED,
+    Library,
+    NoRouteError,
+    Route,
+    with_stand_ins,
+)
+from megatok.tokenizer.engines.suspects import unicode_sets
+from megatok.tokenizer.formats import tokenizer_json
+from megatok.tokenizer.formats.rank_files import write_rank_lines
+from megatok.tokenizer.formats.tokenizer_json import Definition, stages
+
+Load = Callable[[Mapping[str, int]], Library]
+
+# In every family, a word ends before a space that follows anything else. A word of letters or
+# digits also ends before a line break, and before the stops of Chinese and Japanese.
+_CUTS = r" (?<=\S )|[\n，。、](?<=[0-9A-Za-z\u3041-\u3096\u4e00-\u9fa5][\n，。、])"
+# tiktoken fails on a million spaces, and whether a text is bad must not depend on engines.
+_LONGEST_FOR_TIKTOKEN = 500_000
+_ALPHABET = tokenizer_json.spell_bytes(bytes(range(256)))
+_IN_ALPHABET = re.compile(f"[{re.escape(_ALPHABET)}]+")
+_DIGITS = {"type": "Digits", "individual_digits": True}
+
+
+def for_ranks(table: RankTable) -> Route:
+    family = family_of([table.pattern])
+    if family is None:
+        raise NoRouteError("no engine has this split pattern")
+    end = table.first_id + len(table.tokens)
+    if family.engine_scheme:
+        load: Load = partial(gigatoken_calls.ranks, table.tokens, family.engine_scheme)
+        model_ids = range(table.first_id, end)
+    else:
+        load, model_ids = partial(_load_as_merges, table, family), range(end)
+    return Route(
+        name=gigatoken_calls.NAME,
+        load=load,
+        model_ids=model_ids,
+        finds_markers=True,
+        cuts=_CUTS,
+        longest=_LONGEST_FOR_TIKTOKEN,
+        suspect_sets=[family.names[0], *unicode_sets(_letters_for_tiktoken)],
+        suspect_pattern=family.differs_at,
+    )
+
+
+def _load_as_merges(table: RankTable, family: Family, markers: Mapping[str, int]) -> Library:
+    """gigatoken's loader of ranks panics on a token that no merge gives, as Llama 3 has them."""
+    key = xxhash.xxh3_128_hexdigest(b"%d\n%s" % (table.first_id, write_rank_lines(table.tokens)))
+    path = cache_folder() / "merges-v2" / f"{key}.json"
+    if path.exists():
+        model = path.read_bytes()
+    else:
+        ids = {token: each for each, token in enumerate(table.tokens, table.first_id)}
+        definition = tokenizer_json.from_ranks(ids, pattern=table.pattern, specials={})
+        model = msgspec.json.encode(definition["model"])
+        with suppress(FileError), write_atomically(path) as file:  # read-only, it only costs time
+            file.write(model)
+    return gigatoken_calls.byte_level(model, {"pre_tokenizer": _splitting(family)}, markers)
+
+
+def for_definition(definition: Definition) -> Route:
+    normalizers = [step["type"] for step in stages(definition.get("normalizer"))]
+    if normalizers not in ([], ["NFC"]):
+        raise NoRouteError("no engine is known to agree on this normalizer")
+    steps = list(stages(definition.get("pre_tokenizer")))
+    splits_digits = len(steps) == 2 and steps[0] == _DIGITS
+    family = _family_of_steps(steps[1:] if splits_digits else steps)
+    if family is None or (family.engine_scheme and normalizers):
+        raise NoRouteError("no engine is known to agree on this pre-tokenizer")
+
+    # No word has a token that is spelled outside the alphabet, but gigatoken reads it as bytes.
+    model = definition["model"]
+    own = {token: each for token, each in model["vocab"].items() if _IN_ALPHABET.fullmatch(token)}
+    # The reference drops a byte that has no token. The engine needs all 256.
+    vocab, model_ids = with_stand_ins(model["vocab"], set(_ALPHABET) - own.keys())
+    vocab = own | {letter: vocab[letter] for letter in _ALPHABET}
+    merges = gigatoken_calls.merges_among(model, own)
+    whole_words = bool(model.get("ignore_merges"))
+    if family.engine_scheme:
+        added = {token["content"] for token in definition.get("added_tokens", ())}
+        tokens = _in_rank_order(merges, own.keys() - added if whole_words else set())
+        load: Load = partial(_load_as_ranks, tokens, merges, family.engine_scheme)
+        model_ids = [own.get(token, DISTRUSTED) for token in tokens]
+    else:
+        plain = {"type": "BPE", "ignore_merges": whole_words, "vocab": vocab, "merges": merges}
+        normalizer = {"type": "NFC"} if normalizers else None
+        engine_stages = {"normalizer": normalizer, "pre_tokenizer": _splitting(family)}
+        load = partial(gigatoken_calls.byte_level, msgspec.json.encode(plain), engine_stages)
+
+    sets = [family.names[0], *unicode_sets(_letters_for_tokenizers)]
+    if normalizers:
+        sets.append("nfc")
+    if splits_digits:
+        sets.append("numeric")
+    return Route(
+        name=gigatoken_calls.NAME,
+        load=load,
+        model_ids=model_ids,
+        finds_markers=True,
+        # gigatoken has no step for digits, but a marker cuts the text in just the same way.
+        own_markers={digit: vocab[digit] for digit in "0123456789" if splits_digits},
+        normalizes=bool(normalizers),
+        cuts=_CUTS,
+        suspect_sets=sets,
+        suspect_pattern=family.differs_at,
+    )
+
+
+def _family_of_steps(steps: list[Definition]) -> Family | None:
+    """gigatoken reads only the regexes of these steps, so all else in them is checked here."""
+    *splits, last = steps or [{}]
+    if last.get("type") != "ByteLevel" or last.get("add_prefix_space", True):
+        return None
+    if last.get("use_regex", True):
+        return None if splits else GPT2
+    regexes = [step.get("pattern", {}).get("Regex") for step in splits]
+    family = family_of(regexes)
+    if family is None:
+        return None
+    if family.first:
+        return family if splits == list(map(tokenizer_json.split_on, regexes)) else None
+    # Where a regex matches all of a text, keeping its matches is the same as isolating them.
+    [regex] = regexes
+    isolating = tokenizer_json.split_on(regex)
+    keeping = tokenizer_json.split_on(regex, "Removed") | {"invert": True}
+    return family if splits[0] in (isolating, keeping) and is_portable(regex) else None
+
+
+def _splitting(family: Family) -> Definition:
+    regexes = [*family.first, family.engine_pattern or family.pattern]
+    return {"type": "Sequence", "pretokenizers": list(map(tokenizer_json.split_on, regexes))}
+
+
+def _in_rank_order(merges: list[tuple[str, str]], words: set[str]) -> list[str]:
+    """The tokens of a merge list that was made from ranks. `words` must be among them."""
+    tokens = [*_ALPHABET, *(token for token, _ in groupby(map("".join, merges)))]
+    if len(set(tokens)) < len(tokens) or not words.issubset(tokens):
+        raise NoRouteError("gigatoken has this splitting only for merges that follow ranks")
+    return tokens
+
+
+def _load_as_ranks(
+    tokens: list[str], merges: list[tuple[str, str]], scheme: str, markers: Mapping[str, int]
+) -> Library:
+    """Ranks join any two tokens that make a third, so the list must have every such merge."""
+    if not set(merges).issuperset(tokenizer_json.every_merge(dict.fromkeys(tokens))):
+        raise NoRouteError("gigatoken has this splitting only for merges that follow ranks")
+    return gigatoken_calls.ranks(list(map(tokenizer_json.unspell_bytes, tokens)), scheme, markers)
+
+
+@cache
+def _letters_for_tiktoken(text: str) -> str:
+    import tiktoken
+
+    ranks = {bytes([byte]): byte for byte in range(256)}
+    letters = tiktoken.Encoding("", pat_str=r"\p{L}", mergeable_ranks=ranks, special_tokens={})
+    return letters.decode(letters.encode_ordinary(text))
+
+
+@cache
+def _letters_for_tokenizers(text: str) -> str:
+    import tokenizers
+
+    others = tokenizers.normalizers.Replace(tokenizers.Regex(r"\P{L}"), "")
+    letters: str = others.normalize_str(text)
+    return letters

@@ -1,0 +1,96 @@
+"""The ids of many texts in flat arrays, so that no Python runs for each token."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Encoded(NamedTuple):
+    """The ids of several texts, back to back, and how many each text has."""
+
+    ids: Array
+    lengths: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[int]]) -> "Encoded":
+        lengths = lengths_of(rows)
+        return cls(np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths)
+
+    @classmethod
+    def of_arrays(cls, rows: Sequence[Array]) -> "Encoded":
+        return cls(joined(rows), lengths_of(rows))
+
+    def split(self) -> list[Array]:
+        """A view for each text."""
+        return [self.ids[start:end] for start, end in pairwise(self.bounds().tolist())]
+
+    def rows(self, prefix: Sequence[int] = (), suffix: Sequence[int] = ()) -> list[list[int]]:
+        """A list for each text, with these ids around it."""
+        if prefix or suffix:
+            return [[*prefix, *row.tolist(), *suffix] for row in self.split()]
+        return [row.tolist() for row in self.split()]
+
+    def bounds(self) -> NDArray[np.int64]:
+        """Where each text's ids start, and where the last one's end."""
+        return np.concatenate([[0], self.lengths.cumsum()])
+
+    def texts_at(self, positions: Array) -> list[int]:
+        """The indices of the texts to which these positions in `ids` belong."""
+        indices: list[int] = np.unique(self.bounds().searchsorted(positions, "right") - 1).tolist()
+        return indices
+
+    def replace_rows(self, rows: Mapping[int, Array]) -> "Encoded":
+        """A copy in which the texts with these indices have other ids."""
+        if not rows:
+            return self
+        bounds, lengths = self.bounds(), self.lengths.copy()
+        parts, position = [], 0
+        for index in sorted(rows):
+            parts += [self.ids[position : bounds[index]], rows[index]]
+            lengths[index], position = len(rows[index]), bounds[index + 1]
+        return Encoded(joined([*parts, self.ids[position:]]), lengths)
+
+
+class EncodedSpans(NamedTuple):
+    """The same, with the characters of its own text that each id covers."""
+
+    ids: Array
+    lengths: NDArray[np.int64]
+    starts: Array
+    ends: Array
+
+    def split(self) -> list[tuple[Array, Array, Array]]:
+        """Views of the ids, starts and ends of each text."""
+        return list(zip(*(column.split() for column in self._columns()), strict=True))
+
+    def replace_rows(self, rows: Mapping[int, tuple[Array, Array, Array]]) -> "EncodedSpans":
+        ids, starts, ends = (
+            column.replace_rows({index: row[place] for index, row in rows.items()})
+            for place, column in enumerate(self._columns())
+        )
+        return EncodedSpans(ids.ids, ids.lengths, starts.ids, ends.ids)
+
+    def _columns(self) -> list[Encoded]:
+        return [Encoded(column, self.lengths) for column in (self.ids, self.starts, self.ends)]
+
+
+def lengths_of(rows: Sequence[Any]) -> NDArray[np.int64]:
+    return np.fromiter(map(len, rows), np.int64, len(rows))
+
+
+def joined(arrays: Sequence[Array]) -> Array:
+    if len(arrays) == 1:
+        return arrays[0]
+    return np.concatenate(arrays) if arrays else np.empty(0, np.int32)
+
+
+def batches(lengths: Array, size: int) -> list[slice]:
+    """Consecutive groups of texts of these lengths. Each has about `size` characters."""
+    before = lengths.cumsum() - lengths
+    firsts = np.flatnonzero(np.diff(before // size, prepend=-1)).tolist()
+    return [slice(first, last) for first, last in pairwise([*firsts, len(lengths)])]

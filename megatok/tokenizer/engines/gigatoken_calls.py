@@ -1,0 +1,67 @@
+"""The calls to gigatoken, and what its loader assumes about a list of merges.
+
+Only its encoder is used. Its file readers stop at a bad line and report success.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from megatok.tokenizer.engines.encoded import Encoded
+from megatok.tokenizer.engines.route import Library, temporary_file
+from megatok.tokenizer.formats import tokenizer_json
+from megatok.tokenizer.formats.rank_files import write_rank_lines
+from megatok.tokenizer.formats.tokenizer_json import Definition
+
+NAME = "gigatoken"
+
+
+def merges_among(model: Definition, tokens: Collection[str]) -> list[tuple[str, str]]:
+    """The model's merges of those tokens, each once.
+
+    Of a merge that is listed twice, tokenizers takes the last and gigatoken the first.
+    """
+    pairs = (each.split(" ") if isinstance(each, str) else each for each in model["merges"])
+    kept = [(left, right) for left, right in pairs if left in tokens and right in tokens]
+    return list(dict.fromkeys(reversed(kept)))[::-1]
+
+
+def byte_level(model: bytes, stages: Definition, markers: Mapping[str, int]) -> Library:
+    """`model` is that part of a `tokenizer.json`."""
+    return _in_batches(_from_json(model, stages, markers))
+
+
+def byte_fallback(model: bytes, stages: Definition, markers: Mapping[str, int]) -> Library:
+    tokenizer = _from_json(model, stages, markers)
+    # For this kind, a batch starts with an empty cache each time, and single texts share one.
+    return Library(
+        lambda contents: Encoded.of_arrays(list(map(tokenizer.encode, contents))),
+        lambda: tokenizer.vocab,
+    )
+
+
+def ranks(tokens: Sequence[bytes], scheme: str, markers: Mapping[str, int]) -> Library:
+    """It panics unless each token follows from two of lower rank."""
+    import gigatoken
+
+    with temporary_file(write_rank_lines(tokens)) as path:
+        return _in_batches(gigatoken.Tokenizer.from_tiktoken(path, scheme, dict(markers)))
+
+
+def _from_json(model: bytes, stages: Definition, markers: Mapping[str, int]) -> Any:
+    import gigatoken
+
+    definition = tokenizer_json.define({}, specials=markers, **stages)
+    return gigatoken.Tokenizer.from_json(
+        msgspec.json.encode(definition | {"model": msgspec.Raw(model)})
+    )
+
+
+def _in_batches(tokenizer: Any) -> Library:
+    def encode(contents: list[bytes]) -> Encoded:
+        layout = tokenizer.encode_batch(contents, parallel=False).layout
+        return Encoded(layout.content.data, np.diff(layout.offsets.data))
+
+    return Library(encode, lambda: tokenizer.vocab)
