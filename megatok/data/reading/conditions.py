@@ -54,8 +54,9 @@ class Condition:
         return is_among if self.sign == "in" else not is_among
 
     def _is_missing(self, value: Any) -> bool:
-        if isinstance(value, str):  # a spreadsheet's empty cell
-            return not value and not any(isinstance(each, str) for each in self.constants)
+        if isinstance(value, str):  # a spreadsheet's cell, where a number is expected
+            is_compared_as_text = any(isinstance(each, str) for each in self.constants)
+            return not is_compared_as_text and value in ("", "NaN", "nan")
         return value is None or (isinstance(value, float) and math.isnan(value))
 
     def _like(self, constant: Constant, value: Any) -> Any:

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 from megatok.data.reading import streams
 from megatok.data.reading.batches import Record, not_utf8, too_long
@@ -30,8 +29,33 @@ class Rows(Parsed):
 
 
 @dataclass(frozen=True)
-class _Header:
+class _Dialect:
     separator: str
+    has_quotes: bool
+    is_spaced: bool
+    """Whether the file was typed with a space after each separator."""
+
+    @classmethod
+    def of(cls, head: str, separator: str, input_format: str) -> "_Dialect":
+        header, _, rest = head.partition("\n")
+        spaced, first_row = f"{separator} ", rest.partition("\n")[0]
+        is_spaced = header.count(spaced) == header.count(separator) > 0
+        is_spaced &= first_row.find(spaced) == first_row.find(separator) >= 0
+        return cls(separator, input_format != "tsv-unquoted", is_spaced)
+
+    def rows(self, lines: Iterable[str]) -> Iterator[list[str]]:
+        return csv.reader(
+            lines,
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE,
+            skipinitialspace=self.is_spaced,
+            strict=True,
+        )
+
+
+@dataclass(frozen=True)
+class _Header:
+    dialect: _Dialect
     row: int
     """Counted from 0."""
     cells: list[str]
@@ -49,13 +73,12 @@ def cut_rows(chunks: Chunks, reading: Reading, input_format: str, name: str) -> 
     header = _find_header(head.decode(errors="surrogateescape"), reading, input_format, name)
     columns = _columns(header.cells, reading, name)
     lines = _Lines(chunks, reading)
-    rows = _rows(lines, header.separator, input_format)
     entries: list[Record | RecordError | None] = []
     done = size = 0
     try:
-        for cells in rows:
+        for cells in header.dialect.rows(lines):
             is_above = done <= header.row
-            if is_above or not any(cells) or _repeats(header, cells):
+            if is_above or _is_blank(header, cells) or _repeats(header, cells):
                 entries.append(None)
             else:
                 entries.append(_record(cells, columns, header, lines.row_bytes, reading))
@@ -65,7 +88,7 @@ def cut_rows(chunks: Chunks, reading: Reading, input_format: str, name: str) -> 
                 entries, size = [], 0
     except csv.Error as error:
         # Nothing tells where the next row starts, so this cannot be skipped as one bad record.
-        remedy = "tsv-unquoted" if header.separator == "\t" else "text"
+        remedy = "tsv-unquoted" if header.dialect.separator == "\t" else "text"
         raise FileError(
             f"{name}, row {done + 1}: {error}. Check that row's quotes. If quotes have no "
             f"meaning in this file, pass --input-format {remedy}."
@@ -96,30 +119,26 @@ def _row_limit(reading: Reading) -> int:
     return max(reading.max_document_bytes, MAX_DOCUMENT_BYTES)
 
 
-def _rows(lines: Iterable[str], separator: str, input_format: str) -> Iterator[list[str]]:
-    quoting: Any = csv.QUOTE_NONE if input_format == "tsv-unquoted" else csv.QUOTE_MINIMAL
-    return csv.reader(lines, delimiter=separator, quoting=quoting, strict=True)
-
-
-def _candidates(head: str, separator: str, input_format: str) -> Iterator[_Header]:
+def _candidates(head: str, dialect: _Dialect) -> Iterator[_Header]:
     """The first rows as this separator splits them. One that it does not split is no evidence."""
-    rows = []
+    rows, separator = [], dialect.separator
     with suppress(csv.Error):
         lines = io.StringIO(head, newline="")
-        for number, cells in enumerate(islice(_rows(lines, separator, input_format), _HEADER_ROWS)):
+        for number, cells in enumerate(islice(dialect.rows(lines), _HEADER_ROWS)):
             text = separator.join(cells).strip(f"{separator} ")
             if text and not _SEPARATOR_HINT.fullmatch(text):
                 rows.append((number, cells, text))
     for at, (number, cells, _) in enumerate(rows):
         if len(cells) > 1 or separator == _NO_SEPARATOR:
             is_confirmed = at + 1 < len(rows) and 1 < len(cells) == len(rows[at + 1][1])
-            yield _Header(separator, number, cells, [text for *_, text in rows[:at]], is_confirmed)
+            yield _Header(dialect, number, cells, [text for *_, text in rows[:at]], is_confirmed)
 
 
 def _find_header(head: str, reading: Reading, input_format: str, name: str) -> _Header:
     """The first row that names the columns wanted, under the separator that splits it most."""
     separators = (*_SEPARATORS[input_format], _NO_SEPARATOR)
-    candidates = [each for sign in separators for each in _candidates(head, sign, input_format)]
+    dialects = (_Dialect.of(head, separator, input_format) for separator in separators)
+    candidates = [each for dialect in dialects for each in _candidates(head, dialect)]
     candidates.sort(key=lambda each: (each.row, not each.is_confirmed, -len(each.cells)))
     fitting = [each for each in candidates if _is_header(each.cells, reading)]
     header = fitting[0] if fitting else None
@@ -171,6 +190,10 @@ def _columns(cells: Sequence[str], reading: Reading, name: str) -> dict[str, int
     return columns
 
 
+def _is_blank(header: _Header, cells: list[str]) -> bool:
+    return not any(cells) or (len(cells) == 1 < len(header.cells) and cells[0].isspace())
+
+
 def _repeats(header: _Header, cells: list[str]) -> bool:
     """As in files that were joined. In a single column, the same word may be a document."""
     if len(cells) < 2 or cells[1:] != header.cells[1:]:
@@ -187,7 +210,7 @@ def _record(
     if any(cells[width:]) or any(header.cells[len(cells) :]):
         return RecordError(
             f"it has {len(cells)} cell(s), and the header has {width}. A cell that holds "
-            f"{header.separator!r} or a line break must be in quotes"
+            f"{header.dialect.separator!r} or a line break must be in quotes"
         )
     record = {field: cells[at] for field, at in columns.items()}
     try:
