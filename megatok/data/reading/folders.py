@@ -3,12 +3,16 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import BinaryIO
 
 import msgspec
 
 from megatok.data.reading.trees import Tree
+from megatok.data.store import names
+from megatok.data.store.folder import is_plan_or_index
 from megatok.data.store.manifest import is_manifest
+from megatok.data.store.workspace import MARKER
 from megatok.errors import FileError
 
 logger = logging.getLogger("megatok")
@@ -119,10 +123,10 @@ def _without_saved_extras(tree: Tree, folder: str, files: list[str]) -> list[str
         if name == _SAVED_STATE and tree.join(saved, _SAVED_INFO) in present:
             state = tree.file(tree.join(folder, file))
             try:
-                names = msgspec.json.decode(state.read(_MAX_STATE_BYTES), type=_SavedState).files
+                data = msgspec.json.decode(state.read(_MAX_STATE_BYTES), type=_SavedState).files
             except (ValueError, RecursionError) as error:
                 raise FileError(f"{state} is damaged: {error}. Save the dataset again.") from error
-            listed[saved] = {tree.join(saved, each.filename) for each in names}
+            listed[saved] = {tree.join(saved, each.filename) for each in data}
             if missing := listed[saved] - present:
                 raise FileError(f"{state} lists {min(missing)!r}, which is missing. Copy it again.")
 
@@ -137,13 +141,26 @@ def _without_saved_extras(tree: Tree, folder: str, files: list[str]) -> list[str
 
 
 def _without_our_output(tree: Tree, folder: str, files: list[str]) -> list[str]:
+    """Told by content where a name is not enough: a corpus may have an index.json too."""
     present = set(files)
 
-    def is_output(file: str) -> bool:
-        stem, _, suffix = file.rpartition(".")
-        if f"{stem}.idx" not in present or suffix != "json":
-            return f"{stem}.idx" in present and suffix in ("bin", "idx", "skipped", "sources")
+    def passes(file: str, test: Callable[[BinaryIO], bool]) -> bool:
         with tree.file(tree.join(folder, file)).open() as content:
-            return is_manifest(content)  # a corpus may share its name with an index
+            return test(content)
 
-    return [file for file in files if not is_output(file)]
+    our_files, our_folders = set(), set()
+    for file in files:
+        parent, _, name = file.rpartition("/")
+        if name == MARKER and parent.endswith(names.WORK_SUFFIX):
+            our_folders.add(parent)
+        elif name in (names.PLAN_FILE, names.INDEX_FILE) and passes(file, is_plan_or_index):
+            our_files.add(file)
+            our_folders.add(tree.join(parent, names.PARTS_FOLDER))
+        elif name.endswith(".skipped") and tree.join(parent, names.INDEX_FILE) in present:
+            our_files.add(file)
+        elif (prefix := names.without_suffix(file)) and f"{prefix}.idx" in present:
+            is_users = name.endswith(".json") and not passes(file, is_manifest)
+            if not is_users:
+                our_files.add(file)
+    outside = (file for file in files if our_folders.isdisjoint(_folders_of(file)))
+    return [file for file in outside if file not in our_files]

@@ -13,13 +13,15 @@ import zipfile
 import pyarrow
 import pyarrow.parquet
 import pytest
+import s3fs
 
 from megatok import MegatokError
 from megatok.data import preprocess
 from megatok.data.reading import streams
+from megatok.data.reading.listing import find_inputs
 from megatok.data.run.counting import read_texts
 from tests.corpora import byte_texts, jsonl, sentences, write
-from tests.inputs import parquet
+from tests.inputs import arrow, parquet, texts
 from tests.vocabularies import tokenizer
 
 TEXTS = [*sentences(60), "line\u2028separator and \x85, [brackets] {braces}, \\"]
@@ -55,6 +57,8 @@ FORMS = {
     "rows.parquet": parquet({"id": range(len(TEXTS)), "text": TEXTS}, row_group_size=7),
     "one-large-group.parquet": parquet({"pad": [f"{n:0999}" for n in range(61)], "text": TEXTS}),
     "whole-groups.parquet": parquet({"text": TEXTS}, row_group_size=31, write_statistics=False),
+    "stream.arrow": arrow({"id": range(len(TEXTS)), "text": TEXTS}),
+    "file.feather": arrow({"text": TEXTS}, pyarrow.ipc.new_file),
     "binary.parquet": parquet({"text": [text.encode() for text in TEXTS]}),
     **{f"one.jsonl.{suffix}": pack(CLEAN) for suffix, pack in COMPRESSORS.items()},
     **{f"two.jsonl.{s}": pack(CLEAN[:999]) + pack(CLEAN[999:]) for s, pack in COMPRESSORS.items()},
@@ -74,8 +78,13 @@ def skipped(summary):
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_every_form_gives_the_clean_documents(name, tmp_path, small_pieces):
-    assert texts_in(write(tmp_path / name, FORMS[name]), tmp_path) == TEXTS
+def test_every_form_gives_the_clean_documents(name, tmp_path):
+    assert texts(write(tmp_path / name, FORMS[name]), part_bytes=1500, batch_bytes=700) == TEXTS
+
+
+def test_all_forms_go_through_one_run(tmp_path, small_pieces):
+    inputs = [write(tmp_path / name, content) for name, content in FORMS.items()]
+    assert texts_in(inputs, tmp_path, workers=2, part_bytes=3000) == TEXTS * len(FORMS)
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
@@ -100,9 +109,17 @@ def test_a_read_only_folder_is_read_in_place_in_sorted_order(workers, tmp_path, 
     ]
 
 
-def test_our_own_output_is_not_taken_for_input(tmp_path):
-    write(tmp_path / "in.jsonl", jsonl(["once"]))
-    assert texts_in(tmp_path, tmp_path) == texts_in(tmp_path, tmp_path) == ["once"]
+def test_our_own_output_is_not_taken_for_input(tmp_path, caplog):
+    corpus = write(tmp_path / "index.json", jsonl([*TEXTS, None]))
+    options = {"tokenizer": tokenizer("bytes"), "workers": 1, "part_bytes": 1000}
+    preprocess(corpus, tmp_path / "file", on_bad_record="skip", **options)
+    preprocess(corpus, output_dir=tmp_path / "folder", on_bad_record="skip", **options)
+    with pytest.raises(MegatokError, match="holds null"):
+        preprocess(corpus, tmp_path / "unfinished", **options)
+    assert list(tmp_path.glob("unfinished.partial/**/*.json"))
+    caplog.clear()
+    assert [file.location for file in find_inputs(tmp_path)] == [str(corpus)]
+    assert not caplog.text
 
 
 def test_a_corpus_that_shares_its_name_with_an_index_is_read(tmp_path):
@@ -164,34 +181,22 @@ def test_utf16_that_is_also_valid_utf8_is_not_misread(tmp_path):
     assert texts_in(corpus, tmp_path, encoding="utf-16-le") == ["Мир вам"]
 
 
-def test_s3_is_read_by_folder_glob_and_name(tmp_path, monkeypatch, small_pieces):
-    import boto3
-    import s3fs
-    from moto.server import ThreadedMotoServer
+def test_s3_is_read_by_folder_glob_and_name(bucket, tmp_path):
+    s3 = s3fs.S3FileSystem()
+    for name in ("crlf.jsonl", "one.jsonl.zst", "rows.parquet"):
+        s3.pipe(f"{bucket}/web/{name}", FORMS[name])
+    assert texts_in(f"{bucket}/web", tmp_path, workers=2, part_bytes=5000) == TEXTS * 3
+    assert texts([f"{bucket}/web/*.zst", f"{bucket}/web/crlf.jsonl"]) == TEXTS * 2
+    for marker in ("web/", "web"):  # the empty objects that tools make to stand for a folder
+        s3.call_s3("put_object", Bucket=bucket.removeprefix("s3://"), Key=marker)
+        assert texts([f"{bucket}/web", f"{bucket}/web/", f"{bucket}/w*"]) == TEXTS * 9
+    with pytest.raises(MegatokError, match=f"no input file at {bucket}/none"):
+        find_inputs(f"{bucket}/none")
 
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
-        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
-        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
-        s3 = s3fs.S3FileSystem()
-        s3.mkdir("bucket")
-        for name in ("crlf.jsonl", "one.jsonl.zst", "rows.parquet"):
-            s3.pipe(f"bucket/web/{name}", FORMS[name])
-        assert texts_in("s3://bucket/web", tmp_path, workers=2) == TEXTS * 3
-        assert (
-            texts_in(["s3://bucket/web/*.zst", "s3://bucket/web/crlf.jsonl"], tmp_path) == TEXTS * 2
-        )
-        for marker in ("web/", "web"):  # the empty objects that tools make to stand for a folder
-            boto3.client("s3").put_object(Bucket="bucket", Key=marker)
-            names = ["s3://bucket/web", "s3://bucket/web/", "s3://bucket/w*"]
-            assert texts_in(names, tmp_path) == TEXTS * 9
-
-        with pytest.raises(MegatokError, match="no input file at s3://bucket/none"):
-            run("s3://bucket/none", tmp_path)
-    finally:
-        server.stop()
+    listed = find_inputs(f"{bucket}/web/crlf.jsonl")
+    s3.pipe(f"{bucket}/web/crlf.jsonl", FORMS["crlf.jsonl"].swapcase())
+    with pytest.raises(MegatokError, match="changed during the run"):
+        texts(listed)
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
@@ -252,7 +257,8 @@ def test_a_record_is_skipped_for_all_keys(tmp_path):
 
 
 def test_a_clean_run_removes_an_earlier_list_of_skipped_records(tmp_path):
-    listing = run(write(tmp_path / "a", jsonl([None])), tmp_path, on_bad_record="skip").skipped_file
+    corpus = write(tmp_path / "a", jsonl(["a", None]))
+    listing = run(corpus, tmp_path, on_bad_record="skip").skipped_file
     assert listing.exists()
     assert run(write(tmp_path / "a", jsonl(["b"])), tmp_path).skipped_file is None
     assert not listing.exists()
