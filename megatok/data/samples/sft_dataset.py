@@ -1,17 +1,22 @@
-"""Ids and their loss mask, shifted and packed into the rows that Megatron's `--sft` path reads."""
+"""Ids and their loss mask, packed into rows for Megatron's `--sft` path or for transformers."""
 
+import hashlib
+import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megatok.checks import whole_number
 from megatok.data.samples.packing import pack
-from megatok.data.store.manifest import check_fit, read_manifest
+from megatok.data.samples.transformers_rows import check_samples_apart, model_inputs
+from megatok.data.store.manifest import check_fit
 from megatok.data.store.reader import IndexedReader
+from megatok.data.store.sources import Source
 from megatok.errors import ConfigError, FileError, import_extra
+from megatok.files import write_atomically
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import IGNORE_INDEX
 
@@ -21,13 +26,40 @@ else:
     torch = import_extra("torch", extra="torch")
 
 
+class PackedRecord(NamedTuple):
+    """The record behind the sample that takes a row's positions from `start` up to `stop`."""
+
+    document: int
+    source: Source | None
+    start: int
+    stop: int
+
+
+class PackedImage(NamedTuple):
+    """An image whose placeholder tokens take a row's positions from `start` up to `stop`."""
+
+    path: str | None
+    """As the record spells it. None if the record holds the picture itself."""
+    start: int
+    stop: int
+
+
+class _Slot(NamedTuple):
+    sequence: int
+    start: int
+    stop: int
+
+
 class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
     """Whole samples packed into rows. No sample is cut, and each is seen once in an epoch.
 
     Args:
-        prefix: The path of the ids without .bin, which ends in `_ids`. The mask lies beside it.
+        prefix: A path or URL: of the ids without .bin, which ends in `_ids`, of a set of such
+            shards, or of a dataset folder. The mask lies beside the ids.
         tokenizer: It gives `pad`, and is checked against the manifest unless `check_tokenizer`
             is off.
+        format: Whom the rows are for. Megatron wants its labels shifted, while a transformers
+            model shifts them itself.
         documents: The numbers of the records to use, such as a split's. By default, all.
         num_samples: The number of rows. By default one epoch; later ones get a new order.
         multiple: Each sample is padded to a multiple of this, for context parallelism.
@@ -39,6 +71,7 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
         tokenizer: Tokenizer,
         *,
         sequence_length: int,
+        format: Literal["megatron", "transformers"] = "megatron",
         documents: ArrayLike | None = None,
         num_samples: int | None = None,
         seed: int = 0,
@@ -46,16 +79,18 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
         check_tokenizer: bool = True,
     ) -> None:
         prefix = os.fspath(prefix)
+        if format not in ("megatron", "transformers"):
+            raise ConfigError(f"format is {format!r}. Give megatron or transformers.")
         multiple, seed = whole_number("multiple", multiple, least=1), whole_number("seed", seed)
         if whole_number("sequence_length", sequence_length, least=1) % multiple:
             raise ConfigError(
                 f"sequence_length is {sequence_length}. Give a positive multiple of {multiple}."
             )
-        self._ids, self._mask = _open_pair(prefix)
-        if check_tokenizer and (manifest := read_manifest(prefix)):
-            check_fit(manifest, tokenizer, prefix)
+        self._ids, self._mask = _open_with_mask(prefix)
+        if check_tokenizer and self._ids.manifest:
+            check_fit(self._ids.manifest, tokenizer, prefix)
         # The mask is by position, so a tokenizer without a pad may fill with any real id.
-        self._pad = max(tokenizer.pad, 0)
+        self._pad, self._format = max(tokenizer.pad, 0), format
         self._length, self._multiple, self._seed = sequence_length, multiple, seed
 
         samples = _sequences_of(self._ids, documents)
@@ -83,41 +118,87 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
         return self._size
 
     def __getitem__(self, index: int) -> dict[str, "torch.Tensor"]:
-        row = self._row_at(range(self._size)[index])
-        length = self._length
-        tokens, labels = np.full((2, length), self._pad, np.int64)
-        loss_mask = np.zeros(length, np.float32)
-        starts, start = [], 0
-        for sample in self._members[self._row_starts[row] : self._row_starts[row + 1]].tolist():
-            ids, trained = self._ids[sample].astype(np.int64), self._mask[sample][1:] != 0
-            last = start + len(ids) - 1  # it has no label: what follows is another sample
-            tokens[start : last + 1] = ids
-            labels[start:last] = np.where(trained, ids[1:], IGNORE_INDEX)
-            loss_mask[start:last] = trained
-            starts.append(start)
-            start += -(-len(ids) // self._multiple) * self._multiple
+        slots, length = self._slots(index), self._length
+        tokens, targets = np.full(length, self._pad, np.int64), np.full(length, IGNORE_INDEX)
+        for sequence, start, stop in slots:
+            tokens[start:stop] = self._ids[sequence]
+            # A sample's first id is never a target: what comes before it is another sample.
+            trained = self._mask[sequence][1:] != 0
+            targets[start + 1 : stop] = np.where(trained, tokens[start + 1 : stop], IGNORE_INDEX)
 
-        # As in Megatron, the padding belongs to the last sample, and `cu_seqlens` repeats its
-        # last entry up to a fixed size, so that rows can be stacked.
-        cu_seqlens = np.full(length + 1, length, np.int32)
-        cu_seqlens[: len(starts)] = starts
-        sizes = np.diff(cu_seqlens[: len(starts) + 1])
+        # As in Megatron, padding belongs to the sample before it.
+        starts = [slot.start for slot in slots]
+        sizes = np.diff([*starts, length])
+        positions = np.arange(length) - np.repeat(starts, sizes)
+        if self._format == "transformers":
+            return model_inputs(*map(torch.from_numpy, (tokens, targets, positions)))
+
+        labels, loss_mask = np.full(length, self._pad, np.int64), np.zeros(length, np.float32)
+        for _, start, stop in slots:
+            labels[start : stop - 1] = targets[start + 1 : stop]
+        loss_mask[:-1] = targets[1:] != IGNORE_INDEX
         return {
             "tokens": torch.from_numpy(tokens),
             "labels": torch.from_numpy(labels),
             "loss_mask": torch.from_numpy(loss_mask),
-            "position_ids": torch.from_numpy(np.arange(length) - np.repeat(starts, sizes)),
-            "cu_seqlens": torch.from_numpy(cu_seqlens),
+            "position_ids": torch.from_numpy(positions),
+            "cu_seqlens": torch.from_numpy(self._cu_seqlens(starts)),
             "max_seqlen": torch.tensor(int(sizes.max()), dtype=torch.int32),
         }
 
-    def _row_at(self, index: int) -> int:
-        epoch, place = divmod(index, self.rows_per_epoch)
+    def records(self, index: int) -> list[PackedRecord]:
+        """Where each sample of a row came from, in the row's order."""
+        found = []
+        for sequence, start, stop in self._slots(index):
+            document = self._ids.document_of(sequence)
+            found.append(PackedRecord(document, self._ids.source(document), start, stop))
+        return found
+
+    def images(self, index: int) -> list[PackedImage]:
+        """The images of a row, in the order in which a model expects their pixels."""
+        found = []
+        for slot, record in zip(self._slots(index), self.records(index), strict=True):
+            if record.source is None:
+                raise FileError(
+                    f"{self._ids.prefix} has no record of its sources, and so none of its images. "
+                    "Keep the .sources file with it, or preprocess again."
+                )
+            fields = record.source.fields
+            if "image_positions" in fields:
+                sample = slot.sequence - self._ids.document_index[record.document]
+                # A sample that was cut, or is an early turn, holds only the first images.
+                held = zip(fields["images"], fields["image_positions"][sample], strict=False)
+                for path, (start, stop) in held:
+                    found.append(PackedImage(path, slot.start + start, slot.start + stop))
+        return found
+
+    @staticmethod
+    def check_model(model: Any, *, batch_size: int = 1) -> None:
+        """Raise MismatchError if a transformers model would not keep a row's samples apart."""
+        check_samples_apart(model, batch_size=whole_number("batch_size", batch_size, least=1))
+
+    def _slots(self, index: int) -> list[_Slot]:
+        epoch, place = divmod(range(self._size)[index], self.rows_per_epoch)
+        row = self._order_in(epoch)[place]
+        slots, start = [], 0
+        for sequence in self._members[self._row_starts[row] : self._row_starts[row + 1]].tolist():
+            size = int(self._ids.lengths[sequence])
+            slots.append(_Slot(sequence, start, start + size))
+            start += -(-size // self._multiple) * self._multiple
+        return slots
+
+    def _order_in(self, epoch: int) -> NDArray[np.int64]:
         if epoch not in self._orders:
             # RandomState's stream is frozen, so a resumed job sees the same rows under any numpy.
             shuffled = np.random.RandomState([self._seed, epoch]).permutation(self.rows_per_epoch)
             self._orders = {epoch: shuffled}
-        return int(self._orders[epoch][place])
+        return self._orders[epoch]
+
+    def _cu_seqlens(self, starts: list[int]) -> NDArray[np.int32]:
+        """The last entry is repeated up to a fixed size, so that rows can be stacked."""
+        boundaries = np.full(self._length + 1, self._length, np.int32)
+        boundaries[: len(starts)] = starts
+        return boundaries
 
 
 class MegatronPackedSFTDataset(PackedSFTDataset):
@@ -132,32 +213,66 @@ class MegatronPackedSFTDataset(PackedSFTDataset):
         index_split: Any,
         config: Any,
     ) -> None:
+        from megatron.core import utils
+
         if indices is None:
             raise ConfigError("Packed samples have no cache. Drop --dataloader-fast-cache-load.")
         self.index_split, self.config = index_split, config
-        length = getattr(config, "packed_sequence_length", None) or config.sequence_length
-        multiple = _alignment(config)
         super().__init__(
             dataset_path,
             config.tokenizer,
-            sequence_length=length,
+            sequence_length=getattr(config, "packed_sequence_length", None)
+            or config.sequence_length,
             documents=indices,
             num_samples=num_samples,
             seed=config.random_seed,
-            multiple=multiple,
+            multiple=_alignment(config),
             check_tokenizer=False,  # the launcher does, and knows --allow-tokenizer-mismatch
         )
+        # Whole epochs, as in GPTDataset: a blend may ask for a few more rows than it announced.
+        self._epochs = -(-self._size // self.rows_per_epoch)
+        self._size = self._epochs * self.rows_per_epoch
+        # Before 0.19, Megatron hands `cu_seqlens` to the attention kernel with any padding in it.
+        self._pads_cu_seqlens = hasattr(utils, "flatten_batch_for_packed_sequences")
         self.unique_identifiers = {
-            "class": "megatok.PackedSFTDataset",
+            "class": PackedSFTDataset.__name__,
             "dataset_path": dataset_path,
+            "num_samples": num_samples,
             "index_split": index_split.name,
-            "rows": [self.rows_per_epoch, len(self), length, multiple],
             "random_seed": config.random_seed,
+            "sequence_length": self._length,
+            "split": config.split,
+            "multiple": self._multiple,
+            "rows_per_epoch": self.rows_per_epoch,
         }
+        is_first_rank = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+        if config.path_to_cache and is_first_rank:
+            self._describe_in(Path(config.path_to_cache))
+
+    def _cu_seqlens(self, starts: list[int]) -> NDArray[np.int32]:
+        padded = super()._cu_seqlens(starts)
+        return padded if self._pads_cu_seqlens else padded[: len(starts) + 1]
+
+    def _describe_in(self, cache: Path) -> None:
+        """For `megatok trace`, under the names that Megatron gives to its own indexes."""
+        description = json.dumps(self.unique_identifiers, indent=4).encode()
+        digest = hashlib.md5(description, usedforsecurity=False).hexdigest()
+        stem = f"{digest}-{PackedSFTDataset.__name__}-{self.index_split.name}"
+        orders = [np.empty(0, np.int64), *map(self._order_in, range(self._epochs))]
+        arrays = {
+            "sequence_index": self._members,
+            "row_index": self._row_starts,
+            "shuffle_index": np.concatenate(orders),
+        }
+        for name, array in arrays.items():
+            with write_atomically(cache / f"{stem}-{name}.npy") as file:
+                np.save(file, array, allow_pickle=False)
+        with write_atomically(cache / f"{stem}-description.txt") as file:
+            file.write(description)
 
     @staticmethod
     def build_low_level_dataset(dataset_path: str, config: Any) -> IndexedReader:
-        return _open_pair(dataset_path)[0]
+        return _open_with_mask(dataset_path)[0]
 
     @staticmethod
     def numel_low_level_dataset(low_level_dataset: IndexedReader) -> int:
@@ -174,20 +289,14 @@ def _alignment(config: Any) -> int:
     return chunks * (getattr(config, "sequence_parallel_size", None) or 1)
 
 
-def _open_pair(prefix: str) -> tuple[IndexedReader, IndexedReader]:
-    mask_prefix = f"{prefix.removesuffix('_ids')}_mask"
-    if not prefix.endswith("_ids") or not Path(f"{mask_prefix}.idx").exists():
+def _open_with_mask(prefix: str) -> tuple[IndexedReader, IndexedReader]:
+    ids = IndexedReader(prefix)
+    if ids.mask is None:
         raise FileError(
-            f"{prefix} has no loss mask beside it. Give the path ending in _ids that "
-            "'megatok preprocess --conversations' wrote, and keep the _mask files with it."
+            f"{prefix} has no loss mask beside it. Give the folder, or the path ending in _ids, "
+            "that 'megatok preprocess --conversations' wrote, and keep the _mask files with it."
         )
-    ids, mask = IndexedReader(prefix), IndexedReader(mask_prefix)
-    if mask.dtype != np.uint8 or not np.array_equal(ids.lengths, mask.lengths):
-        raise FileError(
-            f"{mask_prefix} is not the mask of {prefix}: their samples differ in number or length. "
-            "Take both from one run of 'megatok preprocess'."
-        )
-    return ids, mask
+    return ids, ids.mask
 
 
 def _sequences_of(reader: IndexedReader, documents: ArrayLike | None) -> NDArray[np.int64]:

@@ -1,0 +1,272 @@
+"""Samples packed into rows, for Megatron and for transformers."""
+
+import pickle
+import re
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from megatron.core import utils as megatron_utils
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
+
+from megatok.data import ConversationSamples, IndexedReader, PackedSFTDataset, preprocess
+from megatok.data.samples.sft_dataset import MegatronPackedSFTDataset
+from megatok.errors import ConfigError, FileError, MismatchError
+from megatok.tokenizer import SFTTokenizer
+from megatok.tokenizer.extended import ExtendedTokenizer
+from tests.chat_templates import CHATML, chat, turns
+from tests.corpora import jsonl, write
+from tests.vocabularies import tokenizer
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+PLAIN = SFTTokenizer(tokenizer("bytes"), "identity")  # one id for each character
+
+
+def _preprocess(folder, conversations, **options):
+    corpus = write(folder / "chats.jsonl", jsonl(conversations, key="messages"))
+    options = options or {"output_prefix": folder / "out"}
+    samples = ConversationSamples()
+    return preprocess(corpus, tokenizer=PLAIN, samples=samples, workers=1, **options).prefixes[0]
+
+
+def test_rows_are_shifted_and_packed(tmp_path):
+    prefix = _preprocess(tmp_path, [turns("a", "BC"), turns("de", "FG")])
+    (row,) = PackedSFTDataset(prefix, PLAIN, sequence_length=9)
+    pad = PLAIN.pad
+    assert {key: (value.tolist(), value.dtype) for key, value in row.items()} in [
+        {
+            "tokens": ([*tokens, pad, pad], torch.int64),
+            "labels": ([*labels, pad, pad], torch.int64),
+            "loss_mask": ([*mask, 0, 0], torch.float32),
+            "position_ids": ([*range(first), *range(9 - first)], torch.int64),
+            "cu_seqlens": ([0, first, *[9] * 8], torch.int32),
+            "max_seqlen": (9 - first, torch.int32),
+        }
+        for first, tokens, labels, mask in [  # in either order
+            (3, b"aBCdeFG", [*b"BC", pad, -100, *b"FG", pad], [1, 1, 0, 0, 1, 1, 0]),
+            (4, b"deFGaBC", [-100, *b"FG", pad, *b"BC", pad], [0, 1, 1, 0, 1, 1, 0]),
+        ]
+    ]
+
+
+def test_the_loss_mask_goes_by_position_where_pad_is_also_eos(tmp_path):
+    prefix = _preprocess(tmp_path, [turns("q", "7<eod>8<eod>")])
+    same_pad = ExtendedTokenizer(PLAIN, tokens=[], roles={"pad": "<eod>"})
+    (row,) = PackedSFTDataset(prefix, same_pad, sequence_length=6, check_tokenizer=False)
+    assert row["labels"].tolist() == [ord("7"), 256, ord("8"), 256, 256, 256]
+    assert row["loss_mask"].tolist() == [1, 1, 1, 1, 0, 0]
+
+
+CONVERSATIONS = [turns(f"{number}?", "A" * (number * 7 % 23 + 1)) for number in range(60)]
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    return _preprocess(tmp_path_factory.mktemp("chats"), CONVERSATIONS)
+
+
+def _texts_in(rows):
+    texts = []
+    for row in rows:
+        sizes = row["cu_seqlens"].unique_consecutive().diff().tolist()
+        assert row["max_seqlen"] == max(sizes)
+        texts += [PLAIN.detokenize(each, True) for each in row["tokens"].split(sizes)]
+    return texts
+
+
+@given(rooms=st.integers(7, 30), multiple=st.sampled_from([1, 2, 4]), seed=st.integers(0, 9))
+def test_each_epoch_holds_every_sample_once_and_whole(prefix, rooms, multiple, seed):
+    options = {"sequence_length": 4 * rooms, "multiple": multiple, "seed": seed}
+    epoch = len(PackedSFTDataset(prefix, PLAIN, **options))
+    rows = list(PackedSFTDataset(prefix, PLAIN, num_samples=2 * epoch, **options))
+    expected = sorted(asked["content"] + said["content"] for asked, said in CONVERSATIONS)
+    assert sorted(_texts_in(rows[:epoch])) == sorted(_texts_in(rows[epoch:])) == expected
+    assert _texts_in(rows[:epoch]) != _texts_in(rows[epoch:])
+    assert sum(row["loss_mask"].sum() for row in rows) == 2 * "".join(expected).count("A")
+    assert all((row["cu_seqlens"] % multiple == 0).all() for row in rows)
+    # Best-fit decreasing is known to need at most 11/9 of the fewest rows, and one more.
+    needed = sum(-(-len(text) // multiple) * multiple for text in expected) / (4 * rooms)
+    assert epoch <= needed * 11 / 9 + 1
+
+
+def test_rows_stack_into_batches_and_the_dataset_pickles(prefix):
+    dataset = PackedSFTDataset(prefix, PLAIN, sequence_length=64)
+    batch = next(iter(torch.utils.data.DataLoader(pickle.loads(pickle.dumps(dataset)), 3)))
+    assert (batch["cu_seqlens"].shape, batch["max_seqlen"].shape) == ((3, 65), (3,))
+    assert torch.equal(batch["tokens"][2], dataset[2]["tokens"])
+
+
+def _built_by_megatron(prefixes, rows, **options):
+    config = GPTDatasetConfig(
+        random_seed=1,
+        sequence_length=64,
+        blend=(list(map(str, prefixes)), [1.0] * len(prefixes) if len(prefixes) > 1 else None),
+        split="3,1,0",
+        tokenizer=PLAIN,
+        reset_position_ids=False,
+        reset_attention_mask=False,
+        eod_mask_loss=False,
+        **options,
+    )
+    return BlendedMegatronDatasetBuilder(
+        MegatronPackedSFTDataset, [rows, 1, 0], lambda: True, config
+    ).build()
+
+
+def test_megatrons_builder_splits_and_aligns_it(prefix):
+    train, valid, _ = _built_by_megatron([prefix], 100, context_parallel_size=2)
+    assert len(train) % train.rows_per_epoch == 0
+    assert 100 <= len(train) < 100 + train.rows_per_epoch
+    assert {int(text.split("?")[0]) for text in _texts_in(train)} == set(range(45))
+    assert sorted(int(text.split("?")[0]) for text in _texts_in(valid)) == list(range(45, 60))
+    assert all((row["cu_seqlens"] % 4 == 0).all() for row in valid)
+
+
+def test_cu_seqlens_is_padded_only_for_a_megatron_that_strips_it(prefix, monkeypatch):
+    stripper = "flatten_batch_for_packed_sequences"
+    monkeypatch.delattr(megatron_utils, stripper, raising=False)
+    row = _built_by_megatron([prefix], 1)[0][0]
+    boundaries = [*torch.where(row["position_ids"] == 0)[0].tolist(), 64]
+    assert row["cu_seqlens"].tolist() == boundaries
+    monkeypatch.setattr(megatron_utils, stripper, object(), raising=False)
+    padded = _built_by_megatron([prefix], 1)[0][0]["cu_seqlens"]
+    assert padded.tolist() == [*boundaries, *[64] * 64][:65]
+
+
+def test_the_index_cache_names_the_sequences_of_each_row(prefix, tmp_path):
+    train, reader = (
+        _built_by_megatron([prefix], 30, path_to_cache=str(tmp_path))[0],
+        IndexedReader(prefix),
+    )
+    sequences, starts, order = (
+        np.load(*tmp_path.glob(f"*-train-{name}_index.npy"))
+        for name in ("sequence", "row", "shuffle")
+    )
+    cached = [reader[each] for row in order for each in sequences[starts[row] : starts[row + 1]]]
+    assert [PLAIN.detokenize(ids) for ids in cached] == _texts_in(train)
+
+
+@pytest.mark.parametrize("form", ["folder", "shards", "url"])
+def test_a_folder_shards_and_a_url_give_the_rows_of_one_file(form, prefix, tmp_path, bucket):
+    if form == "shards":
+        for shard in range(3):
+            _preprocess(tmp_path, CONVERSATIONS, output_prefix=tmp_path / "out", shard=(shard, 3))
+        name = tmp_path / "out_conversations_ids"
+    else:
+        name = tmp_path / "out" if form == "folder" else f"{bucket}/out"
+        _preprocess(tmp_path, CONVERSATIONS, output_dir=name, part_bytes=2000)
+    assert len(IndexedReader(name).dataset.pairs) > 2
+    options = {"sequence_length": 64, "num_samples": 2 if form == "url" else None}
+    found, expected = (PackedSFTDataset(each, PLAIN, **options) for each in (name, prefix))
+    torch.testing.assert_close(list(found), list(expected), rtol=0, atol=0)
+    for number, row in enumerate(found):
+        for document, source, start, stop in found.records(number):
+            asked, said = CONVERSATIONS[document]
+            assert PLAIN.detokenize(row["tokens"][start:stop]) == asked["content"] + said["content"]
+            assert str(source) == f"{tmp_path}/chats.jsonl, line {document + 1}"
+
+
+def test_a_sample_that_fits_no_row_and_another_tokenizer_are_refused(prefix):
+    with pytest.raises(ConfigError, match="--max-length 16"):
+        PackedSFTDataset(prefix, PLAIN, sequence_length=16)
+    with pytest.raises(MismatchError):
+        PackedSFTDataset(prefix, tokenizer("null"), sequence_length=64)
+
+
+def test_ids_without_their_own_mask_are_refused(prefix, tmp_path):
+    other = Path(_preprocess(tmp_path, CONVERSATIONS[:5]))
+    assert len(IndexedReader(other)) == 5
+    for path in Path(prefix).parent.glob("*_mask.*"):
+        shutil.copy(path, tmp_path)
+    with pytest.raises(FileError, match="is not the mask of"):
+        PackedSFTDataset(other, PLAIN, sequence_length=64)
+    for path in tmp_path.glob("*_mask.*"):
+        path.unlink()
+    with pytest.raises(FileError, match="no loss mask"):
+        PackedSFTDataset(other, PLAIN, sequence_length=64)
+
+
+def _tiny_model(model_type, attention="eager", **options):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=300, initializer_range=0.3, **sizes, **options
+    )
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+def _losses_alone(model, records):
+    """The loss on each token of the answers, with each conversation run by itself."""
+    losses = []
+    for record in records:
+        asked, said = (turn["content"].encode() for turn in CONVERSATIONS[record.document])
+        ids = torch.tensor([*asked, *said])
+        logits = model(ids[None]).logits[0, len(asked) - 1 : -1]
+        losses += torch.nn.functional.cross_entropy(logits, ids[len(asked) :], reduction="none")
+    return torch.stack(losses)
+
+
+MODELS = {
+    "llama": {"intermediate_size": 32},
+    "mistral": {"intermediate_size": 32, "num_key_value_heads": 1, "sliding_window": 4},
+}
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("model_type", MODELS)
+def test_a_packed_rows_loss_is_that_of_its_samples_alone(model_type, attention, prefix):
+    model = _tiny_model(model_type, attention, **MODELS[model_type])
+    rows = PackedSFTDataset(prefix, PLAIN, sequence_length=72, format="transformers", multiple=2)
+    rows.check_model(model, batch_size=2)
+    assert model.training
+    assert min(len(rows.records(number)) for number in range(2)) > 1
+    expected = _losses_alone(model, rows.records(0) + rows.records(1))
+    for collate in (transformers.default_data_collator, torch.utils.data.default_collate):
+        batch = pickle.loads(pickle.dumps(collate([rows[0], rows[1]])))
+        output, labels = model(**batch), batch["labels"][:, 1:]
+        logits = output.logits[:, :-1][labels >= 0]
+        losses = torch.nn.functional.cross_entropy(logits, labels[labels >= 0], reduction="none")
+        torch.testing.assert_close(
+            (output.loss, losses), (expected.mean(), expected), rtol=1e-4, atol=0
+        )
+
+
+def test_trainer_takes_the_rows_as_they_are(prefix, tmp_path):
+    model = _tiny_model("llama", "sdpa", **MODELS["llama"])
+    rows = PackedSFTDataset(prefix, PLAIN, sequence_length=64, format="transformers", num_samples=3)
+    expected = _losses_alone(
+        model, [record for number in range(3) for record in rows.records(number)]
+    )
+    options = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, report_to="none")
+    trained = transformers.Trainer(model, options, train_dataset=rows).train()
+    assert trained.training_loss == pytest.approx(expected.mean().item(), rel=1e-5)
+
+
+def test_a_model_that_cannot_keep_samples_apart_is_refused():
+    with pytest.raises(MismatchError, match="lets a sample see the one before it"):
+        PackedSFTDataset.check_model(_tiny_model("mamba"))
+
+
+def _run_example(name, monkeypatch, capsys, *arguments):
+    """The numbers in what it prints last."""
+    monkeypatch.setattr(sys, "argv", list(map(str, [EXAMPLES / name, *arguments])))
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    report = capsys.readouterr().out.rpartition("went from")[2]
+    return list(map(float, re.findall(r"\d+(?:\.\d+)?", report)))
+
+
+def test_the_chat_example_lowers_the_loss_of_a_tiny_model(tmp_path, monkeypatch, capsys):
+    _tiny_model("llama", **MODELS["llama"]).save_pretrained(tmp_path / "base")
+    chat("bytes", CHATML).save_pretrained(tmp_path / "base")
+    arguments = ["--model", tmp_path / "base", "--output", tmp_path / "out", "--length", 400]
+    arguments += ["--learning-rate", 0.03]
+    before, after = _run_example("fine_tune_chat.py", monkeypatch, capsys, *arguments)
+    assert after < before / 2
