@@ -1,32 +1,34 @@
 """Writing a dataset folder: workers write the parts, and the run that finds all done the index."""
 
-import json
 import logging
 import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from megatok.data.reading.input_files import InputFile, Share
-from megatok.data.run.growth import Earlier, part_input, plan_parts
-from megatok.data.run.job import DISTRUSTED, Job, announce_redo, digest
+from megatok.data.run.earlier import SIZE_LIMIT, Earlier
+from megatok.data.run.growth import part_input, plan_parts
+from megatok.data.run.job import DISTRUSTED, announce_redo, digest
 from megatok.data.run.plan import Assignment, bytes_in, default_part_bytes
 from megatok.data.run.request import Request, Summary
 from megatok.data.run.schedule import Report, Scheduler, Tally
 from megatok.data.run.worker import Worker, check_unchanged
+from megatok.data.store import storage
 from megatok.data.store.blend import MAX_DATASETS
 from megatok.data.store.folder import DatasetFolder, Part, Plan, is_dataset_folder
 from megatok.data.store.manifest import Manifest, join_manifests
-from megatok.data.store.storage import absolute
-from megatok.errors import ConfigError, FileError, MismatchError, RunError
+from megatok.errors import ConfigError, MismatchError, RunError
 from megatok.tokenizer.engines.encoder import EngineMismatchError
 
 logger = logging.getLogger("megatok")
 
-_SIZE_LIMIT = "max_document_bytes"
+_HOPELESS_PARTS = 1_000_000  # in one file: so many are refused before they are listed
+_SLOW_FILE_BYTES = 100 << 20
 
 
 def write_folder(request: Request, files: Sequence[InputFile]) -> Summary:
@@ -48,22 +50,33 @@ def write_folder(request: Request, files: Sequence[InputFile]) -> Summary:
 
 
 class _FolderRun:
+    """Making one writes the plan. With a holdout there are two folders, with the same parts."""
+
     def __init__(self, request: Request, files: Sequence[InputFile]) -> None:
-        self._request, self._files, self._job = request, files, request.job
+        self._request, self._job, self._datasets = request, request.job, request.job.output_names
         self._folders = [DatasetFolder(location) for location in request.locations]
-        self._folder, self._datasets = self._folders[0], request.job.output_names
-        self._indexed = set(self._folder.read_index() or ())
-        stored = self._folder.read_plan()
-        self._parts = self._plan_parts(self._earlier(self._folder, stored))
+        self._folder, job = self._folders[0], digest(self._job.options)
+        main, *holdouts = found = list(map(Earlier, self._folders))
+        for earlier in found:
+            earlier.check_options(self._options(earlier.folder))
+        self._indexed = main.indexed
+        self._parts = self._plan_parts(files, main, job)
         self._plan = Plan(
-            job=digest(self._job.options),
+            job=job,
             options=self._options(self._folder),
             datasets=self._datasets,
             parts=[Part(each.name, list(map(part_input, each.shares))) for each in self._parts],
         )
-        for folder in self._folders[1:]:
-            self._check_holdout(folder, stored)
-        if stored and stored.distrusts_engine:
+        known = _names([*main.parts, *self._plan.parts])
+        for holdout in holdouts:
+            if holdout.parts and holdout.finished.isdisjoint(known):
+                raise MismatchError(
+                    f"{holdout.folder.location} holds the held-out records of another corpus. "
+                    "Give each output its own --holdout-output."
+                )
+        for earlier in found:
+            earlier.remove_failed_try(job)
+        if main.plan and main.plan.distrusts_engine:
             self.distrust_engine()
         else:
             self._write_plan(self._plan)
@@ -85,13 +98,8 @@ class _FolderRun:
         own = self._parts[index::count]  # in turns, so that new parts too are spread over shards
         lacking = self._to_make(own)
         scheduler = self._make(lacking)
-        # A server is asked with every request whether the file is still the same.
-        check_unchanged(
-            [each for part in lacking for each in part.shares if not each.file.is_remote]
-        )
-        missing = self._missing()
-        if missing:
-            manifests = [self._joined(folder, own) for folder in self._folders]
+        if missing := self._missing(lacking):
+            manifests = [self._joined(folder, _names(own)) for folder in self._folders]
         else:
             manifests = self._write_indexes()
         prefixes = [[folder.dataset(name) for name in self._datasets] for folder in self._folders]
@@ -104,7 +112,7 @@ class _FolderRun:
 
     def _options(self, folder: DatasetFolder) -> dict[str, Any]:
         side = {} if folder is self._folder else {"holds": "the held-out records"}
-        return self._job.options | side | {_SIZE_LIMIT: self._job.reading.max_document_bytes}
+        return self._job.options | side | {SIZE_LIMIT: self._job.reading.max_document_bytes}
 
     def _write_plan(self, plan: Plan) -> None:
         for folder in reversed(self._folders):
@@ -112,76 +120,24 @@ class _FolderRun:
             if folder.read_plan() != wanted:
                 folder.write_plan(wanted)
 
-    def _earlier(self, folder: DatasetFolder, stored: Plan | None) -> Earlier:
-        """What the folder holds. A first try that got no document written binds nobody."""
-        parts, finished = [], []
-        if stored:
-            missing = {part.name for part in folder.missing(stored)}
-            finished = [part.name for part in stored.parts if part.name not in missing]
-            counts = (_manifests(folder, name, stored.datasets)[:1] for name in finished)
-            if any(manifest.counts.documents for found in counts for manifest in found):
-                self._check_options(folder, stored, finished)
-                parts = stored.parts
-            elif stored.job != digest(self._job.options) and folder.read_index() is None:
-                for name in finished:
-                    folder.remove_part(name, stored.datasets)
-        return Earlier(
-            location=folder.location,
-            parts=parts,
-            finished=set(finished),
-            indexed=self._indexed,
-            input_checksums=lambda part: (
-                _manifests(folder, part.name, self._datasets)[0].input_checksums
-            ),
-        )
-
-    def _check_options(self, folder: DatasetFolder, stored: Plan, finished: list[str]) -> None:
-        there, here = stored.options, self._options(folder)
-        differing = sorted(name for name in there | here if there.get(name) != here.get(name))
-        if differing == [_SIZE_LIMIT] and here[_SIZE_LIMIT] > there.get(_SIZE_LIMIT, 0):
-            manifests = (
-                each for name in finished for each in _manifests(folder, name, stored.datasets)
-            )
-            if not any(manifest.counts.skipped for manifest in manifests):
-                return  # the lower limit has left its mark on no part
-        if differing:
-            found = "; ".join(
-                f"{name} is {json.dumps(there.get(name))} there "
-                f"and {json.dumps(here.get(name))} here"
-                for name in differing
-            )
-            what = "another tokenizer" if "tokenizer" in differing else "other options"
-            raise MismatchError(
-                f"{folder.location} was made with {what}: {found}. Run it as before, or write to "
-                "another folder."
-            )
-
-    def _check_holdout(self, folder: DatasetFolder, main: Plan | None) -> None:
-        known = {part.name for part in [*self._plan.parts, *(main.parts if main else ())]}
-        earlier = self._earlier(folder, folder.read_plan())
-        if earlier.parts and known.isdisjoint(earlier.finished):
-            raise MismatchError(
-                f"{folder.location} holds the held-out records of another corpus. Give each "
-                "output its own --holdout-output."
-            )
-
-    def _plan_parts(self, earlier: Earlier) -> list[Assignment]:
-        request = self._request
-        total = bytes_in(map(Share.whole, self._files))
-        part_bytes = request.part_bytes or default_part_bytes(total)
+    def _plan_parts(
+        self, files: Sequence[InputFile], earlier: Earlier, job: str
+    ) -> list[Assignment]:
+        total = bytes_in(map(Share.whole, files))
+        part_bytes = self._request.part_bytes or default_part_bytes(total)
         too_many = ConfigError(
             f"With --part-bytes {part_bytes:,}, this folder would have more than the "
             f"{MAX_DATASETS:,} datasets that Megatron can blend. Raise it."
         )
-        if not earlier.parts and total // part_bytes > 100 * MAX_DATASETS:
+        if max(file.size or 0 for file in files) // part_bytes > _HOPELESS_PARTS:
             raise too_many
         parts = plan_parts(
-            self._files,
+            files,
             earlier,
-            job=digest(self._job.options),
+            job=job,
             part_bytes=part_bytes,
             reading=self._job.reading,
-            follow_changes=request.follow_changes,
+            follow_changes=self._request.follow_changes,
         )
         if len(parts) > MAX_DATASETS:
             raise too_many
@@ -190,66 +146,70 @@ class _FolderRun:
     def _to_make(self, parts: Sequence[Assignment]) -> list[Assignment]:
         """Those that a folder lacks, once what this run cannot take over has been removed."""
         lacking = set()
-        for folder in self._folders:
-            missing = {part.name for part in folder.missing(self._plan)}
-            for name in (part.name for part in parts):
-                if name not in missing and not self._can_keep(self._job, folder, name):
-                    folder.remove_part(name, self._datasets)
-                    missing.add(name)
-            lacking |= missing
+        for now in map(Earlier, self._folders):
+            lacking |= set(_names(parts)) - now.finished
+            unindexed = list(now.finished.intersection(_names(parts)) - now.indexed)
+            for name, manifests in zip(unindexed, now.manifests_of(unindexed), strict=True):
+                if not manifests or not self._job.can_reuse(manifests):
+                    now.folder.remove_part(name, self._datasets)
+                    lacking.add(name)
         return [part for part in parts if part.name in lacking]
-
-    def _can_keep(self, job: Job, folder: DatasetFolder, name: str) -> bool:
-        if name in self._indexed:
-            return True
-        manifests = _manifests(folder, name, self._datasets)
-        return bool(manifests) and job.can_reuse(manifests)
 
     def _make(self, parts: Sequence[Assignment]) -> Scheduler:
         request = self._request
-        total = sum(part.stored_bytes for part in parts)
-        scheduler = Scheduler(request.start_executor, request.progress, total)
-        if parts:
-            self._job.prepare()
-            folders = [DatasetFolder(absolute(folder.location)) for folder in self._folders]
-            work = _InFolder(Worker(self._job, folders, is_lasting=True))
-            with closing(scheduler.in_order(work, parts, ahead=math.inf)) as made:
-                for _ in made:
-                    if request.shard is None:  # a shard may have drawn the one bad file
-                        request.check_skipped_so_far(scheduler)
+        shares = [share for part in parts for share in part.shares]
+        scheduler = Scheduler(request.start_executor, request.progress, bytes_in(shares))
+        if not parts:
+            return scheduler
+        if request.shard is None and request.part_bytes is None:
+            _warn_of_a_lone_file(shares)
+        self._job.prepare()
+        folders = [DatasetFolder(storage.absolute(folder.location)) for folder in self._folders]
+        work = _InFolder(Worker(self._job, folders, is_lasting=True))
+        with closing(scheduler.in_order(work, parts, ahead=math.inf)) as made:
+            for _ in made:
+                if request.shard is None:  # a shard may have drawn the one bad file
+                    request.check_skipped_so_far(scheduler)
+        # A server has been asked with every request whether its file is still the same.
+        check_unchanged([share for share in shares if not share.file.is_remote])
         return scheduler
 
-    def _missing(self) -> set[str]:
+    def _missing(self, made: Sequence[Assignment]) -> set[str]:
         """The parts that still stand between the folders and their indexes."""
-        stored = self._folder.read_plan()
-        if stored is None or _names(stored.parts) != _names(self._plan.parts):
+        found, planned = list(map(Earlier, self._folders)), _names(self._parts)
+        plan = found[0].plan
+        if plan is None or _names(plan.parts) != planned:
             raise RunError(
                 f"Another run has planned {self._folder.location} for other inputs or options. "
                 "Let it finish, then run this one again."
             )
-        missing = {part.name for folder in self._folders for part in folder.missing(stored)}
-        if stored.distrusts_engine and not missing:
-            missing = {
-                name
-                for folder in self._folders
-                for name in set(_names(stored.parts)) - self._indexed
-                if _manifests(folder, name, self._datasets)[0].engine != "reference"
-            }
+        missing = {name for now in found for name in planned if name not in now.finished}
+        if lost := missing.intersection(_names(made)):
+            raise RunError(
+                f"A worker wrote {min(lost)}, but it is not in {self._folder.location}. Choose a "
+                "folder that all processes share, and that no other run is clearing."
+            )
+        if plan.distrusts_engine:
+            for now in found:
+                new = list(now.finished - now.indexed)
+                for name, manifests in zip(new, now.manifests_of(new), strict=True):
+                    if any(manifest.engine != "reference" for manifest in manifests):
+                        missing.add(name)
         return missing
 
     def _write_indexes(self) -> list[list[Manifest]]:
-        if new := [part for part in self._parts if part.name not in self._indexed]:
+        if new := [name for name in _names(self._parts) if name not in self._indexed]:
             self._request.check_skipped([self._joined(each, new)[0] for each in self._folders])
         # The main folder comes last, so that its index vouches for the other.
         joined = [folder.write_index(self._plan) for folder in reversed(self._folders)]
         self._write_plan(self._plan)  # without distrust of the engine, which may be mended later
         return [[manifests[name] for name in self._datasets] for manifests in reversed(joined)]
 
-    def _joined(self, folder: DatasetFolder, parts: Sequence[Assignment]) -> list[Manifest]:
+    def _joined(self, folder: DatasetFolder, parts: Sequence[str]) -> list[Manifest]:
         """For each dataset, one manifest of these parts. None at all if there are no parts."""
-        found = (_manifests(folder, part.name, self._datasets) for part in parts)
-        joined = (join_manifests(manifests) for manifests in zip(*filter(None, found), strict=True))
-        return [manifest for manifest in joined if manifest]
+        read = partial(folder.read_manifests, datasets=self._datasets)
+        found = filter(None, storage.overlapped(read, parts, at=folder.location))
+        return list(filter(None, map(join_manifests, zip(*found, strict=True))))
 
 
 @dataclass(frozen=True)
@@ -268,13 +228,15 @@ class _InFolder:
         return self.worker(assignment, report)
 
 
-def _manifests(folder: DatasetFolder, part: str, datasets: Sequence[str]) -> list[Manifest]:
-    """None at all for a part that is unfinished or damaged."""
-    try:
-        return folder.read_manifests(part, datasets) or []
-    except (FileError, MismatchError):
-        return []
+def _warn_of_a_lone_file(shares: Sequence[Share]) -> None:
+    file, held = max(shares, key=lambda share: len(share.bytes))
+    if len(held) == file.size and len(held) > max(bytes_in(shares) // 2, _SLOW_FILE_BYTES):
+        logger.warning(
+            "%a is one part, so one worker has most of the work. Split it, or use "
+            "--output-prefix, where all workers can share an archive.",
+            str(file),
+        )
 
 
-def _names(parts: Sequence[Part]) -> list[str]:
+def _names(parts: Sequence[Part | Assignment]) -> list[str]:
     return [part.name for part in parts]

@@ -2,18 +2,19 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
 from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.reading.options import Reading
+from megatok.data.run.earlier import Earlier
 from megatok.data.run.job import digest
 from megatok.data.run.plan import Assignment, pack
 from megatok.data.run.worker import stored_name
 from megatok.data.store.folder import Part, PartInput
-from megatok.errors import MismatchError
+from megatok.errors import FileError, MismatchError
 
 logger = logging.getLogger("megatok")
 
@@ -32,18 +33,6 @@ class _Group:
 
     keys: list[_Key]
     parts: list[Part] = field(default_factory=list)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Earlier:
-    """What earlier runs have left in a folder."""
-
-    location: str
-    parts: Sequence[Part]
-    finished: Collection[str]
-    indexed: Collection[str]
-    input_checksums: Callable[[Part], list[str]]
-    """Those of a finished part."""
 
 
 def plan_parts(
@@ -94,14 +83,32 @@ def _next_key(name: str, repeats: Counter[str]) -> _Key:
     return _Key(name, repeats[name])
 
 
-def _groups(parts: Sequence[Part]) -> list[_Group]:
+def _groups(earlier: Earlier) -> list[_Group]:
     groups: list[_Group] = []
     repeats = Counter[str]()
-    for part in parts:
-        if part.inputs[0].start == 0:
+    for part in earlier.parts:
+        if not groups or all(each.start == 0 for each in part.inputs):
             groups.append(_Group([_next_key(each.location, repeats) for each in part.inputs]))
         groups[-1].parts.append(part)
+    for group in groups:
+        if not _covers_its_files(group):  # a wrong digit would lose documents in silence
+            raise FileError(
+                f"The plan in {earlier.folder.location} is damaged at {group.parts[0].name}. Copy it "
+                "again, or write to another folder."
+            )
     return groups
+
+
+def _covers_its_files(group: _Group) -> bool:
+    if {len(part.inputs) for part in group.parts} != {len(group.keys)} or not group.keys:
+        return False
+    for ranges in zip(*(part.inputs for part in group.parts), strict=True):
+        starts, stops = [each.start for each in ranges], [each.stop for each in ranges]
+        is_one_file = len({(each.location, each.bytes) for each in ranges}) == 1
+        has_gaps = [0, *stops] != [*starts, ranges[0].bytes or 1]
+        if not is_one_file or has_gaps or stops != sorted(stops):
+            return False
+    return True
 
 
 def _assignments(group: _Group, current: dict[_Key, InputFile]) -> Iterator[Assignment]:
@@ -115,7 +122,7 @@ def _unchanged_groups(
     earlier: Earlier, current: dict[_Key, InputFile], *, follow_changes: bool
 ) -> list[_Group]:
     kept, changes, dropped = [], [], []
-    for group in _groups(earlier.parts):
+    for group in _groups(earlier):
         finished = [part.name for part in group.parts if part.name in earlier.finished]
         if removed := [key.name for key in group.keys if key not in current]:
             changes += [f"{name} is no longer among the inputs" for name in removed]
@@ -127,7 +134,7 @@ def _unchanged_groups(
         dropped += finished
     if changes:
         more = f" (and {len(changes) - 1:,} more)" if len(changes) > 1 else ""
-        found = f"Since {earlier.location} was written, {changes[0]}{more}."
+        found = f"Since {earlier.folder.location} was written, {changes[0]}{more}."
         if not follow_changes:
             raise MismatchError(
                 f"{found} Put the inputs back, or add --follow-changes to make the folder hold "
@@ -154,8 +161,10 @@ def _changed_files(group: _Group, current: dict[_Key, InputFile], earlier: Earli
     # A copy, a chmod or a touch changes the stamp too. Reading is much cheaper than encoding.
     changed = set()
     for part, assignment in zip(group.parts, _assignments(group, current), strict=True):
-        checksums = earlier.input_checksums(part)
-        for key, share, checksum in zip(group.keys, assignment.shares, checksums, strict=True):
-            if key in touched and share.checksum() != checksum:
+        manifests = earlier.manifests(part.name)
+        noted = manifests[0].input_checksums if manifests else []
+        checksums = dict(zip(group.keys, noted, strict=False))
+        for key, share in zip(group.keys, assignment.shares, strict=True):
+            if key in touched and share.checksum() != checksums.get(key):
                 changed.add(key.name)
     return sorted(changed)

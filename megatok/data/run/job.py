@@ -141,9 +141,10 @@ class Job:
 
     @cached_property
     def options(self) -> dict[str, Any]:
-        """What decides the bytes, as JSON. Defaults that are unset leave no entry."""
+        """What decides the bytes, as JSON. What is unset has no entry."""
         options = {
             "tokenizer": self.tokenizer.fingerprint,
+            "ids_around_each_text": [self.tokenizer.prefix, self.tokenizer.suffix],
             "append_eod": self.append_eod,
             "sentences": self.sentences,
             "holdout": self.holdout,
@@ -151,7 +152,9 @@ class Job:
         }
         if self.samples:  # not every tokenizer's fingerprint covers its templates
             templates = [self.tokenizer.chat_template, self.tokenizer.context.named_templates]
-            options |= {"chat_template": digest(templates), **self.outputs[0].policy.samples}
+            options["chat_template"] = digest(templates)
+            for name, value in _settings_of(self.samples).items():
+                options[f"samples.{name}"] = value
         given = {name: value for name, value in options.items() if value is not None}
         return dict(json.loads(json.dumps(msgspec.to_builtins(given))))
 

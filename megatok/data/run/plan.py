@@ -56,7 +56,7 @@ def total_bytes(shares: Sequence[Share]) -> int | None:
 
 
 def default_part_bytes(corpus_bytes: int) -> int:
-    """Both the size and the number of parts grow: 1 GB gives 62, 1 TB 1,953, 45 TB 10,000."""
+    """Both the size and the number of parts grow: 1 GB gives 62, 1 TB 1,954, 45 TB 10,000."""
     balanced = math.isqrt(corpus_bytes * _PART_BYTES_OF_A_GIBIBYTE**2 // (1 << 30))
     return max(MIN_PART_BYTES, balanced, corpus_bytes // _MOST_FULL_PARTS)
 

@@ -50,14 +50,6 @@ def stamps(folder):
     return {name: (status.st_ino, status.st_ctime_ns) for name, status in found.items()}
 
 
-def stop_after(records):
-    def stop(progress):
-        if progress.records >= records:
-            raise KeyboardInterrupt
-
-    return stop
-
-
 @pytest.mark.parametrize(("workers", "shards"), [(1, [0]), (2, [0]), (3, [0]), (1, [2, 0, 3, 1])])
 def test_a_merged_folder_has_the_bytes_of_one_file(workers, shards, corpus, tmp_path):
     for index in shards:
@@ -88,6 +80,25 @@ def test_more_parts_than_megatron_blends_are_refused(tmp_path):
     with pytest.raises(MegatokError, match=r"--part-bytes 1, .* Megatron can blend"):
         run(corpus, tmp_path / "d", part_bytes=1)
     assert not (tmp_path / "d").exists()
+
+
+@pytest.mark.parametrize("name", ["tokens", "."])
+def test_a_folder_among_its_own_inputs_is_not_read(name, corpus):
+    run(corpus, corpus / name)
+    write(corpus / "new.jsonl", jsonl(["new"]))
+    run(corpus, corpus / name)
+    assert byte_texts(corpus / name) == [*TEXTS, "new"]
+
+
+def test_an_input_that_changes_during_the_run_keeps_the_folder_unfinished(corpus, tmp_path):
+    with pytest.raises(MegatokError, match=r"d280\.jsonl changed during the run"):
+        run(corpus, tmp_path / "d", progress=lambda _: (corpus / "d280.jsonl").touch())
+    assert not (tmp_path / "d/index.json").exists()
+
+
+def test_a_folder_that_workers_do_not_share_is_an_error(corpus, tmp_path):
+    with pytest.raises(MegatokError, match="folder that all processes share"):
+        run(corpus, f"memory://{tmp_path.name}/d")
 
 
 def test_a_pipe_is_refused(tmp_path):
@@ -183,6 +194,19 @@ class TestGrowing:
         with pytest.raises(MegatokError, match=complaint):
             run(corpus, folder, **options)
         assert byte_texts(folder) == TEXTS
+
+    @pytest.mark.parametrize("field", ["start", "stop", "bytes"])
+    def test_a_wrong_number_in_the_plan_is_noticed(self, field, corpus, folder):
+        plan = json.loads((folder / "plan.json").read_text())
+        plan["parts"][1]["inputs"][0][field] += 1
+        write(folder / "plan.json", json.dumps(plan))
+        with pytest.raises(MegatokError, match=r"plan in .* is damaged"):
+            run(corpus, folder)
+
+    def test_a_folder_without_its_plan_is_not_written_over(self, corpus, folder):
+        (folder / "plan.json").unlink()
+        with pytest.raises(MegatokError, match=r"lost its plan\.json"):
+            run(corpus, folder, append_eod=True)
 
     def test_a_lost_part_is_made_again(self, corpus, folder):
         for path in folder.glob("parts/part-00002*"):
