@@ -47,7 +47,7 @@ def megatron_pair(folder, tok, values, *, append_eod):
 
     builder = IndexedDatasetBuilder(f"{folder}/m.bin", dtype=DType.optimal_dtype(tok.vocab_size))
     for value in values:
-        rows = tok.tokenize_batch(value if isinstance(value, list) else [value])
+        rows = map(tok.tokenize, value if isinstance(value, list) else [value])
         rows = [row for row in rows if row]
         if rows and append_eod:
             rows[-1].append(tok.eod)

@@ -93,8 +93,8 @@ def _groups(earlier: Earlier) -> list[_Group]:
     for group in groups:
         if not _covers_its_files(group):  # a wrong digit would lose documents in silence
             raise FileError(
-                f"The plan in {earlier.folder.location} is damaged at {group.parts[0].name}. Copy it "
-                "again, or write to another folder."
+                f"The plan in {earlier.folder.location} is damaged at {group.parts[0].name}. "
+                "Copy it again, or write to another folder."
             )
     return groups
 

@@ -157,7 +157,7 @@ def test_a_lone_surrogate_becomes_the_replacement_character(name, tmp_path):
     tok = tokenizer(name)
     corpus = write(tmp_path / "in.jsonl", '{"text":"a"}\n{"text":"tea\\udc07pot"}\n{"text":"b"}\n')
     summary = preprocess(corpus, tmp_path / "out", tok)
-    expected = tok.tokenize_batch(["a", "tea\ufffdpot", "b"])
+    expected = list(map(tok.tokenize, ["a", "tea\ufffdpot", "b"]))
     assert [row.tolist() for row in IndexedReader(summary.prefixes[0])] == expected
     assert tok.tokenize("tea\udc07pot") == expected[1]
     assert summary.manifests[0].notes == {SURROGATES_NOTE: 1}
