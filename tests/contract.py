@@ -1,12 +1,13 @@
 """The laws of `megatok.Tokenizer`. A type's tests subclass `Contract` and give it `tok`."""
 
+import itertools
 import json
 import multiprocessing
 import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatok import MegatokError, build_tokenizer
@@ -84,6 +85,47 @@ class Contract:
             assert len(offsets) == len(ids)
             assert offsets == sorted(offsets)
             assert all(0 <= offset <= len(shown) for offset in offsets)
+
+    @pytest.fixture
+    def busy(self, tok):
+        """`tok`, after it has decoded enough ids to take long rows with numpy."""
+        tok.detokenize(np.resize(tok.tokenize(self.sample), tok.vocab_size + 100))
+        return tok
+
+    @settings(max_examples=15)
+    @given(data=st.data(), skip=st.booleans())
+    @pytest.mark.usefixtures("busy")
+    def test_a_long_row_decodes_as_it_does_one_id_at_a_time(self, tok, data, skip):
+        any_id = st.sampled_from([tok.pad, *sorted(tok.special_ids)[:3]]) | st.integers(
+            0, tok.layout.padded_size - 1
+        )
+        ids = data.draw(st.lists(any_id, min_size=1, max_size=6)) * 40
+        stream = tok.stream(skip_special_tokens=skip)
+        expected = "".join(map(stream.step, ids)) + stream.flush()
+        for row in (ids, np.array(ids, np.int32)):
+            assert tok.detokenize(row, skip_special_tokens=skip) == expected
+
+    @pytest.mark.usefixtures("busy")
+    def test_a_long_row_with_what_is_no_id_is_refused(self, tok):
+        ids = tok.tokenize(self.sample) * 40
+        for stranger in (-100, tok.layout.padded_size, 2**70, 1.0, None, "1", [1]):
+            with pytest.raises(MegatokError):
+                tok.detokenize([*ids, stranger])
+        for array in (np.array(ids, float), np.array([ids, ids]).T):
+            with pytest.raises(MegatokError):
+                tok.detokenize(array)
+
+    @settings(max_examples=10)
+    @given(data=st.data())
+    @pytest.mark.usefixtures("busy")
+    def test_a_long_texts_offsets_are_its_librarys_even_if_its_ids_are_cut_short(self, tok, data):
+        text = " ".join([data.draw(self.texts), self.sample] * 12)
+        ids, spans = tok.encode_spans(text)
+        starts = list(itertools.accumulate((start for start, _ in spans), max))
+        around = [0] * len(tok.prefix), [len(text)] * len(tok.suffix)
+        assert tok.offsets(tok.tokenize(text), text) == [*around[0], *starts, *around[1]]
+        kept = data.draw(st.integers(1, len(ids)))
+        assert tok.offsets([*tok.prefix, *ids[:kept]], text) == [*around[0], *starts[:kept]]
 
     def test_vocab_and_inv_vocab_are_inverses(self, tok):
         assert {each: token for token, each in tok.vocab.items()} == tok.inv_vocab

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from megatok.errors import ConfigError, FileError
 from megatok.tokenizer.core import fingerprint
@@ -49,6 +49,7 @@ class Context:
     chat_template: str | None = None
     named_templates: Mapping[str, str] | None = None
     """The other chat templates that came with it, such as `tool_use`."""
+    engine: Literal["auto", "reference"] = "auto"
     padding: Padding = field(default_factory=Padding)
 
 
@@ -247,6 +248,13 @@ class Wrapper(Tokenizer):
         self.base = base
         self.normalized_markers = base.normalized_markers
         self.note(chat_template=base.chat_template, named_templates=base.context.named_templates)
+
+    def check_content(self, text: str) -> None:
+        self.base.check_content(text)
+
+    @cached_property
+    def offsets_follow_pieces(self) -> bool:
+        return self.base.offsets_follow_pieces
 
     @property
     def innermost(self) -> Tokenizer:

@@ -70,11 +70,20 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+class _Printable(logging.Formatter):
+    """Warnings quote users' file names and texts, which must not steer the terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        from megatok.tools.terminal import printable
+
+        return printable(super().format(record), keep_lines=True)
+
+
 @contextmanager
 def _logging_to_stderr() -> Iterator[None]:
     """The root logger is left alone: under `launch` it is Megatron's to set up."""
     logger, handler = logging.getLogger("megatok"), logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("megatok: %(message)s"))
+    handler.setFormatter(_Printable("megatok: %(message)s"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False

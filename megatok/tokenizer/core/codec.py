@@ -1,10 +1,11 @@
 """Text to ids and back: all that follows from a backend's way to encode and its pieces."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any, ClassVar
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from megatok.checks import MAX_VOCAB_SIZE, has_surrogates, replace_surrogates, whole_number
 from megatok.errors import MegatokError, TokenizationError, first_line, is_panic
@@ -13,6 +14,11 @@ from megatok.tokenizer.core.description import Description
 from megatok.tokenizer.core.layout import Layout, Padding, as_ranges
 from megatok.tokenizer.core.markers import Span, Spellings
 from megatok.tokenizer.core.spans import Encoding, Place, piece_spans, within
+
+if TYPE_CHECKING:
+    from megatok.tokenizer.core.piece_table import IdArray, PieceTable
+
+_FEWEST_IDS_FOR_NUMPY = 32  # below this, its fixed costs outweigh a loop
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +80,7 @@ class Codec(ABC):
         self.cls, self.sep, self.mask = roles.cls, roles.sep, roles.mask
         self.pad = -1 if roles.pad is None else roles.pad  # None would crash Megatron's datasets
         self.additional_special_tokens_ids = list(roles.additional)
+        self._ids_decoded = 0
         self._pieces: dict[int, Piece | None] = {}
 
     # What a backend must supply.
@@ -187,6 +194,9 @@ class Codec(ABC):
                 f"starts {text[:30]!r}: {first_line(error)} Split the text or leave it out."
             ) from error
 
+    def check_content(self, text: str) -> None:  # noqa: B027 - most accept any text
+        """Raise TokenizationError if a conversation's text spells a token that it must not."""
+
     # Markers.
 
     def _split(
@@ -250,6 +260,10 @@ class Codec(ABC):
 
     def detokenize(self, ids: Ids, skip_special_tokens: bool = False) -> str:
         """The text of a list, array or tensor of ids. Padding ids give nothing."""
+        if (row := self._row_for_table(ids)) is not None:
+            text = self._piece_table.text(row, skip_special=skip_special_tokens)
+            if text is not None:
+                return text
         return self.stream(skip_special_tokens=skip_special_tokens).whole(as_id_list(ids))
 
     def stream(self, prompt_ids: Ids = (), *, skip_special_tokens: bool = False) -> Stream:
@@ -261,22 +275,65 @@ class Codec(ABC):
 
     def offsets(self, ids: Ids, text: str) -> list[int]:
         """For each id, the index in `text` of the character where it starts."""
-        ids, text = as_id_list(ids), _checked(text)
+        text = _checked(text)
+        if (row := self._row_for_table(ids)) is not None and self.offsets_follow_pieces:
+            may_stop_early = int(row[-1]) not in self.special_ids
+            for skip_special in (False, True):  # a text may leave out special ids, such as BOS
+                if starts := self._piece_table.starts(
+                    row, text, skip_special=skip_special, may_stop_early=may_stop_early
+                ):
+                    return starts
+        # Only a text's own ids can be traced through a normaliser. Any others are decoded and
+        # held against the text.
+        ids = as_id_list(ids)
+        return self._own_offsets(ids, text) or self.stream().align(ids, text, self.special_ids)
+
+    def _own_offsets(self, ids: list[int], text: str) -> list[int] | None:
+        """None unless `ids` are the text's own, whole or cut short, between special ones."""
         try:
             own = self.encode_spans(text)
         except TokenizationError:  # generated ids may spell what a pruned vocabulary refuses
-            return self.stream().align(ids, text, self.special_ids)
-        # A text's own ids may stand between special ones. Only they can be traced through a
-        # normaliser; any others are decoded and held against the text.
-        for before in range(len(self.prefix) + 2):
-            after = before + len(own.ids)
-            around = [*ids[:before], *ids[after:]]
-            if ids[before:after] == own.ids and self.special_ids.issuperset(around):
-                starts, latest = [0] * before, 0
-                for start, _ in own.spans:
-                    starts.append(latest := max(latest, start))
-                return starts + [len(text)] * (len(ids) - after)
-        return self.stream().align(ids, text, self.special_ids)
+            return None
+        starts = [*accumulate((start for start, _ in own.spans), max), len(text)]
+        for before in range(min(len(self.prefix) + 1, len(ids)) + 1):
+            if not self.special_ids.issuperset(ids[:before]):
+                break
+            rest = ids[before:]
+            whole, after = rest[: len(own.ids)], rest[len(own.ids) :]
+            if whole == own.ids and self.special_ids.issuperset(after):
+                return [0] * before + starts[:-1] + [len(text)] * len(after)
+            for suffix in ([], list(self.suffix)):  # truncation may keep it
+                kept = len(rest) - len(suffix)
+                if kept > 0 and rest == own.ids[:kept] + suffix:
+                    return [0] * before + starts[:kept] + [starts[kept]] * len(suffix)
+        return None
+
+    @cached_property
+    def offsets_follow_pieces(self) -> bool:
+        """Whether an id starts where its piece does. BERT's start after their space."""
+        try:
+            return any(start <= 1 < end for start, end in self.encode_spans("a b").spans)
+        except TokenizationError:
+            return False
+
+    def _row_for_table(self, ids: Ids) -> "IdArray | None":
+        """`ids` as an array, if they are many, and enough have come to pay for the table."""
+        if not isinstance(ids, Sized) or getattr(ids, "ndim", 1) != 1:
+            return None
+        if len(ids) < _FEWEST_IDS_FOR_NUMPY:
+            return None
+        self._ids_decoded += len(ids)
+        if self._ids_decoded < self.vocab_size:
+            return None
+        from megatok.tokenizer.core.piece_table import as_id_array  # numpy slows the start
+
+        return as_id_array(ids)
+
+    @cached_property
+    def _piece_table(self) -> "PieceTable":
+        from megatok.tokenizer.core.piece_table import PieceTable
+
+        return PieceTable(self._piece, self.vocab_size, self.special_ids)
 
     def piece(self, token_id: int) -> Piece | None:
         """What an id decodes to. None is nothing; KeyError, an id that is not in the vocabulary."""

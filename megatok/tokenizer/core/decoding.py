@@ -1,4 +1,4 @@
-"""Ids to text, one id at a time. `detokenize`, `stream` and `offsets` all rest on this."""
+"""Ids to text, one id at a time. `piece_table` does the same for long rows."""
 
 import codecs
 import operator

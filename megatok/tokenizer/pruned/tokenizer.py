@@ -173,6 +173,11 @@ class PrunedTokenizer(Wrapper):
         pieces = ((self.base.piece(old), self.old_to_new[old]) for old in ordinary)
         return {piece.inside: new for piece, new in pieces if piece}
 
+    @cached_property
+    def offsets_follow_pieces(self) -> bool:
+        # The parts of a token that was split all start where it did.
+        return self.unmapped != "resplit" and self.base.offsets_follow_pieces
+
     def _piece(self, token_id: int) -> Piece | None:
         return self.base.piece(self.representatives[token_id])
 
