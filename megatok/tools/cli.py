@@ -4,12 +4,14 @@ import argparse
 import importlib
 import logging
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from megatok.errors import MegatokError
+from megatok.errors import FileError, MegatokError, library_failure
+from megatok.files import existing_path, read_text
 
 COMMANDS = {
     "preprocess": "turn a corpus into Megatron's .bin and .idx files",
@@ -26,14 +28,15 @@ COMMANDS = {
     "train-characters": "build a character vocabulary from a corpus",
     "synth": "print or write samples of the synthetic tasks",
 }
+_TAKE_ANY_TEXT = ("encode", "launch")  # a text, or another program's arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else list(argv)
-    args = _parser(chosen=argv[0] if argv else None).parse_args(argv)
     # transformers advises installing torch, which tokenizers do not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
+        args = _parser(chosen=argv[0] if argv else None).parse_args(_with_flag_files(argv))
         with _logging_to_stderr():
             status: int | None = args.run(args)
         sys.stdout.flush()
@@ -49,6 +52,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return status or 0
+
+
+def _with_flag_files(argv: list[str]) -> list[str]:
+    """`argv`, with the flags in FILE in place of each `@FILE`. They are quoted as in a shell.
+
+    An argument such as the JSON key `@id`, which names no file, stays as it is.
+    """
+    if not argv or argv[0] in _TAKE_ANY_TEXT:
+        return argv
+    expanded = []
+    for argument in argv:
+        if argument.startswith("@") and (path := existing_path(argument[1:])):
+            with library_failure(FileError, f"Cannot read the flags in {path}", "Mend the file."):
+                expanded += shlex.split(read_text(path).replace("\\\n", ""), comments=True)
+        else:
+            expanded.append(argument)
+    return expanded
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:

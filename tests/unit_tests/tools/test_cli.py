@@ -1,0 +1,28 @@
+"""What all subcommands share."""
+
+import json
+
+from megatok.tools.cli import main
+
+BYTES = ["--tokenizer-type", "ByteLevelTokenizer"]
+
+
+def test_flags_come_from_a_file_as_a_shell_would_read_them(tmp_path, capsys):
+    flags = tmp_path / "job flags"
+    lines = ["# the job's tokenizer", "--tokenizer-type 'NullTokenizer' \\", "", "--vocab-size=9"]
+    flags.write_text("\r\n".join(lines), encoding="utf-8-sig")
+    assert main(["info", f"@{flags}", "--json", "--megatron-compat", "core"]) == 0
+    assert json.loads(capsys.readouterr().out)["vocab_size"] == 9
+
+
+def test_a_file_of_flags_with_an_open_quote_is_named(tmp_path, capsys):
+    (tmp_path / "flags").write_text("--tokenizer-type 'Null")
+    assert main(["info", f"@{tmp_path / 'flags'}"]) == 1
+    assert f"{tmp_path / 'flags'}: No closing quotation" in capsys.readouterr().err
+
+
+def test_a_text_that_starts_with_an_at_sign_stays_text(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a").write_text("other")
+    assert main(["encode", "@a", "--json", *BYTES]) == 0
+    assert json.loads(capsys.readouterr().out)["ids"] == [64, 97]
