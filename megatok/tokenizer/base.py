@@ -249,9 +249,6 @@ class Wrapper(Tokenizer):
         self.normalized_markers = base.normalized_markers
         self.note(chat_template=base.chat_template, named_templates=base.context.named_templates)
 
-    def check_content(self, text: str) -> None:
-        self.base.check_content(text)
-
     @cached_property
     def offsets_follow_pieces(self) -> bool:
         return self.base.offsets_follow_pieces

@@ -194,9 +194,6 @@ class Codec(ABC):
                 f"starts {text[:30]!r}: {first_line(error)} Split the text or leave it out."
             ) from error
 
-    def check_content(self, text: str) -> None:  # noqa: B027 - most accept any text
-        """Raise TokenizationError if a conversation's text spells a token that it must not."""
-
     # Markers.
 
     def _split(
