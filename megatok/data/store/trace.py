@@ -6,6 +6,9 @@ For each GPTDataset, the cache has a description and three arrays:
     sample_index     where each sample starts: a place in document_index, and an offset in tokens
     shuffle_index    the order in which the samples are given out
 
+For the packed rows of an --sft job, `sequence_index` has the data's sequences row after row, and
+`row_index` where each row starts in that.
+
 For a blend, it has a description that holds those of its datasets, and two arrays that give each
 of its samples a dataset and a sample of that.
 """
@@ -14,7 +17,9 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
@@ -24,8 +29,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from megatok.data.store.datasets import Dataset
-from megatok.data.store.pairs import Pair
 from megatok.data.store.reader import IndexedReader
 from megatok.errors import ConfigError, FileError, MismatchError, library_failure
 from megatok.files import parse_json, read_bytes
@@ -35,8 +38,7 @@ logger = logging.getLogger("megatok")
 SPLITS = ("train", "valid", "test")
 _DESCRIPTION = re.compile(r"(?P<stem>[0-9a-f]{32}-\w+-(?P<split>\w+))-description\.txt")
 _DEFAULT_CACHE = "cache/GPTDataset_indices"  # under a dataset's prefix, without --data-cache-path
-_BLEND, _GPT = "BlendedDataset", "GPTDataset"
-_OPEN_DATASETS = 32  # each holds seven file descriptors
+_OPEN_DATASETS = 32  # each holds up to seven file descriptors
 
 
 class Excerpt(NamedTuple):
@@ -46,12 +48,13 @@ class Excerpt(NamedTuple):
     start: int
     """Their position in the document."""
     ids: NDArray[Any]
+    mask: NDArray[Any] | None = None
 
 
 class TracedSample(NamedTuple):
     reader: IndexedReader
     excerpts: list[Excerpt]
-    """Laid end to end, they are the sample's tokens and then the label of the last one."""
+    """Laid end to end: the sample's tokens and its last label, or a packed row's real tokens."""
 
 
 @dataclass(frozen=True)
@@ -99,12 +102,11 @@ class JobSamples:
     def __init__(self, cache: Path, *, split: str = "train") -> None:
         with library_failure(FileError, f"Cannot read the cache {cache}", "Check the path."):
             top = _top_entry(cache, split)
-            self._members = top.members() or [top]
-            for member in self._members:
-                _check_traceable(member)
-        self._dataset = lru_cache(_OPEN_DATASETS)(lambda n: _GPTSamples(self._members[n]))
+            members = top.members() or [top]
+            kinds = list(map(_kind_of, members))
+        self._dataset = lru_cache(_OPEN_DATASETS)(lambda n: kinds[n](members[n]))
         self._blend = None
-        if top.description["class"] == _BLEND:
+        if "datasets" in top.description:
             self._blend = (top.array("dataset_index"), top.array("dataset_sample_index"))
 
     def __len__(self) -> int:
@@ -117,15 +119,15 @@ class JobSamples:
         return self._dataset(int(datasets[sample]))[int(samples[sample])]
 
 
-class _GPTSamples:
+class _Samples(ABC):
+    """The samples of one dataset."""
+
     def __init__(self, entry: _Entry) -> None:
-        self._entry = entry
-        self._sequences, self._starts, self._shuffle = map(
-            entry.array, ("document_index", "sample_index", "shuffle_index")
-        )
+        self._entry, self._shuffle = entry, entry.array("shuffle_index")
+        self._length: int = entry.description["sequence_length"]
         prefix = entry.description["dataset_path"]
         try:
-            self._reader = IndexedReader(Dataset(prefix, [Pair(prefix)]))
+            self._reader = IndexedReader(prefix)
         except FileError as error:
             raise FileError(
                 f"The job read {prefix}, which does not open here: {error} If that path is "
@@ -136,34 +138,67 @@ class _GPTSamples:
         return len(self._shuffle)
 
     def __getitem__(self, sample: int) -> TracedSample:
-        try:
+        with suppress(IndexError):
             place = int(self._shuffle[sample])
-            excerpts = list(self._excerpts(place))
-        except IndexError:
-            raise self._stale() from None
-        # Megatron can be told to leave out the last label, and to keep a short last sample.
-        length = self._entry.description["sequence_length"]
-        found = sum(len(excerpt.ids) for excerpt in excerpts)
-        if found > length + 1 or (found < length and place + 2 < len(self._starts)):
-            raise self._stale()
-        return TracedSample(self._reader, excerpts)
-
-    def _excerpts(self, place: int) -> Iterator[Excerpt]:
-        (first, first_offset), (last, last_offset) = self._starts[place : place + 2].tolist()
-        reader = self._reader
-        for position in range(first, last + 1):
-            sequence = int(self._sequences[position])
-            start = first_offset if position == first else 0
-            stop = last_offset + 1 if position == last else None
-            if len(ids := reader[sequence][start:stop]):
-                token = int(reader.offsets[sequence]) // reader.dtype.itemsize + start
-                yield Excerpt(*reader.document_at(token), ids)
-
-    def _stale(self) -> MismatchError:
-        return MismatchError(
+            excerpts = [each for each in self._excerpts(place) if len(each.ids)]
+            if self._can_hold(place, sum(len(each.ids) for each in excerpts)):
+                return TracedSample(self._reader, excerpts)
+        raise MismatchError(
             f"{self._reader.prefix} does not fit the index in {self._entry.stem.parent}: the data "
             "has changed since that was built. Put back the data that the job read."
         )
+
+    @abstractmethod
+    def _excerpts(self, place: int) -> Iterator[Excerpt]:
+        """Those of a sample, by its number before shuffling."""
+
+    @abstractmethod
+    def _can_hold(self, place: int, tokens: int) -> bool: ...
+
+    def _excerpt(self, sequence: int, start: int = 0, stop: int | None = None) -> Excerpt:
+        reader = self._reader
+        document = reader.document_of(sequence)
+        before = reader.offsets[sequence] - reader.offsets[reader.document_index[document]]
+        position = int(before) // reader.dtype.itemsize + start
+        return Excerpt(document, position, reader[sequence][start:stop])
+
+
+class _GPTSamples(_Samples):
+    def __init__(self, entry: _Entry) -> None:
+        super().__init__(entry)
+        self._sequences, self._starts = entry.array("document_index"), entry.array("sample_index")
+
+    def _excerpts(self, place: int) -> Iterator[Excerpt]:
+        (first, first_offset), (last, last_offset) = self._starts[[place, place + 1]].tolist()
+        for position in range(first, last + 1):
+            start = first_offset if position == first else 0
+            stop = last_offset + 1 if position == last else None
+            yield self._excerpt(int(self._sequences[position]), start, stop)
+
+    def _can_hold(self, place: int, tokens: int) -> bool:
+        """Megatron can be told to leave out the last label, and to keep a short last sample."""
+        is_last = place + 2 == len(self._starts)
+        return tokens <= self._length + 1 and (tokens >= self._length or is_last)
+
+
+class _PackedSamples(_Samples):
+    def __init__(self, entry: _Entry) -> None:
+        super().__init__(entry)
+        self._sequences, self._starts = entry.array("sequence_index"), entry.array("row_index")
+
+    def _excerpts(self, place: int) -> Iterator[Excerpt]:
+        masks = self._reader.mask
+        for sequence in self._sequences[self._starts[place] : self._starts[place + 1]].tolist():
+            yield self._excerpt(sequence)._replace(mask=masks[sequence] if masks else None)
+
+    def _can_hold(self, place: int, tokens: int) -> bool:
+        return tokens <= self._length
+
+
+_KINDS: dict[str, Callable[[_Entry], _Samples]] = {
+    "GPTDataset": _GPTSamples,
+    "PackedSFTDataset": _PackedSamples,
+}
 
 
 def _top_entry(cache: Path, split: str) -> _Entry:
@@ -183,8 +218,7 @@ def _top_entry(cache: Path, split: str) -> _Entry:
     tops = [entry for entry in entries if entry.stem not in blended]
     if not tops:
         raise FileError(
-            f"{cache} holds no index of a {split} split. Give the job's --data-cache-path. "
-            "A job with --sft on one dataset leaves no index."
+            f"{cache} holds no index of a {split} split. Give the job's --data-cache-path."
         )
     if len(tops) > 1:
         listed = "".join(f"\n  {line}" for line in sorted(map(str, tops)))
@@ -202,10 +236,11 @@ def _entry(file: Path) -> _Entry:
     return _Entry(file.with_name(name["stem"]), description)
 
 
-def _check_traceable(entry: _Entry) -> None:
+def _kind_of(entry: _Entry) -> Callable[[_Entry], _Samples]:
     kind = entry.description["class"]
-    if kind != _GPT or not entry.description["dataset_path"]:
+    if kind not in _KINDS or not entry.description["dataset_path"]:
         raise ConfigError(
-            f"This job's samples come from a {kind}. Only those of Megatron's {_GPT}, "
+            f"This job's samples come from a {kind}. Only those of a {' or a '.join(_KINDS)}, "
             "alone or in a blend, can be traced."
         )
+    return _KINDS[kind]

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -87,16 +88,21 @@ def _as_json(number: int, sample: TracedSample, tokenizer: Tokenizer | None) -> 
             "source": show.source_as_json(sample.reader.source(document)),
             "start": start,
             "ids": ids.tolist(),
+            "mask": None if mask is None else mask.tolist(),
             "text": tokenizer.detokenize(ids.tolist()) if tokenizer else None,
         }
-        for document, start, ids in sample.excerpts
+        for document, start, ids, mask in sample.excerpts
     ]
     return {"sample": number, "dataset": sample.reader.prefix, "documents": documents}
 
 
 def _print(number: int, sample: TracedSample, tokenizer: Tokenizer | None) -> None:
     print(printable(f"sample {number}: {sample.reader.prefix}"))
-    for document, start, ids in sample.excerpts:
+    for document, start, ids, mask in sample.excerpts:
         source = show.source_as_text(sample.reader.source(document))
         print(printable(f"  document {document}, tokens {start}-{start + len(ids) - 1}: {source}"))
-        print(f"    {printable(show.text_of(tokenizer, ids.tolist()))}")
+        if mask is None:
+            text = printable(show.text_of(tokenizer, ids.tolist()), keep_lines=True)
+        else:
+            text = show.marked(show.trained_runs(tokenizer, ids.tolist(), mask.tolist()))
+        print(textwrap.indent(text, "    "))  # so that no text can pass for one of our lines

@@ -13,8 +13,9 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
 from megatok import build_tokenizer
 from megatok.data import IndexedReader
+from megatok.data.samples.sft_dataset import MegatronPackedSFTDataset
 from tests.corpora import jsonl, sentences, write
-from tests.stored_data import BYTES, EOD, encode, write_records
+from tests.stored_data import BYTES, EOD, encode, encode_chats, write_records
 
 LENGTH = 16
 
@@ -41,7 +42,7 @@ def data(tmp_path_factory):
     return single, [pair.prefix for pair in IndexedReader(root / "web").dataset.pairs]
 
 
-def build(cache, prefixes, weights=None, *, sizes=(90, 8, 0), seed=7, **options):
+def build(cache, prefixes, weights=None, *, sizes=(90, 8, 0), seed=7, kind=GPTDataset, **options):
     config = GPTDatasetConfig(
         random_seed=seed,
         sequence_length=LENGTH,
@@ -55,7 +56,7 @@ def build(cache, prefixes, weights=None, *, sizes=(90, 8, 0), seed=7, **options)
         create_attention_mask=False,
         **options,
     )
-    return BlendedMegatronDatasetBuilder(GPTDataset, list(sizes), lambda: True, config).build()
+    return BlendedMegatronDatasetBuilder(kind, list(sizes), lambda: True, config).build()
 
 
 def trace(run, *arguments):
@@ -115,6 +116,25 @@ def test_megatrons_other_ways_of_cutting_samples(data, run, tmp_path):
     assert min(len(ids_of(each)) for each in samples) <= LENGTH
     padded = [(ids_of(each) + [0] * LENGTH)[: LENGTH + 1] for each in samples]
     assert padded == [given(valid, n) for n in range(len(valid))]
+
+
+@pytest.mark.parametrize("weights", [None, [1.0, 2.0]])
+def test_packed_rows_are_traced_with_their_masks(weights, run, tmp_path):
+    exchanges = [(chr(97 + n) * (1 + n % 5), chr(65 + n) * (1 + n % 3)) for n in range(24)]
+    prefixes = [
+        encode_chats(tmp_path / "in.jsonl", exchanges, tmp_path / "sft", shard=(index, 2))
+        for index in range(2 if weights else 1)
+    ]
+    train = build(tmp_path / "cache", prefixes, weights, kind=MegatronPackedSFTDataset)[0]
+    samples = trace(run, tmp_path / "cache", "--samples", f"0:{len(train)}", *BYTES)
+    for number, sample in enumerate(samples):
+        ids, row = ids_of(sample), train[number]
+        assert row["tokens"].tolist() == ids + [row["tokens"][-1]] * (LENGTH - len(ids))
+        masks = [document["mask"] for document in sample["documents"]]
+        assert row["loss_mask"].tolist()[: len(ids)] == [n for m in masks for n in [*m[1:], 0]]
+        for document in sample["documents"]:
+            assert document["text"] == "".join(exchanges[document["source"]["number"] - 1])
+    assert "    a[[A]]\n" in run("trace", tmp_path / "cache", "--samples", "0:40", *BYTES)
 
 
 def test_in_a_shared_cache_the_job_must_be_chosen(data, run, tmp_path):
