@@ -181,15 +181,10 @@ def _as_prefix(name: str) -> str | None:
 
 def _without_siblings(given: Iterable[str]) -> Iterator[str]:
     """A shell expands `parts/*` to several files of each pair, which stand for it once."""
-    seen: set[str] = set()
-    previous = None
+    first_names: dict[str, str] = {}
     for name in given:
-        prefix = names.without_suffix(name)
-        if prefix is None or prefix != previous or name in seen:
-            seen.clear()
+        if first_names.setdefault(names.without_suffix(name) or name, name) == name:
             yield name
-        seen.add(name)
-        previous = prefix
 
 
 def _search(name: str, *, unlike: bool) -> list[Dataset]:

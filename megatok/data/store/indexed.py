@@ -70,7 +70,7 @@ class Section(NamedTuple):
         """Mapped into memory, or downloaded if the file is at a URL."""
         if is_remote(self.file) or not self.size:  # nothing cannot be mapped
             return self.read(0, self.size)
-        return np.asarray(np.memmap(self.file, self.dtype, "r", self.start, (self.size,)))
+        return np.frombuffer(storage.mapped(self.file, self.start, self.end), self.dtype)
 
     def chunks(self) -> Iterator[NDArray[Any]]:
         """The same number of items at a time in every section, and no pages kept resident."""

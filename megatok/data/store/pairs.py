@@ -1,5 +1,6 @@
 """One finished .bin/.idx pair, with the files beside it."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,8 @@ from megatok.data.store.indexed import MASK_DTYPE, Sections
 from megatok.data.store.manifest import Manifest, read_manifest
 from megatok.data.store.sources import SourcesFile
 from megatok.errors import FileError, MismatchError
+
+logger = logging.getLogger("megatok")
 
 
 class Listing(msgspec.Struct, frozen=True):
@@ -74,9 +77,13 @@ class Pair:
     def open_sources(self) -> SourcesFile | None:
         """None for data without them. A release that knew none may have left a stale file."""
         file = f"{self.prefix}.sources"
-        if (self.manifest and "sources" not in self.manifest.xxh3_128) or not storage.exists(file):
+        if self.manifest and "sources" not in self.manifest.xxh3_128:
             return None
-        return SourcesFile(file, self.documents)
+        if storage.exists(file):
+            return SourcesFile(file, self.documents)
+        if self.manifest:
+            logger.warning("%a is missing, so its documents have no source.", file)
+        return None
 
     def checked_blocks(self, kind: str) -> Iterator[bytes]:
         """The "bin", "idx" or "sources" file. At its end, raises unless its checksum is right."""

@@ -18,7 +18,7 @@ from megatok.data.store.pairs import Pair, check_mask
 from megatok.data.store.sources import LineCounter, Source, SourcesFile
 from megatok.errors import FileError
 
-_OPEN_PAIRS = 64  # each holds four file descriptors, of which a process often has only 1,024
+_OPEN_PAIRS = 64  # each holds two file descriptors, of which a process often has only 1,024
 
 
 class IndexedReader:
@@ -78,6 +78,7 @@ class IndexedReader:
 
     @property
     def manifest(self) -> Manifest | None:
+        """The first part's. Its tokenizer, content and policy are those of all."""
         return self.dataset.manifest
 
     @cached_property

@@ -114,13 +114,17 @@ class LineCounter:
     """Adds up the lines of a file's ranges, to count a line from the top of its file."""
 
     def __init__(self) -> None:
-        self._ending_at: dict[tuple[str, int | None, int], LineRange] = {}
+        self._ending_at: dict[tuple[str, int | None, int], LineRange | None] = {}
         self._known: dict[tuple[str, int | None, int], int] = {}
 
     def add(self, ranges: Iterable[LineRange]) -> None:
         for each in ranges:
-            if each.start < each.stop:
-                self._ending_at[each.file, each.file_bytes, each.stop] = each
+            end = (each.file, each.file_bytes, each.stop)
+            if each.start == each.stop:
+                continue
+            known = self._ending_at.setdefault(end, each)
+            if known and known.start == each.start and known.lines != each.lines:
+                self._ending_at[end] = None  # two versions of the file, so neither can be trusted
 
     def lines_before(
         self,

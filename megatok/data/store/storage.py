@@ -5,6 +5,7 @@ They are those that an object store has: read a range, list, put a whole file, a
 
 import fnmatch
 import hashlib
+import mmap
 import os
 import re
 import stat
@@ -14,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from megatok.data.remote import file_system, is_remote, retried, without_secrets
 from megatok.errors import FileError, library_failure
@@ -27,6 +29,7 @@ Location = str | os.PathLike[str]
 _LOCAL_BLOCK_BYTES, _REMOTE_BLOCK_BYTES = 1 << 20, 16 << 20
 _REQUESTS_AT_ONCE = 32
 _WILDCARD = re.compile(r"[*?[]")
+_mappings: WeakValueDictionary[tuple[int, int, int], mmap.mmap] = WeakValueDictionary()
 
 
 def as_location(given: Location) -> str:
@@ -81,10 +84,7 @@ def read(location: str, start: int = 0, stop: int | None = None) -> bytes:
                 file.seek(start)
                 content = file.read(-1 if stop is None else stop - start)
     if stop is not None and len(content) != stop - start:
-        raise FileError(
-            f"{without_secrets(location)} ends before byte {stop:,}. It is cut short, or was "
-            "replaced while it was read: copy or make it again."
-        )
+        raise _cut_short(location, stop)
     return content
 
 
@@ -94,8 +94,21 @@ def read_start(location: str, count: int) -> bytes | None:
     return None if found is None else read(location, 0, min(found, count))
 
 
+def mapped(path: str, start: int, stop: int) -> memoryview:
+    """A range of a local file. All share one mapping of it, since each holds a file descriptor."""
+    with _failure_to("read", path), Path(path).open("rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_size < stop:
+            raise _cut_short(path, stop)
+        key = (status.st_dev, status.st_ino, status.st_size)
+        mapping = _mappings.get(key)
+        if mapping is None:
+            mapping = _mappings[key] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return memoryview(mapping)[start:stop]
+
+
 def blocks(location: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
-    """The same, a block at a time. All blocks but the last are whole multiples of 1 MiB."""
+    """A range, a block at a time. All blocks but the last are whole multiples of 1 MiB."""
     if stop is None:
         stop = size(location)
     if stop is None:
@@ -200,6 +213,13 @@ def _remotely(url: str, call: Callable[[Any, str], T]) -> T:
     system, path = file_system(url)
     system.invalidate_cache()  # other tasks write here too
     return retried(lambda: call(system, path))
+
+
+def _cut_short(location: str, stop: int) -> FileError:
+    return FileError(
+        f"{without_secrets(location)} ends before byte {stop:,}. It is cut short, or was "
+        "replaced while it was read: copy or make it again."
+    )
 
 
 def _failure_to(verb: str, location: str) -> AbstractContextManager[None]:

@@ -61,8 +61,6 @@ def _verify_pair(pair: Pair, limit: int | None) -> set[str]:
     if pair.open_sources():
         pair.check_checksum("sources")
         passed.add("sources")
-    elif manifest and "sources" in manifest.xxh3_128:
-        logger.warning("%a is missing, so its documents have no source.", f"{pair.prefix}.sources")
     return passed
 
 

@@ -297,6 +297,7 @@ class TestDoubts:
 def test_the_files_that_a_shell_expands_stand_for_their_pair_once(run, make, tmp_path):
     for index in range(2):
         make("parts/a", ["x", "y"], shard=(index, 2))
+    (tmp_path / "parts/a_text_document-00000-of-00002").mkdir()  # Megatron's cache
     run("merge", "--input", *sorted(tmp_path.glob("parts/*")), "--output-prefix", tmp_path / "o")
     assert rows(IndexedReader(tmp_path / "o")) == [[120, EOD], [121, EOD]]
     assert run.warnings == ""

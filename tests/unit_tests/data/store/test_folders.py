@@ -172,6 +172,11 @@ class TestFolder:
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
+    def test_readers_of_one_pair_share_its_mappings(self, megatrons):
+        first, second = IndexedReader(megatrons), IndexedReader(megatrons)
+        assert np.shares_memory(first.tokens, second.tokens)
+        assert np.shares_memory(first.lengths, second.lengths)
+
     def test_a_blend_of_more_parts_than_megatron_takes_is_refused(
         self, folder, run, tmp_path, monkeypatch
     ):
