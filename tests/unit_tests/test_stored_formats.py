@@ -5,16 +5,18 @@ import pickle
 import shutil
 from pathlib import Path
 
+import fsspec
 import pytest
 
 from megatok import MegatokError, build_tokenizer
-from megatok.data import IndexedReader
+from megatok.data import IndexedReader, preprocess
 from megatok.data.store.datasets import open_dataset
 from megatok.data.store.verify import verify
-from tests.command import megatok
+from tests.stored_data import rows
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 RELEASE_1 = FORMAT_1.with_name("release-1")
+FOLDERS_1 = FORMAT_1.with_name("folders-1")
 
 # A text, its ids and eod, worked out from each vocabulary by the rules of its type.
 TOKENIZERS = {
@@ -68,10 +70,13 @@ def test_a_pickled_wrapper_of_another_librarys_object_opens(name, ids):
     assert unpickled(name).tokenize("ca") == ids
 
 
-def test_stored_shards_merge(tmp_path):
-    megatok("merge", "--input", RELEASE_1 / "shards/web_*", "--output-prefix", tmp_path / "web")
-    rows = [row.tolist() for row in IndexedReader(tmp_path / "web")]
-    assert rows == [[97, 98, 256], [99, 256], [100, 101, 102, 256]]
+def test_stored_shards_merge(run, tmp_path):
+    run("merge", "--input", RELEASE_1 / "shards/web_*", "--output-prefix", tmp_path / "web")
+    merged = IndexedReader(tmp_path / "web")
+    assert rows(merged) == [[97, 98, 256], [99, 256], [100, 101, 102, 256]]
+    assert merged.source(0) is None
+    run("merge", "--input", RELEASE_1 / "shards/chat", "--output-prefix", tmp_path / "chat")
+    assert rows(IndexedReader(tmp_path / "chat_ids").mask) == [[0, 1], [0, 0, 1], [0, 1, 1]]
 
 
 @pytest.mark.parametrize(
@@ -119,4 +124,44 @@ def test_a_manifest_of_a_later_format_is_refused(tmp_path):
     shutil.copytree(FORMAT_1 / "data", tmp_path, dirs_exist_ok=True)
     (tmp_path / "small_text_document.json").write_text('{"format": 2, "counts": "anew"}')
     with pytest.raises(MegatokError, match=r"format version 2.*Upgrade megatok"):
-        open_dataset(str(tmp_path / "small_text_document"))
+        verify(open_dataset(tmp_path / "small_text_document"), None)
+
+
+# Its six lines held "ab", a filtered record, "", ["c", "d"], a bad record, and "e".
+@pytest.mark.parametrize("name", ["web", "shards/web"])
+def test_stored_parts_open_with_their_sources(name, run, tmp_path):
+    run("merge", "--input", FOLDERS_1 / name, "--output-prefix", tmp_path / "merged")
+    for reader in (IndexedReader(FOLDERS_1 / name), IndexedReader(tmp_path / "merged")):
+        assert rows(reader) == [[97, 98, 256], [99], [100, 256], [101, 256]]
+        sources = list(map(reader.source, range(4)))
+        assert [(str(source), source.fields) for source in sources] == [
+            (f"memory://corpus/web.jsonl, line {line}", {"id": f"x{line}"}) for line in (1, 3, 4, 6)
+        ]
+        assert {"checksums", "tokenizer", "sources"} <= set(verify(reader.dataset, stored("bytes")))
+    counts = reader.manifest.counts
+    assert (counts.records, counts.empty, counts.skipped, counts.filtered) == (6, 1, 1, 1)
+    assert json.loads((tmp_path / "merged.skipped").read_text())["line"] == 5
+
+
+def test_a_stored_folder_opens_with_its_masks():
+    reader = IndexedReader(FOLDERS_1 / "chat")
+    assert (rows(reader), rows(reader.mask)) == ([[97, 98], [99, 100, 101]], [[0, 1], [0, 0, 1]])
+    assert "loss mask" in verify(reader.dataset, stored("sft"))
+
+
+def test_a_stored_folder_can_still_grow(tmp_path):
+    folder = shutil.copytree(FOLDERS_1 / "web", tmp_path / "web")
+    texts = ["ab", "no", "", ["c", "d"], 5, "e", "f"]
+    lines = [
+        json.dumps({"text": text, "id": f"x{line}", "ok": int(text != "no")}).encode() + b"\n"
+        for line, text in enumerate(texts, 1)
+    ]
+    inputs = {"memory://corpus/web.jsonl": lines[:6], "memory://corpus/new.jsonl": lines[6:]}
+    for url, content in inputs.items():
+        fsspec.filesystem("memory").pipe(url, b"".join(content))
+    options = {"where": ["ok=1"], "keep_fields": ["id"], "on_bad_record": "skip", "workers": 1}
+    summary = preprocess(
+        list(inputs), tokenizer=stored("bytes"), output_dir=folder, append_eod=True, **options
+    )
+    assert (summary.parts, summary.made_parts) == (3, 1)
+    assert rows(IndexedReader(folder))[-2:] == [[101, 256], [102, 256]]
