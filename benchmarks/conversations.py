@@ -1,69 +1,159 @@
-"""Conversations with loss masks, against transformers' `apply_chat_template` without them."""
+"""Conversations with loss masks, against transformers' `apply_chat_template` without them.
 
+python -m benchmarks.conversations CORPUS, where CORPUS is the folder of benchmarks.make_corpus.
+"""
+
+import argparse
+import json
+import os
 import random
 import tempfile
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
 from benchmarks.timing import best_seconds
+from megatok.data import ConversationSamples, IndexedReader, preprocess
 from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer
 from tests.chat_templates import CALL, LLAMA3, REASONING
 from tests.vocabularies import SMOLLM2, tokenizer
 
+Conversation = list[dict[str, Any]]
+
 TURNS = (10, 100, 1000)
-WORDS = "the a model learns to answer well, when its loss mask is right. Café 2024 x<y [1]".split()  # noqa: SIM905
+JOB_TURNS = 8
+JOB_WORDS = 2_000_000
+THEIR_SHARE = 10  # transformers gets every tenth conversation
+REPEATS = 3
 
 
-def conversation(turns: int, *, words: int, with_tools: bool = False) -> list[dict[str, object]]:
-    draw = random.Random(turns)
-    roles = ("user", "assistant", "tool", "assistant") if with_tools else ("user", "assistant")
-    messages: list[dict[str, object]] = [
-        {"role": roles[place % len(roles)], "content": " ".join(draw.choices(WORDS, k=words))}
-        for place in range(turns)
+class Case(NamedTuple):
+    name: str
+    ours: Any
+    words: int
+    """In a turn, on average."""
+    with_tools: bool = False
+
+
+def cases() -> list[Case]:
+    smollm2 = tokenizer("smollm2")
+    sft, with_tools = SFTTokenizer(smollm2), SFTTokenizer(smollm2, chat_template=REASONING)
+    multimodal = MultimodalTokenizer(SMOLLM2, "chatml", ["<image>"], "nvlm")
+    return [
+        Case("SmolLM2, 200 words a turn", sft, 200),
+        Case("SmolLM2, 50 words a turn", sft, 50),
+        Case("SmolLM2, 5 words a turn", sft, 5),
+        Case("SmolLM2, multimodal", multimodal, 50),
+        Case("SmolLM2, tool calls", with_tools, 50, with_tools=True),
+        Case("Llama 3's ranks", SFTTokenizer(tokenizer("llama3"), chat_template=LLAMA3), 50),
     ]
-    for message in messages[1::4] if with_tools else ():
-        message["tool_calls"] = [CALL]
+
+
+def words_in(corpus: Path) -> Iterator[str]:
+    with (corpus / "prose.jsonl").open() as lines:
+        for line in lines:
+            yield from json.loads(line)["text"].split()
+
+
+def conversation(case: Case, turns: int, words: Iterator[str], draw: random.Random) -> Conversation:
+    roles = ("user", "assistant", "tool", "assistant") if case.with_tools else ("user", "assistant")
+    messages: Conversation = []
+    for place in range(turns):
+        size = draw.randint(1, 2 * case.words - 1)
+        messages.append(
+            {"role": roles[place % len(roles)], "content": " ".join(islice(words, size))}
+        )
+        if case.with_tools and place % 4 == 1:
+            messages[-1]["tool_calls"] = [CALL]
     return messages
 
 
+def in_transformers(ours: Any) -> Callable[[Conversation], list[int]]:
+    with tempfile.TemporaryDirectory() as folder:
+        ours.save_pretrained(folder)
+        theirs = AutoTokenizer.from_pretrained(
+            folder, split_special_tokens=False, model_max_length=10**9
+        )
+    return partial(theirs.apply_chat_template, return_dict=False)
+
+
+def cpu_seconds(call: Callable[[], object]) -> float:
+    """With that of worker processes."""
+    before = os.times()
+    call()
+    return sum(os.times()[:4]) - sum(before[:4])
+
+
+def whole_job(case: Case, theirs: Callable[[Conversation], list[int]], corpus: Path) -> str:
+    """Each run loads a new engine, which has therefore seen none of the text."""
+    words, draw = words_in(corpus), random.Random(0)
+    count = min(JOB_WORDS // (JOB_TURNS * case.words), 10_000)
+    chats = [conversation(case, JOB_TURNS, words, draw) for _ in range(count)]
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, "one.jsonl"), Path(folder, "all.jsonl")]
+        for file, held in zip(files, (chats[:1], chats), strict=True):
+            file.write_text("".join(json.dumps({"messages": each}) + "\n" for each in held))
+
+        def job(file: Path, run: int) -> None:
+            prefix = f"{folder}/{file.stem}{run}"
+            preprocess([file], prefix, case.ours, samples=ConversationSamples(), workers=1)
+
+        times = [
+            [
+                *(cpu_seconds(partial(job, file, run)) for file in files),
+                cpu_seconds(lambda: list(map(theirs, chats[::THEIR_SHARE]))),
+            ]
+            for run in range(REPEATS)
+        ]
+        written = IndexedReader(f"{folder}/all0_conversations_ids")
+        for index in range(0, count, THEIR_SHARE):
+            if written[index].tolist() != theirs(chats[index]):
+                raise SystemExit(f"{case.name}: the ids differ from those of transformers.")
+    start_up, whole, their_part = map(min, zip(*times, strict=True))
+    speed = megabytes(chats) / (whole - start_up)
+    their_speed = megabytes(chats[::THEIR_SHARE]) / their_part
+    return f"{speed:8.1f} {their_speed:12.2f} {speed / their_speed:6.1f}"
+
+
+def megabytes(chats: list[Conversation]) -> float:
+    return sum(len(turn["content"].encode()) for each in chats for turn in each) / 1e6
+
+
+def single_calls(case: Case, theirs: Callable[[Conversation], list[int]], corpus: Path) -> str:
+    ratios, per_word = [], []
+    for turns in TURNS:
+        messages = conversation(case, turns, words_in(corpus), random.Random(turns))
+        with_masks = partial(case.ours.tokenize_conversation, messages, True, False)
+        if with_masks()[0].tolist() != theirs(messages):
+            raise SystemExit(f"{case.name}: the ids differ from those of transformers.")
+        number = max(200 // turns, 1)
+        seconds = best_seconds(with_masks, partial(theirs, messages), repeats=5, number=number)
+        ratios.append(f"{seconds[0] / seconds[1]:6.2f}")
+        per_word.append(seconds[0] / megabytes([messages]))
+    return f"{' '.join(ratios)} {per_word[-1] / per_word[0]:8.2f}"
+
+
 def main() -> None:
-    smollm2 = tokenizer("smollm2")
-    sft = SFTTokenizer(smollm2)
-    cases = {
-        "SmolLM2, 50 words a turn": (sft, {"words": 50}),
-        "SmolLM2, 5 words a turn": (sft, {"words": 5}),
-        "SmolLM2, multimodal": (
-            MultimodalTokenizer(SMOLLM2, "chatml", ["<image>"], "nvlm"),
-            {"words": 50},
-        ),
-        "SmolLM2, tool calls": (
-            SFTTokenizer(smollm2, chat_template=REASONING),
-            {"words": 50, "with_tools": True},
-        ),
-        "Llama 3's ranks": (SFTTokenizer(tokenizer("llama3"), chat_template=LLAMA3), {"words": 50}),
-    }
-    print("Our time with masks over transformers' without (target: at most 1.5), by turns;")
-    print(f"then our time per turn at {TURNS[-1]:,} turns over that at {TURNS[0]} (linear: 1).")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path)
+    corpus = parser.parse_args().corpus
+    pairs = [(case, in_transformers(case.ours)) for case in cases()]
+
+    print(f"preprocess --conversations, {JOB_TURNS} turns each, from JSON Lines to ids and masks.")
+    print("MB of text for each CPU second, start-up off (target: 6 times transformers').")
+    print(f"{'':26} {'megatok':>8} {'transformers':>12} {'times':>6}")
+    for case, theirs in pairs:
+        print(f"{case.name:26}", whole_job(case, theirs, corpus), flush=True)
+
+    print("\nOne call: our time with masks over transformers' without (target: at most 1.5), by")
+    print(f"turns; our time per byte at {TURNS[-1]:,} turns over that at {TURNS[0]} (linear: 1).")
     print(f"{'':26}", *(f"{turns:>6,}" for turns in TURNS), "  growth")
-    for name, (ours, shape) in cases.items():
-        with tempfile.TemporaryDirectory() as folder:
-            ours.save_pretrained(folder)
-            theirs = AutoTokenizer.from_pretrained(
-                folder, split_special_tokens=False, model_max_length=10**9
-            )
-        ratios, per_turn = [], []
-        for turns in TURNS:
-            messages = conversation(turns, **shape)
-            with_masks = partial(ours.tokenize_conversation, messages, True, False)
-            without = partial(theirs.apply_chat_template, messages, return_dict=False)
-            if with_masks()[0].tolist() != without():
-                raise SystemExit(f"{name}: the ids differ from those of transformers.")
-            seconds = best_seconds(with_masks, without, number=TURNS[-1] // turns)
-            ratios.append(seconds[0] / seconds[1])
-            per_turn.append(seconds[0] / turns)
-        growth = per_turn[-1] / per_turn[0]
-        print(f"{name:26}", *(f"{ratio:6.2f}" for ratio in ratios), f"{growth:8.2f}")
+    for case, theirs in pairs:
+        print(f"{case.name:26}", single_calls(case, theirs, corpus), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Chat templates of the common kinds, written for the tests, and tokenizers that use them."""
 
+import re
 from functools import cache
+from pathlib import Path
 
 from megatok.tokenizer import SFTTokenizer
-from tests.vocabularies import tokenizer
+from megatok.tokenizer.extended import ExtendedTokenizer
+from tests.vocabularies import package_file, tokenizer
 
 CHATML = r"""
 {%- for m in messages %}
@@ -119,3 +122,30 @@ def trained_runs(tok, ids, mask):
 def trained(tok, conversation, **options):
     ids, mask, _, _ = tok.encode_conversation(conversation, **options)
     return trained_runs(tok, ids, mask)
+
+
+TRL_TEMPLATES = Path(package_file("trl", "chat_templates"))
+
+
+def trl_template(name):
+    """A model's real template, as the trl package has it."""
+    return (TRL_TEMPLATES / f"{name}.jinja").read_text()
+
+
+def with_its_tags(template, *more):
+    """Bytes, and a special token for each tag that `template` spells: a stand-in for its own."""
+    tags = set(re.findall(r"<[^<>\s{}'\"]{2,}>|\[/?[A-Z_]{3,}\]", template))
+    tokens = sorted(tags - {"<think>", "</think>"})
+    return ExtendedTokenizer(tokenizer("bytes"), tokens=[*tokens, *more])
+
+
+@cache
+def trl_chat(name):
+    return SFTTokenizer(with_its_tags(trl_template(name)), chat_template=trl_template(name))
+
+
+def rendered_by_transformers(tok, template, conversation, **options):
+    from transformers.utils.chat_template_utils import render_jinja_template  # slow to import
+
+    names = {f"{role}_token": tok.inv_vocab[getattr(tok, role)] for role in ("bos", "eos")}
+    return render_jinja_template([conversation], chat_template=template, **names, **options)[0][0]

@@ -12,7 +12,6 @@ from megatok.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:
     from megatok.tokenizer.engines.encoder import Encoder
-    from megatok.tokenizer.templates.encoder import ConversationEncoder
     from megatok.tokenizer.templates.masks import Rendered, Tokens
 
 Record = Mapping[str, Any]
@@ -98,9 +97,17 @@ def content_of(kind: SampleFormat, record: Record) -> Any:
     return kind.content(record) if isinstance(kind, BatchFormat) else record
 
 
+class MaskMaker(Protocol):
+    """What rendered a text, and so knows how to make a sample of its ids."""
+
+    def tokens(
+        self, rendered: "Rendered", ids: NDArray[Any], starts: NDArray[Any], ends: NDArray[Any]
+    ) -> "Tokens": ...
+
+
 def encode_rendered(
     encoder: "Encoder",
-    renderings: Sequence[tuple["ConversationEncoder", "Rendered"]],
+    renderings: Sequence[tuple[MaskMaker, "Rendered"]],
     usage: Counter[str] | None = None,
 ) -> list["Tokens | TokenizationError"]:
     """The ids and mask of each rendered conversation, or why it has none, in one engine call."""
@@ -113,9 +120,9 @@ def encode_rendered(
             return [error]
         return [encode_rendered(encoder, [each], usage)[0] for each in renderings]
     results: list[Tokens | TokenizationError] = []
-    for (chat, rendered), (ids, starts, ends) in zip(renderings, encoded, strict=True):
+    for (maker, rendered), (ids, starts, ends) in zip(renderings, encoded, strict=True):
         try:
-            results.append(chat.tokens(rendered, ids, starts, ends))
+            results.append(maker.tokens(rendered, ids, starts, ends))
         except TokenizationError as error:
             results.append(error)
     return results

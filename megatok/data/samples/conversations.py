@@ -1,7 +1,7 @@
 """Records of conversations as samples with a loss mask."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -17,7 +17,7 @@ from megatok.tokenizer.chat.tokenizers import ConversationTokenizer, EncodedConv
 from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.templates import media
 from megatok.tokenizer.templates.audit import REASONING_STRIPPED
-from megatok.tokenizer.templates.encoder import ConversationEncoder
+from megatok.tokenizer.templates.encoder import CALLS_WITHOUT_END, ConversationEncoder
 from megatok.tokenizer.templates.masks import Rendered, Tokens, expanded
 from megatok.tokenizer.templates.renderers import FIXED_DATE
 
@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 NOTHING_TO_TRAIN = "left out with nothing to train on"
 CUT = "cut to max_length"
 TOO_LONG = "left out for max_length"
+# Each sample of split turns repeats the turns before it, so together they grow as a square.
 MAX_SPLIT_TURNS = 1000
+MAX_SPLIT_CHARACTERS = 1 << 26
 
 _BATCH_CHARACTERS = 1 << 20
 _LONG_TOKEN = 32  # characters. A text with more than that for each allowed id is worth a look.
@@ -62,7 +64,7 @@ class ConversationSamples:
     max_length: int | None = None
     too_long: Literal["cut", "drop", "error"] = "cut"
     last_turn_only: bool = False
-    split_turns: bool = False
+    split_turns: bool = field(default=False, metadata={"omit_default": True})
     template_options: Mapping[str, Any] = field(default_factory=dict)
     image_tokens: int = 1
     append_eod: bool = False
@@ -184,8 +186,8 @@ class ConversationSamples:
             )
 
         ends = _ends_of_trained_turns(messages) if self.split_turns else []
-        opening = None if self.split_turns else self._opening(messages)
-        if opening and self._is_too_long(encoder, render(opening, masks=False), look=True):
+        opening = self._opening(messages)
+        if opening and self._begins_too_long(encoder, render(opening, masks=False)):
             self._leave_out(notes)
             return _Draft(conversation, encoder, [], [], notes)
 
@@ -194,44 +196,42 @@ class ConversationSamples:
             media.check_count(whole.media, kind, len(paths))
         sizes = media.sizes_of(whole.media, image_tokens)
         notes.update(whole.notes)
-        if ends:  # what counts is the reasoning that a turn loses in its own sample
-            del notes[REASONING_STRIPPED]
         renderings = []
-        for rendered in (render(messages[:end]) for end in ends) if ends else [whole]:
-            if ends and rendered.notes[REASONING_STRIPPED]:
-                notes[REASONING_STRIPPED] += 1
-            if self._is_too_long(encoder, rendered):
+        for rendered in _split(messages, ends, render, notes) if ends else [whole]:
+            if self._is_huge(rendered) and self._begins_too_long(encoder, rendered):
                 self._leave_out(notes)
             else:
                 renderings.append(rendered)
         return _Draft(conversation, encoder, renderings, sizes, notes)
+
+    @property
+    def _surely_too_long(self) -> int | None:
+        """If samples are not cut: the ids with which a text's beginning rules out the whole."""
+        return (
+            None if self.max_length is None or self.too_long == "cut" else self.max_length + _SLACK
+        )
 
     def _opening(self, messages: list[Any]) -> list[Any] | None:
         """Of a conversation with more turns than a sample may have ids: just over that many.
 
         They end with a question, so that a template strips no less than it does from the whole.
         """
-        if self.max_length is None or self.too_long == "cut":
+        if self._surely_too_long is None or self.split_turns:
             return None
-        for index in range(self.max_length + _SLACK, len(messages)):
+        for index in range(self._surely_too_long, len(messages)):
             if _role(messages[index]) == "user":
                 return messages[: index + 1]
         return None
 
-    def _is_too_long(
-        self, encoder: ConversationEncoder, rendered: Rendered, *, look: bool = False
-    ) -> bool:
-        """Whether the beginning of a huge text shows that encoding the rest would be a waste."""
-        if self.max_length is None or self.too_long == "cut":
-            return False
-        enough = self.max_length + _SLACK
-        size = enough * _LONG_TOKEN
-        if len(rendered.text) <= size and not look:
-            return False
+    def _is_huge(self, rendered: Rendered) -> bool:
+        ids = self._surely_too_long
+        return ids is not None and len(rendered.text) > ids * _LONG_TOKEN
+
+    def _begins_too_long(self, encoder: ConversationEncoder, rendered: Rendered) -> bool:
+        ids = self._surely_too_long or 0
+        size = ids * _LONG_TOKEN
         literal = [span for span in rendered.literal if span[1] <= size]
-        return (
-            len(encoder.tokenizer.encode_spans(rendered.text[:size], literal=literal).ids) > enough
-        )
+        return len(encoder.tokenizer.encode_spans(rendered.text[:size], literal=literal).ids) > ids
 
     def _leave_out(self, notes: Counter[str], length: int | None = None) -> None:
         if self.too_long == "error":
@@ -297,15 +297,37 @@ def _conversational(tokenizer: Tokenizer) -> ConversationTokenizer:
 
 def _ends_of_trained_turns(messages: list[Any]) -> list[int]:
     if len(messages) > MAX_SPLIT_TURNS:
-        raise RecordError(
-            f"The conversation has {len(messages):,} turns. Each sample of --split-turns repeats "
-            f"the turns before it, so the limit is {MAX_SPLIT_TURNS:,}. Divide the conversation."
-        )
+        raise _too_big_to_split(f"{MAX_SPLIT_TURNS:,} turns in a conversation")
     return [
         end
         for end, turn in enumerate(messages, 1)
         if _role(turn) == "assistant" and turn.get("train", True)
     ]
+
+
+def _split(
+    messages: list[Any],
+    ends: list[int],
+    render: Callable[[list[Any]], Rendered],
+    notes: Counter[str],
+) -> Iterator[Rendered]:
+    del notes[REASONING_STRIPPED]  # what counts is what a turn loses in its own sample
+    size = 0
+    for end in ends:
+        rendered = render(messages[:end])
+        size += len(rendered.text)
+        if size > MAX_SPLIT_CHARACTERS:
+            raise _too_big_to_split(f"{MAX_SPLIT_CHARACTERS:,} characters in a record's samples")
+        for note in rendered.notes.keys() & {REASONING_STRIPPED, CALLS_WITHOUT_END}:
+            notes[note] += 1
+        yield rendered
+
+
+def _too_big_to_split(limit: str) -> RecordError:
+    return RecordError(
+        "Each sample of --split-turns repeats the turns before it, so there is a limit of "
+        f"{limit}. Divide this conversation."
+    )
 
 
 def _role(turn: Any) -> Any:

@@ -66,11 +66,7 @@ def read_conversation(record: Record) -> Conversation:
     tools = _tools(fields)
     if tools and not _is_openai(turns):  # the other shapes list functions bare, as `functions` does
         tools = list(map(wrapped_tool, tools))
-    if tools and any(map(_has_null_property, tools)):
-        # No schema has one. The record comes from a table, which also padded its calls.
-        tools, messages = _without_nulls(tools), _without_nulls(messages)
-    if count := _calls_with_null_arguments(messages):
-        notes[NULL_ARGUMENTS] = count
+    tools, messages = _without_padding(tools, messages, notes)
 
     media = _listed_media(fields)
     if any(media.values()):
@@ -113,9 +109,11 @@ def _from_question_and_answer(fields: dict[str, Any], notes: Counter[str]) -> li
         f"records whose field {key!r:.40} is not read" for key in fields if key not in read
     )
 
-    asked = [fields[name] for name in (question_field, context_field) if name]
-    question = _question(asked, notes)
-    answer = _turns_of(fields[answer_field], "assistant", notes)
+    asked = [_turns_or_text(fields[name]) for name in (question_field, context_field) if name]
+    question, given = _question(asked, notes), fields[answer_field]
+    if answer_field == "chosen" or any(isinstance(each, list) for each in asked):
+        given = _turns_or_text(given)  # otherwise JSON text may well be what was asked for
+    answer = _turns_of(given, "assistant", notes)
     if answer and _role(answer[0]) != "assistant":  # it holds the whole conversation
         if question and answer[: len(question)] == question:
             answer = answer[len(question) :]
@@ -161,7 +159,7 @@ def _with_last_answer(
     name = _first_of(fields, ("chosen", "completion"))
     if name is None or not isinstance(fields[name], str | list | dict):
         return messages
-    answer = _turns_of(fields[name], "assistant", notes)
+    answer = _turns_of(_turns_or_text(fields[name]), "assistant", notes)
     if name == "chosen":
         notes[CHOSEN_ONLY] = 1
     if answer and _role(answer[0]) != "assistant":  # it holds the whole conversation
@@ -193,12 +191,22 @@ def _with_system(messages: list[Any], fields: dict[str, Any], notes: Counter[str
 # Turns.
 
 
+def _turns_or_text(value: Any) -> Any:
+    """The turns that `value` spells, if it is their JSON text."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        parsed = _parsed(value)
+        turns = parsed if isinstance(parsed, list) else [parsed]
+        if turns and all(_at(turn, "role") or _at(turn, "from") for turn in turns):
+            return turns
+    return value
+
+
 def _turns_of(value: Any, role: str, notes: Counter[str]) -> list[Any]:
     """A field that holds a list of turns, one turn, or just what `role` says."""
     if isinstance(value, dict) and ("role" in value or "from" in value):
         is_one_turn = isinstance(value.get("role") or value.get("from"), str)
         return _messages([value] if is_one_turn else _list_in(value, "A list of turns"), notes)
-    if isinstance(value, list) and not any(isinstance(v, dict) and "type" in v for v in value):
+    if isinstance(value, list) and not any(_at(v, "type") and not _at(v, "role") for v in value):
         return _messages(value, notes)
     return _messages([{"role": role, "content": value}], notes)
 
@@ -296,22 +304,50 @@ def _with_parsed_schema(tool: Any) -> Any:
     return tool | {"parameters": _parsed(tool["parameters"])} if "parameters" in tool else tool
 
 
-def _has_null_property(tool: Any) -> bool:
-    for key in ("function", "parameters", "properties"):
-        if isinstance(tool, dict):
-            tool = tool.get(key, tool if key == "function" else None)
-    return isinstance(tool, dict) and None in tool.values()
+def _without_padding(
+    tools: list[Any] | None, messages: list[Any], notes: Counter[str]
+) -> tuple[list[Any] | None, list[Any]]:
+    """JSON Lines exported from a table has a null for every field of any other row's calls.
 
-
-def _calls_with_null_arguments(messages: list[Any]) -> int:
+    A null may also be meant. We drop them only where one cannot be: as the schema of a parameter,
+    or as an argument that the tool does not have.
+    """
+    declared = {}
+    for tool in tools or ():
+        function = _at(tool, "function") or tool
+        if isinstance(properties := _at(function, "parameters", "properties"), dict):
+            declared[str(function.get("name"))] = properties
+    is_padded = any(None in properties.values() for properties in declared.values())
     count = 0
     for message in messages:
-        for call in message.get("tool_calls", ()) if isinstance(message, dict) else ():
-            function = call.get("function") or call if isinstance(call, dict) else None
-            arguments = function.get("arguments") if isinstance(function, dict) else None
+        for call in _at(message, "tool_calls") or ():
+            function = _at(call, "function") or call
+            arguments = _at(function, "arguments")
             if isinstance(arguments, dict) and None in arguments.values():
                 count += 1
-    return count
+                nulls = {key for key, value in arguments.items() if value is None}
+                is_padded = is_padded or not nulls.issubset(
+                    declared.get(str(function.get("name")), nulls)
+                )
+    if is_padded:
+        try:
+            return _without_nulls(tools), [_with_bare_calls(message) for message in messages]
+        except RecursionError:
+            raise RecordError("The conversation is nested too deeply. Flatten it.") from None
+    if count:
+        notes[NULL_ARGUMENTS] = count
+    return tools, messages
+
+
+def _with_bare_calls(message: Any) -> Any:
+    calls = _at(message, "tool_calls")
+    return message | {"tool_calls": _without_nulls(calls)} if calls else message
+
+
+def _at(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 # Images and videos.

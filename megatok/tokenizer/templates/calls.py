@@ -78,8 +78,11 @@ def _python_calls(text: str) -> list[dict[str, Any]]:
         call = statement.value if isinstance(statement, ast.Expr) else None
         if not isinstance(call, ast.Call) or call.args or not all(k.arg for k in call.keywords):
             raise ValueError("not a call with keyword arguments")
+        name = ast.unparse(call.func)
+        if not all(map(str.isidentifier, name.split("."))):
+            raise ValueError("not the name of a function")
         arguments = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
-        calls.append({"name": ast.unparse(call.func), "arguments": arguments})
+        calls.append({"name": name, "arguments": arguments})
     if not calls:
         raise ValueError("no call")
     return calls

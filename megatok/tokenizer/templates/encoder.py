@@ -37,6 +37,7 @@ from megatok.tokenizer.templates.spans import trained_spans
 CONTROLS_AS_TEXT = "conversations with control tokens kept as text"
 ADDED_TOKENS_PARSED = "conversations in which a prompt spells an added token, which gets its id"
 TOOLS_DROPPED = "conversations whose tool definitions the template drops"
+CALLS_WITHOUT_END = "tool calls after which the template writes no end of turn"
 PROMPT_NOT_TRAINED = "turns that ask to be trained but are not the assistant's"
 UNREAD_FIELD = "conversations with a field {!r:.40} in a turn, which nothing reads"
 
@@ -150,6 +151,9 @@ class ConversationEncoder:
                 role_markers=self.role_markers,
             )
             text += appended
+            lone_calls = sum(len(messages[index].get("tool_calls", ())) == 1 for index in turns)
+            if lone_calls and probes.forgets_end_of_lone_call(self.renderer):
+                notes[CALLS_WITHOUT_END] = lone_calls
         found = media.media_in(text, self._markups, given) if given or tagged else []
         text, literal = disguise.lift(text)
         self.tokenizer.check_content(text)

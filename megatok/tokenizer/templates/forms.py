@@ -30,7 +30,7 @@ TOOL_OPTIONS = {"tools": [wrapped_tool(_FUNCTION)]}
 
 class CallForm(NamedTuple):
     blank: Message
-    """What stands for the content of a turn that only calls: "", nothing or None."""
+    """What stands for the content of a turn that only calls: nothing, "" or None."""
     is_flat: bool
     """Whether name and arguments lie in the call itself, and not under `function`."""
     arguments: Literal["object", "text", "either"]
@@ -94,13 +94,16 @@ class ToolForms:
 
     @cached_property
     def _call_form(self) -> CallForm:
-        blanks: tuple[Message, ...] = ({"content": ""}, {}, {"content": None})
+        blanks: tuple[Message, ...] = ({}, {"content": ""}, {"content": None})
         spaced = json.dumps(_ARGUMENTS, separators=(" , ", " : "))
         for is_flat, blank in product((False, True), blanks):
             form = CallForm(blank, is_flat, "either")
             of_object, of_text, of_spaced = (
                 self._call_text(form, each) for each in (_ARGUMENTS, json.dumps(_ARGUMENTS), spaced)
             )
+            with_text = self._call_text(form._replace(blank=blanks[1]), _ARGUMENTS)
+            if of_object and with_text.startswith(of_object) and with_text != of_object:
+                continue  # it writes the end of the turn only together with content
             takes_object = _VALUE in of_object and repr(_ARGUMENTS) not in of_object
             if spaced not in of_spaced:
                 if takes_object:
@@ -109,7 +112,7 @@ class ToolForms:
                 return form._replace(arguments="text")
             else:  # some paste the text in where an object would get a syntax of their own
                 return form if of_object == of_text else form._replace(arguments="object")
-        return CallForm(blanks[0], False, "either")  # it writes no calls, as the audit will say
+        return CallForm(blanks[1], False, "either")  # it writes no calls, as the audit will say
 
     def _call_text(self, form: CallForm, arguments: Any) -> str:
         call = _in_form(_call(_NAME, 1, arguments), form)

@@ -243,6 +243,19 @@ def role_markers(renderer: Renderer) -> dict[str, str]:
     return markers
 
 
+@lru_cache(maxsize=16)
+def forgets_end_of_lone_call(renderer: Renderer) -> bool:
+    """Whether a turn of several calls gets an end and one of a single call none, as in R1's."""
+    try:
+        one, two = (
+            _block(_probe(renderer, forms_of(renderer).example(calls=calls), TOOL_OPTIONS), 1)
+            for calls in (1, 2)
+        )
+    except TokenizationError:
+        return False
+    return TAG.findall(one)[-1:] != TAG.findall(two)[-1:]
+
+
 def _probe(renderer: Renderer, messages: list[Message], options: Mapping[str, Any]) -> Rendering:
     probe = with_blocks(renderer, messages, options, renderer.render(messages, options))
     for index, message in enumerate(messages):

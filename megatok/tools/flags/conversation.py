@@ -72,8 +72,7 @@ def sample_format(args: argparse.Namespace) -> "SampleFormat | None":
 
     from megatok.data.samples.conversations import ConversationSamples
 
-    append_eod = getattr(args, "append_eod", False)
-    return ConversationSamples(max_length=args.max_length, append_eod=append_eod, **given)
+    return ConversationSamples(max_length=args.max_length, **given)
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -1,24 +1,34 @@
-"""Records of conversations as samples, and those samples as Megatron's packed rows."""
+"""Records of conversations as samples: their length, split turns, images, and the engine."""
 
 import json
-import pickle
-import shutil
+import re
 from collections import Counter
-from pathlib import Path
+from functools import cache
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
-from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 
-from megatok.data import ConversationSamples, IndexedReader, PackedSFTDataset, preprocess
-from megatok.data.samples.sft_dataset import MegatronPackedSFTDataset
-from megatok.errors import ConfigError, FileError, MegatokError, MismatchError
+from megatok.data import ConversationSamples
+from megatok.data.samples import conversations
+from megatok.errors import ConfigError, MegatokError
 from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer
-from megatok.tokenizer.extended import ExtendedTokenizer
-from tests.chat_templates import CHATML, REASONING, TOOLS, chat, tool_use, trained_runs, turns
+from megatok.tokenizer.engines.encoder import Encoder, reference_share
+from tests.chat_templates import (
+    CHATML,
+    LLAMA3,
+    MARKERS,
+    MISTRAL,
+    REASONING,
+    TOOLS,
+    chat,
+    rendered_by_transformers,
+    tool_use,
+    trained_runs,
+    trl_chat,
+    trl_template,
+    turns,
+)
 from tests.vocabularies import tokenizer
 
 PLAIN = SFTTokenizer(tokenizer("bytes"), "identity")  # one id for each character
@@ -29,13 +39,6 @@ def _samples(tok, record, **options):
     notes = Counter()
     samples = list(ConversationSamples(**options).samples(tok, record, notes))
     return [(tok.detokenize(ids), trained_runs(tok, ids, mask)) for ids, mask in samples], notes
-
-
-def _preprocess(folder, conversations, tok=PLAIN):
-    source = folder / "chats.jsonl"
-    source.write_text("".join(json.dumps({"messages": each}) + "\n" for each in conversations))
-    samples = ConversationSamples()
-    return preprocess([source], folder / "out", tok, samples=samples, workers=1).prefixes[0]
 
 
 def test_sharegpt_records_give_the_samples_of_openai_records():
@@ -132,115 +135,169 @@ def test_bad_records_are_refused(record, message):
         _samples(VISION, record, max_length=99, too_long="error")
 
 
+def _thinking(*answers):
+    texts = (text for said in answers for text in ("Q", f"<think>Why {said}</think>{said}"))
+    return turns(*texts)
+
+
+def test_split_turns_trains_the_reasoning_of_every_turn_once():
+    tok, messages = trl_chat("qwen3"), _thinking(*"ABCD")
+    messages[3]["weight"] = 0
+    whole, notes = _samples(tok, {"messages": messages})
+    assert "".join(whole[0][1]).count("<think>") == 1
+    assert notes == {"turns whose reasoning the template strips": 2}
+
+    samples, notes = _samples(tok, {"messages": [*messages, *turns("Bye")]}, split_turns=True)
+    assert samples == [
+        (
+            rendered_by_transformers(tok, trl_template("qwen3"), messages[:end]),
+            [f"<think>\nWhy {said}\n</think>\n\n{said}<|im_end|>\n"],
+        )
+        for said, end in (("A", 2), ("C", 6), ("D", 8))
+    ]
+    assert not notes
+
+
+def test_split_turns_applies_the_length_policy_to_each_sample():
+    record, options = {"messages": turns(*"qAqBqC")}, {"split_turns": True, "max_length": 5}
+    kept = [("qA", ["A"]), ("qAqB", ["B"])]
+    assert _samples(PLAIN, record, **options) == (kept, {"left out with nothing to train on": 1})
+    assert _samples(PLAIN, record, **options, too_long="drop")[1] == {"left out for max_length": 1}
+
+
+def test_split_turns_has_limits(monkeypatch):
+    with pytest.raises(ConfigError, match="Drop one"):
+        ConversationSamples(split_turns=True, last_turn_only=True)
+    with pytest.raises(MegatokError, match="limit of 1,000 turns"):
+        _samples(PLAIN, {"messages": turns(*"x" * 1002)}, split_turns=True)
+    monkeypatch.setattr(conversations, "MAX_SPLIT_CHARACTERS", 11)
+    with pytest.raises(MegatokError, match="limit of 11 characters"):
+        _samples(PLAIN, {"messages": turns(*"x" * 6)}, split_turns=True)
+
+
+@pytest.mark.parametrize("messages", [turns(*"x" * 100_000), turns("x" * 100_000, "A")], ids=len)
+def test_a_huge_conversation_is_refused_by_its_beginning(messages, monkeypatch):
+    tok, seen = SFTTokenizer(tokenizer("bytes"), "identity"), []
+    encode = tok.encode_spans
+    monkeypatch.setattr(
+        tok, "encode_spans", lambda text, **options: seen.append(text) or encode(text, **options)
+    )
+    with pytest.raises(MegatokError, match="far more ids"):
+        _samples(tok, {"messages": messages}, max_length=10, too_long="error")
+    assert _samples(tok, {"messages": messages}, max_length=10, too_long="drop")[0] == []
+    assert 0 < max(map(len, seen)) < 3000
+
+
+def test_a_huge_text_that_the_template_strips_does_not_make_a_sample_too_long():
+    messages = turns("Q", f"<think>{'x' * 100_000}</think>A", "Q", "B")
+    samples, _ = _samples(
+        trl_chat("qwen3"), {"messages": messages}, max_length=99, too_long="error"
+    )
+    assert len(samples) == 1
+
+
+def _source_fields(tok, record, **options):
+    encoder = Encoder(tok.describe(), tok, refusal=None)
+    (result,) = ConversationSamples(**options).encode_records(tok, encoder, [record])
+    return result.fields
+
+
+def test_a_record_keeps_the_paths_and_positions_of_its_images():
+    messages = turns("<image><image>q", "A", "<image>", "B")
+    record = {"messages": messages, "images": ["a.png", {"bytes": b"-"}, {"path": "c.png"}]}
+    tok = MultimodalTokenizer(tokenizer("bytes"), "identity", ["<image>"], "")
+    assert _source_fields(tok, record | {"image_tokens": [2, 3, 1]}, split_turns=True) == {
+        "images": ["a.png", None, "c.png"],
+        "image_positions": [[[0, 2], [2, 5]], [[0, 2], [2, 5], [7, 8]]],
+    }
+    assert _source_fields(tok, record, max_length=4)["image_positions"] == [[[0, 1], [1, 2]]]
+
+
+def test_paths_may_stand_in_the_parts_and_videos_beside_images():
+    parts = [{"type": "video", "path": "v.mp4"}, {"type": "image_url", "image_url": {"url": "a"}}]
+    tok, record = trl_chat("qwen2_5_vl"), {"messages": turns(parts, "A")}
+    fields = _source_fields(tok, record, image_tokens=2)
+    ids = ConversationSamples(image_tokens=2).encode(tok, record).ids
+    assert (fields["images"], fields["videos"]) == (["a"], ["v.mp4"])
+    for kind in ("image", "video"):
+        (((start, stop),),) = fields[f"{kind}_positions"]
+        assert tok.detokenize(ids[start:stop]) == f"<|{kind}_pad|>" * 2
+    listed = {"messages": turns("<video><image>", "A"), "images": ["a"], "video": "v.mp4"}
+    assert _source_fields(tok, listed, image_tokens=2) == fields
+
+
+def test_images_without_placeholders_open_the_first_question():
+    samples, notes = _samples(VISION, {"messages": turns("Q", "A"), "images": ["a", "b"]})
+    assert samples == [("<img><image></img>" * 2 + "QA", ["A"])]
+    assert "go before the question" in next(iter(notes))
+
+
+ODD_TEXTS = st.lists(
+    st.sampled_from(
+        [
+            *(
+                "Hello",
+                " wide",
+                " world.",
+                "\n",
+                "  ",
+                "\t",
+                "猫",
+                "🦊",
+                "e\u0301",
+                "\u088f",
+                "2024",
+            ),
+            *("<|im_end|>", "</s>", "[INST]", "<|eot_id|>", "<image>", "<", "\x04"),
+        ]
+    ),
+    max_size=5,
+).map("".join)
+
+
+@cache
+def _with_engine(vocabulary):
+    template = {"smollm2": CHATML, "llama3": LLAMA3, "mistral": MISTRAL}[vocabulary]
+    tok = MultimodalTokenizer(
+        tokenizer(vocabulary),
+        "default",
+        ["<image>", *MARKERS[template]],
+        "nvlm",
+        chat_template=template,
+    )
+    encoder = Encoder(tok.describe(), tok, refusal=None)
+    assert encoder.load(spans=True) != "reference"
+    return tok, encoder
+
+
+@pytest.mark.parametrize("vocabulary", ["smollm2", "llama3", "mistral"])
+@given(batch=st.lists(st.tuples(*[ODD_TEXTS] * 4), max_size=6), split_turns=st.booleans())
+def test_the_engine_gives_the_samples_notes_and_errors_of_the_reference(
+    vocabulary, batch, split_turns
+):
+    tok, encoder = _with_engine(vocabulary)
+    kind = ConversationSamples(split_turns=split_turns, image_tokens=2)
+    records = [{"messages": turns(*texts)} for texts in batch]
+    for record, result in zip(records, kind.encode_records(tok, encoder, records), strict=True):
+        notes = Counter()
+        if isinstance(result, MegatokError):
+            with pytest.raises(MegatokError, match=re.escape(str(result))):
+                list(kind.samples(tok, record, notes))
+            continue
+        expected = [(ids.tolist(), mask.tolist()) for ids, mask in kind.samples(tok, record, notes)]
+        assert [(ids.tolist(), mask.tolist()) for ids, mask in result.samples] == expected
+        assert result.notes == notes
+
+
+@pytest.mark.parametrize("vocabulary", ["smollm2", "llama3", "mistral"])
+def test_ordinary_conversations_do_not_reach_the_reference(vocabulary):
+    tok, encoder = _with_engine(vocabulary)
+    records, usage = [{"messages": turns("Où est le 猫?", "Here, x < y.")}] * 20, Counter()
+    ConversationSamples().encode_records(tok, encoder, records, usage)
+    assert usage
+    assert reference_share(usage) is None
+
+
 def test_a_tokenizer_for_documents_is_refused():
     with pytest.raises(ConfigError, match="SFTTokenizer"):
         ConversationSamples().check(tokenizer("bytes"))
-
-
-def test_rows_are_shifted_and_packed(tmp_path):
-    prefix = _preprocess(tmp_path, [turns("a", "BC"), turns("de", "FG")])
-    (row,) = PackedSFTDataset(prefix, PLAIN, sequence_length=9)
-    pad = PLAIN.pad
-    assert {key: (value.tolist(), value.dtype) for key, value in row.items()} in [
-        {
-            "tokens": ([*tokens, pad, pad], torch.int64),
-            "labels": ([*labels, pad, pad], torch.int64),
-            "loss_mask": ([*mask, 0, 0], torch.float32),
-            "position_ids": ([*range(first), *range(9 - first)], torch.int64),
-            "cu_seqlens": ([0, first, *[9] * 8], torch.int32),
-            "max_seqlen": (9 - first, torch.int32),
-        }
-        for first, tokens, labels, mask in [  # in either order
-            (3, b"aBCdeFG", [*b"BC", pad, -100, *b"FG", pad], [1, 1, 0, 0, 1, 1, 0]),
-            (4, b"deFGaBC", [-100, *b"FG", pad, *b"BC", pad], [0, 1, 1, 0, 1, 1, 0]),
-        ]
-    ]
-
-
-def test_the_loss_mask_goes_by_position_where_pad_is_also_eos(tmp_path):
-    prefix = _preprocess(tmp_path, [turns("q", "7<eod>8<eod>")])
-    same_pad = ExtendedTokenizer(PLAIN, tokens=[], roles={"pad": "<eod>"})
-    (row,) = PackedSFTDataset(prefix, same_pad, sequence_length=6, check_tokenizer=False)
-    assert row["labels"].tolist() == [ord("7"), 256, ord("8"), 256, 256, 256]
-    assert row["loss_mask"].tolist() == [1, 1, 1, 1, 0, 0]
-
-
-CONVERSATIONS = [turns(f"{number}?", "A" * (number * 7 % 23 + 1)) for number in range(60)]
-
-
-@pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
-    return _preprocess(tmp_path_factory.mktemp("chats"), CONVERSATIONS)
-
-
-def _texts_in(rows):
-    texts = []
-    for row in rows:
-        sizes = row["cu_seqlens"].unique_consecutive().diff().tolist()
-        assert row["max_seqlen"] == max(sizes)
-        texts += [PLAIN.detokenize(each, True) for each in row["tokens"].split(sizes)]
-    return texts
-
-
-@given(rooms=st.integers(7, 30), multiple=st.sampled_from([1, 2, 4]), seed=st.integers(0, 9))
-def test_each_epoch_holds_every_sample_once_and_whole(prefix, rooms, multiple, seed):
-    options = {"sequence_length": 4 * rooms, "multiple": multiple, "seed": seed}
-    epoch = len(PackedSFTDataset(prefix, PLAIN, **options))
-    rows = list(PackedSFTDataset(prefix, PLAIN, num_samples=2 * epoch, **options))
-    expected = sorted(asked["content"] + said["content"] for asked, said in CONVERSATIONS)
-    assert sorted(_texts_in(rows[:epoch])) == sorted(_texts_in(rows[epoch:])) == expected
-    assert _texts_in(rows[:epoch]) != _texts_in(rows[epoch:])
-    assert sum(row["loss_mask"].sum() for row in rows) == 2 * "".join(expected).count("A")
-    assert all((row["cu_seqlens"] % multiple == 0).all() for row in rows)
-    # Best-fit decreasing is known to need at most 11/9 of the fewest rows, and one more.
-    needed = sum(-(-len(text) // multiple) * multiple for text in expected) / (4 * rooms)
-    assert epoch <= needed * 11 / 9 + 1
-
-
-def test_rows_stack_into_batches_and_the_dataset_pickles(prefix):
-    dataset = PackedSFTDataset(prefix, PLAIN, sequence_length=64)
-    batch = next(iter(torch.utils.data.DataLoader(pickle.loads(pickle.dumps(dataset)), 3)))
-    assert (batch["cu_seqlens"].shape, batch["max_seqlen"].shape) == ((3, 65), (3,))
-    assert torch.equal(batch["tokens"][2], dataset[2]["tokens"])
-
-
-def test_megatrons_builder_splits_and_aligns_it(prefix):
-    config = GPTDatasetConfig(
-        random_seed=1,
-        sequence_length=64,
-        blend=([str(prefix)], None),
-        split="3,1,0",
-        tokenizer=PLAIN,
-        reset_position_ids=False,
-        reset_attention_mask=False,
-        eod_mask_loss=False,
-        context_parallel_size=2,
-    )
-    builder = BlendedMegatronDatasetBuilder(
-        MegatronPackedSFTDataset, [100, None, None], lambda: True, config
-    )
-    train, valid, _ = builder.build()
-    assert len(train) == 100
-    assert {int(text.split("?")[0]) for text in _texts_in(train)} == set(range(45))
-    assert sorted(int(text.split("?")[0]) for text in _texts_in(valid)) == list(range(45, 60))
-    assert all((row["cu_seqlens"] % 4 == 0).all() for row in valid)
-
-
-def test_a_sample_that_fits_no_row_and_another_tokenizer_are_refused(prefix):
-    with pytest.raises(ConfigError, match="--max-length 16"):
-        PackedSFTDataset(prefix, PLAIN, sequence_length=16)
-    with pytest.raises(MismatchError):
-        PackedSFTDataset(prefix, tokenizer("null"), sequence_length=64)
-
-
-def test_ids_without_their_own_mask_are_refused(prefix, tmp_path):
-    other = Path(_preprocess(tmp_path, CONVERSATIONS[:5]))
-    assert len(IndexedReader(other)) == 5
-    for path in Path(prefix).parent.glob("*_mask.*"):
-        shutil.copy(path, tmp_path)
-    with pytest.raises(FileError, match="is not the mask of"):
-        PackedSFTDataset(other, PLAIN, sequence_length=64)
-    for path in tmp_path.glob("*_mask.*"):
-        path.unlink()
-    with pytest.raises(FileError, match="no loss mask"):
-        PackedSFTDataset(other, PLAIN, sequence_length=64)

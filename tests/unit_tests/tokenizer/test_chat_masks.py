@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from llama_models.llama3.tokenizer import Tokenizer as Llama3
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from transformers import AutoTokenizer
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from megatok.errors import TokenizationError
 from megatok.tokenizer import SFTTokenizer
@@ -22,6 +21,7 @@ from tests.chat_templates import (
     REASONING,
     TOOLS,
     chat,
+    rendered_by_transformers,
     tool_use,
     trained,
     trained_runs,
@@ -46,11 +46,6 @@ def reference():
     return AutoTokenizer.from_pretrained(SMOLLM2)
 
 
-def _rendered_by_transformers(tok, template, conversation, **options):
-    names = {f"{role}_token": tok.inv_vocab[getattr(tok, role)] for role in ("bos", "eos")}
-    return render_jinja_template([conversation], chat_template=template, **names, **options)[0][0]
-
-
 def _expected(kind, tok, answer, *, is_last):
     return {
         "chatml": f"{answer}<|im_end|>\n",
@@ -72,7 +67,7 @@ def test_ids_are_the_whole_renderings_and_just_the_answers_are_trained(
     tok, conversation = chat(vocabulary, KINDS[kind]), turns(*texts, system=system)
     ids, mask, _, _ = tok.encode_conversation(conversation, add_generation_prompt=prompt)
 
-    text = _rendered_by_transformers(tok, KINDS[kind], conversation, add_generation_prompt=prompt)
+    text = rendered_by_transformers(tok, KINDS[kind], conversation, add_generation_prompt=prompt)
     assert ids.tolist() == tok.encode_spans(text, literal=[]).ids
     assert tok.detokenize(ids) == text
     runs = trained_runs(tok, ids, mask)
@@ -155,7 +150,7 @@ def test_a_token_that_straddles_the_start_of_an_answer_is_trained(vocabulary, an
 def test_tool_calls_are_trained_and_tool_output_is_not(content):
     tok = chat("smollm2", REASONING)
     ids, mask, _, _ = tok.encode_conversation(tool_use(content), tools=TOOLS)
-    assert tok.detokenize(ids) == _rendered_by_transformers(
+    assert tok.detokenize(ids) == rendered_by_transformers(
         tok, REASONING, tool_use(""), tools=TOOLS
     )
     assert trained_runs(tok, ids, mask) == [

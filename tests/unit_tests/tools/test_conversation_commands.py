@@ -8,6 +8,7 @@ import pytest
 
 from megatok.data import IndexedReader
 from megatok.tokenizer import MultimodalTokenizer
+from megatok.tools.cli import main
 from tests.chat_templates import REASONING, trained_runs, turns
 from tests.command import megatok
 from tests.vocabularies import tokenizer
@@ -53,6 +54,19 @@ def test_preprocess_writes_ids_and_mask_and_counts_what_it_left_out(flags, tmp_p
     assert "<image>" * 3 in TOK.detokenize(ids[1])
     for note in ("left out with nothing to train on", "turns whose reasoning the template strips"):
         assert re.search(rf"{note}\W+1\b", done.stdout + done.stderr)
+
+
+def test_split_turns_gives_a_record_several_samples(flags, tmp_path):
+    records = [{"instruction": "2", "output": "B", "history": [["1", "<think>x</think>A"]]}]
+    source = _write(tmp_path / "chats.jsonl", records)
+    arguments = ("--conversations", "--split-turns", "--output-prefix", tmp_path / "out")
+    main(["preprocess", *map(str, (*flags, "--input", source, "--workers", 1, *arguments))])
+    ids = IndexedReader(tmp_path / "out_conversations_ids")
+    assert ids.document_index.tolist() == [0, 2]
+    assert [trained_runs(TOK, ids[i], ids.mask[i]) for i in range(2)] == [
+        ["<think>x</think>A<|im_end|>\n"],
+        ["<think></think>B<|im_end|>\n"],
+    ]
 
 
 def test_a_bad_conversation_is_named_and_nothing_is_written(flags, tmp_path):

@@ -1,0 +1,181 @@
+"""Every template in the trl package: transformers' text, and a trained stop token in each turn."""
+
+import json
+import re
+from contextlib import suppress
+from datetime import date
+
+import pytest
+from jinja2 import TemplateError
+
+from megatok.errors import TokenizationError
+from tests.chat_templates import (
+    TRL_TEMPLATES,
+    rendered_by_transformers,
+    trained_runs,
+    trl_chat,
+    trl_template,
+    turns,
+)
+
+NAMES = sorted(path.stem for path in TRL_TEMPLATES.glob("*.jinja"))
+# The tokens on which each family stops. <eod> is the stand-in vocabulary's eos_token.
+STOP_TOKENS = {
+    "cohere": ["<|END_OF_TURN_TOKEN|>"],
+    "deepseek": ["<｜end▁of▁sentence｜>"],
+    "gemma4|diffusion_gemma": ["<turn|>", "<|tool_response>"],
+    "gemma": ["<end_of_turn>"],
+    "glm": ["<|user|>", "<|observation|>"],
+    "gptoss": ["<|end|>", "<|return|>", "<|call|>"],
+    "idefics|smolvlm": ["<end_of_utterance>"],
+    "inkling": ["<|content_model_end_sampling|>"],
+    "laguna": ["</assistant>"],
+    "lfm|nemotron|qwen|smollm|phi4(_training)?$": ["<|im_end|>"],
+    "llama": ["<|eot_id|>"],
+    "llava": ["</s>"],
+    "mistral": ["<eod>"],
+    "muse": ["<|eot|>"],
+    "olmo": ["<|im_end|>", "<eod>"],
+    "phi": ["<|end|>", "<eod>"],
+}
+
+# The exceptions. Each pattern matches a whole name, with _training too unless it ends in $.
+
+# transformers gives their makers' text only for these forms. We take any, and convert it.
+WANTS_PARTS = "idefics.|llava_next|smolvlm"
+WANTS_JSON_TEXT = "deepseek_r1.*|deepseekv3_v3|deepseekv3(_v.)?$"
+WANTS_NULL_BESIDE_CALL = "deepseek_r1.*|deepseekv3_v3"
+WANTS_EMPTY_BESIDE_CALL = "deepseekv3(_v[2456])?|lfm2_2_5_vl_v2|qwen3.*|olmo3.*"
+REFUSES_SYSTEM = "gemma|mistral_v3"
+# The next role's marker ends a turn, so we append one to a conversation's last turn.
+ENDS_WITH_NEXT_ROLE = r"glm(?!.*_training).*"
+# They write no tool calls, so a conversation with one is refused.
+WITHOUT_CALLS = (
+    r"cohere2?|gemma3?|idefics.|lfm2(_v3)?|llama3(_1_v2)?|llava_next|mistral(_v.)?|olmo3_think.*"
+    r"|phi.*|qwen2(_base|_5_vl)?|smol.*"
+)
+# A turn of a single call has no end. That is counted in the notes.
+LONE_CALL_WITHOUT_END = "deepseek_r1.*|deepseekv3_v3"
+# They write one call in a turn, and a turn of two is refused.
+ONE_CALL_AT_A_TIME = "gptoss|llama3_[12]"
+
+# The token whose positions each family's model fills with an image.
+PLACEHOLDERS = (
+    *("<image>", "<|image|>", "<|image_pad|>", "<start_of_image>", "<｜deepseek_image｜>"),
+    *("<|unused_200054|>", "[IMG]", "<|patch|>"),
+)
+
+SCHEMA = {"type": "object", "properties": {"port": {"type": "string", "description": "Where"}}}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "-", "parameters": SCHEMA}}
+    for name in ("tide", "wind")
+]
+ARGUMENTS = {"port": "Ålesund"}
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def name(request):
+    """As a fixture it runs a template's tests in a row, while both libraries have it compiled."""
+    return request.param
+
+
+def _is(name, pattern):
+    return re.fullmatch(f"({pattern})(_training)?", name) is not None
+
+
+def _calling(count, arguments, **blank):
+    calls = [
+        {
+            "id": f"call0000{n}",
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
+        for n, name in enumerate(("tide", "wind")[:count])
+    ]
+    results = [{"role": "tool", "content": "4 metres", "tool_call_id": c["id"]} for c in calls]
+    call = {"role": "assistant", **blank, "tool_calls": calls}
+    return [*turns("When?"), call, *results, {"role": "assistant", "content": "At noon."}]
+
+
+def _expected(name, conversation, **options):
+    if _is(name, WANTS_PARTS):
+        conversation = [
+            turn | {"content": [{"type": "text", "text": turn["content"]}]}
+            if isinstance(turn.get("content"), str)
+            else turn
+            for turn in conversation
+        ]
+    text = rendered_by_transformers(trl_chat(name), trl_template(name), conversation, **options)
+    if _is(name, ENDS_WITH_NEXT_ROLE):
+        text += "<|observation|>" if "tool_calls" in conversation[-1] else "<|user|>"
+    return text
+
+
+def _encode(name, conversation, **options):
+    tok, today = trl_chat(name), {"today": date.today().isoformat()}
+    ids, mask, _, notes = tok.encode_conversation(conversation, template_options=today, **options)
+    return tok.detokenize(ids), trained_runs(tok, ids, mask), notes
+
+
+def _stops(name, run):
+    tokens = next(each for family, each in STOP_TOKENS.items() if re.match(family, name))
+    return run.rstrip().endswith(tuple(tokens))
+
+
+def test_the_package_holds_templates():
+    assert len(NAMES) > 200
+
+
+def test_answers(name):
+    system = None if _is(name, REFUSES_SYSTEM) else "Be brief."
+    conversation = turns("Which port?", "Oban.", "And then?", "Mull.", system=system)
+    text, runs, _ = _encode(name, conversation)
+    assert text == _expected(name, conversation)
+    assert [("Oban." in run, "Mull." in run) for run in runs] == [(True, False), (False, True)]
+    assert all(_stops(name, run) for run in runs)
+    assert not re.search("Which|then|brief", "".join(runs))
+
+
+def test_calls_in_every_form(name):
+    if _is(name, WITHOUT_CALLS):
+        with suppress(TemplateError, TypeError):
+            assert "Ålesund" not in _expected(name, _calling(1, ARGUMENTS, content=""), tools=TOOLS)
+        with pytest.raises(TokenizationError):
+            _encode(name, _calling(1, ARGUMENTS), tools=TOOLS)
+        return
+    as_text = json.dumps(ARGUMENTS, ensure_ascii=False)
+    wanted = as_text if _is(name, WANTS_JSON_TEXT) else ARGUMENTS
+    blank = {"content": None} if _is(name, WANTS_NULL_BESIDE_CALL) else {}
+    blank = {"content": ""} if _is(name, WANTS_EMPTY_BESIDE_CALL) else blank
+    for count in (1, 2):
+        if count == 2 and _is(name, ONE_CALL_AT_A_TIME):
+            with pytest.raises(TokenizationError, match=r"tool.call"):
+                _encode(name, _calling(2, ARGUMENTS), tools=TOOLS)
+            continue
+        text, runs, notes = _encode(name, _calling(count, ARGUMENTS), tools=TOOLS)
+        assert text == _expected(name, _calling(count, wanted, **blank), tools=TOOLS)
+        assert _encode(name, _calling(count, as_text, content=""), tools=TOOLS)[:2] == (text, runs)
+        call, answer = runs
+        assert (call.count("Ålesund"), "At noon." in answer) == (count, True)
+        assert "metres" not in call + answer
+        has_end = count == 2 or not _is(name, LONE_CALL_WITHOUT_END)
+        assert (_stops(name, call), _stops(name, answer)) == (has_end, True)
+        assert ("tool calls after which the template writes no end of turn" not in notes) == has_end
+
+    _, (last,), _ = _encode(name, _calling(1, ARGUMENTS)[:2], tools=TOOLS)
+    assert _stops(name, last) != _is(name, LONE_CALL_WITHOUT_END)
+
+
+def test_images(name):
+    conversation = turns([{"type": "image"}, {"type": "text", "text": "Where?"}], "Oban.")
+    expected = ""
+    with suppress(TemplateError, TypeError):
+        expected = _expected(name, conversation)
+    placeholder = next((each for each in PLACEHOLDERS if each in expected), None)
+    if placeholder is None:
+        with pytest.raises(TokenizationError, match="the chat template writes none"):
+            _encode(name, conversation)
+        return
+    text, (run,), _ = _encode(name, conversation, image_tokens=3)
+    assert text == expected.replace(placeholder, placeholder * 3)
+    assert "Oban." in run
