@@ -3,18 +3,19 @@
 import os
 import pkgutil
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from megatok.errors import ConfigError, FileError
+from megatok.errors import ConfigError, FileError, MismatchError, TokenizationError
 from megatok.tokenizer.core import fingerprint
 from megatok.tokenizer.core.layout import Padding
 from megatok.tokenizer.formats import saved_folder
 from megatok.tokenizer.megatron_view import MegatronMembers
 
 if TYPE_CHECKING:
+    from megatok.tokenizer.engines.encoder import Encoder
     from megatok.tokenizer.templates.encoder import ConversationEncoder
     from megatok.tokenizer.templates.renderers import Renderer
 
@@ -37,6 +38,8 @@ BACKENDS: dict[str, "str | type[Tokenizer]"] = {
     "tiktoken": "megatok.tokenizer.tiktoken:TikTokenizer",
     "tokenizers": "megatok.tokenizer.huggingface:HuggingFaceTokenizer",
 }
+CHARACTERS_THAT_PAY_FOR_ENGINE = 4_000_000  # loading one takes about as long as encoding these
+_FEWEST_CHARACTERS_FOR_ENGINE = 4_000  # in one batch: each call has a fixed cost
 _WAYS_TO_ENCODE = {"tokenize", "_encode", "_encode_plain"}
 
 
@@ -60,6 +63,7 @@ class Tokenizer(MegatronMembers):
     """
 
     context = Context()
+    _characters_batched = 0
 
     _file_names: ClassVar[Mapping[str, str]] = {}
     """For each argument that is bytes, the file to save it in."""
@@ -103,6 +107,43 @@ class Tokenizer(MegatronMembers):
     def huggingface_files(self) -> dict[str, bytes]:
         """The files from which stock AutoTokenizer gets the same ids; none if it cannot."""
         return {}
+
+    # Batches.
+
+    def tokenize_batch(
+        self, texts: Iterable[str], *, bos: bool | None = None, eos: bool | None = None
+    ) -> list[list[int]]:
+        """What `tokenize` gives for each text. Once much text has come, an engine does the work."""
+        if isinstance(texts, str):
+            raise TokenizationError("tokenize_batch got one string. Use tokenize, or give a list.")
+        texts = list(texts)
+        if not self._engine_pays(texts):
+            return [self.tokenize(text, bos=bos, eos=eos) for text in texts]
+        before, after = self.edges(bos=bos, eos=eos)
+        try:
+            return self._batch_encoder.encode(texts).rows(before, after)
+        except MismatchError as error:
+            raise MismatchError(
+                f"{error} Earlier batches may hold wrong ids too. Build the tokenizer with the "
+                "option engine='reference', and encode them again."
+            ) from error
+
+    def _engine_pays(self, texts: list[str]) -> bool:
+        try:
+            characters = sum(map(str.__len__, texts))
+        except TypeError:  # `tokenize` takes a conversation, and names what else it finds
+            return False
+        if characters < _FEWEST_CHARACTERS_FOR_ENGINE or self.context.engine == "reference":
+            return False
+        self._characters_batched += characters
+        is_due = self._characters_batched >= CHARACTERS_THAT_PAY_FOR_ENGINE
+        return is_due and self._batch_encoder.load() != "reference"
+
+    @cached_property
+    def _batch_encoder(self) -> "Encoder":
+        from megatok.tokenizer.engines.encoder import Encoder
+
+        return Encoder(self.describe(), self)
 
     # Conversations. Their modules are imported on demand: Jinja and numpy slow the start.
 

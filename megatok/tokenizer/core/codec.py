@@ -153,18 +153,14 @@ class Codec(ABC):
                 return self.tokenize(replace_surrogates(text), bos=bos, eos=eos)
             self._blame(text, error)
             raise
-        if bos is None and eos is None and not self.prefix and not self.suffix:
-            return ids
-        before = _edge(self.prefix, self.bos, bos, "bos")
-        return [*before, *ids, *_edge(self.suffix, self.eos, eos, "eos")]
+        if bos is None and eos is None:
+            return [*self.prefix, *ids, *self.suffix] if self.prefix or self.suffix else ids
+        before, after = self.edges(bos=bos, eos=eos)
+        return [*before, *ids, *after]
 
-    def tokenize_batch(
-        self, texts: Iterable[str], *, bos: bool | None = None, eos: bool | None = None
-    ) -> list[list[int]]:
-        """What `tokenize` gives for each text."""
-        if isinstance(texts, str):
-            raise TokenizationError("tokenize_batch got one string. Use tokenize, or give a list.")
-        return [self.tokenize(text, bos=bos, eos=eos) for text in texts]
+    def edges(self, *, bos: bool | None, eos: bool | None) -> tuple[Sequence[int], Sequence[int]]:
+        """The ids that `tokenize` puts before and after a text, given these options."""
+        return _edge(self.prefix, self.bos, bos, "bos"), _edge(self.suffix, self.eos, eos, "eos")
 
     def encode_text(self, text: str) -> list[int]:
         """For wrappers: the ids without prefix or suffix, and a library's errors as they come."""

@@ -1,9 +1,8 @@
 """Finding the spellings of whole tokens, such as `</s>` or `<motion_7>`, in text."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import compress
 
 Span = tuple[int, int]
 
@@ -30,11 +29,6 @@ class Spellings:
 
     def occur_in(self, text: str) -> bool:
         return self._candidates.search(text) is not None and any(self.find(text))
-
-    def texts_with_any(self, texts: Sequence[str]) -> list[int]:
-        """The indices of the texts in which a spelling occurs."""
-        candidates = compress(range(len(texts)), map(self._candidates.search, texts))
-        return [index for index in candidates if self.occur_in(texts[index])] if self else []
 
     @cached_property
     def _lengths(self) -> list[int]:
