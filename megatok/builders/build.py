@@ -24,6 +24,7 @@ _FOR_EVERY_TYPE = {
     "megatron_compat",
     "legacy_tokenizer",
     "trust_remote_code",
+    "engine",
     "make_vocab_size_divisible_by",
     "tensor_model_parallel_size",
     "padded_vocab_size",
@@ -58,7 +59,7 @@ def build_tokenizer(args: object) -> Tokenizer:
 
 
 def apply_padding(tokenizer: Tokenizer, args: object) -> Tokenizer:
-    """Pad `tokenizer` as `args` say, and note the size in them if they are a Namespace."""
+    """Give `tokenizer` the padding and engine in `args`. A Namespace gets the padded size."""
     config = TokenizerConfig.of(args)
     padding = Padding(
         multiple=config.make_vocab_size_divisible_by,
@@ -66,7 +67,7 @@ def apply_padding(tokenizer: Tokenizer, args: object) -> Tokenizer:
         preset_size=config.padded_vocab_size,
         enabled=config.pad_vocab_size,
     )
-    tokenizer.note(padding=padding)
+    tokenizer.note(padding=padding, engine=config.engine)
     padded_size = tokenizer.layout.padded_size
     is_namespace = not isinstance(args, Mapping | TokenizerConfig)
     if is_namespace and config.pad_vocab_size and config.padded_vocab_size is None:

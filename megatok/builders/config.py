@@ -49,6 +49,9 @@ class TokenizerConfig:
         "auto", "whether text that spells a control token gets its id; auto does as Megatron"
     )
     trust_remote_code: bool = _option(False, "run Python code that comes with a tokenizer")
+    engine: Literal["auto", "reference"] = _option(
+        "auto", "whether tokenize_batch may use a faster engine", flags=[]
+    )
 
     vocab_size: int | None = _option(None, "the size of a TikToken or Null vocabulary", least=1)
     vocab_file: str | None = _option(None, "vocab.json for GPT-2, or vocab.txt for BERT")
@@ -157,6 +160,8 @@ class TokenizerConfig:
             )
         else:
             given = {name: getattr(args, name, None) for name in known}
+            if given["engine"] != "reference":  # programs have engines of their own
+                del given["engine"]
         values = {_ALIASES.get(name, name): v for name, v in given.items() if v is not None}
         if not isinstance(args, Mapping):  # another parser leaves no record of what was typed
             values.setdefault("given_options", None)

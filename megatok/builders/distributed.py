@@ -22,6 +22,7 @@ _MAY_DIFFER = {
     "pruned_id_map",
     "metadata_path",
     "trust_remote_code",
+    "engine",
     "rank",
     "given_options",
     "make_vocab_size_divisible_by",

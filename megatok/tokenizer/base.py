@@ -213,7 +213,7 @@ class Tokenizer(MegatronMembers):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a self-contained folder that `build_tokenizer` restores."""
-        saved_folder.write(self.to_files(for_other_tools=True), folder, self.chat_template)
+        saved_folder.write(self.to_files(for_other_tools=True), folder)
 
     def to_files(self, *, for_other_tools: bool = False) -> dict[str, bytes]:
         """Everything that `loading.from_files` needs, by file name.

@@ -20,7 +20,7 @@ INDEX = "megatok.json"
 MEGATRON_METADATA = "tokenizer_metadata.json"
 _CONFIG, _DEFINITION = "tokenizer_config.json", "tokenizer.json"
 _CONFIG_ADDITIONS = ("added_tokens.json", "special_tokens_map.json")
-_TEMPLATE = "chat_template.jinja"
+_TEMPLATE, _NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 
 
 class Node(msgspec.Struct, omit_defaults=True):
@@ -122,19 +122,21 @@ def read(read_file: Callable[[str], bytes], *, source: str) -> tuple[Index, dict
     return index, files
 
 
-def write(
-    files: dict[str, bytes], folder: str | os.PathLike[str], chat_template: str | None
-) -> None:
-    folder = os.path.expanduser(folder)  # noqa: PTH111 - which raises for an unknown user
+def write(files: dict[str, bytes], folder: str | os.PathLike[str]) -> None:
+    folder = Path(os.path.expanduser(folder))  # noqa: PTH111 - which raises for an unknown user
     # AutoTokenizer would also read what the tokenizer that this one replaces has left here.
     if _CONFIG in files or is_saved_folder(folder):
-        for stale in {_DEFINITION, _CONFIG, *_CONFIG_ADDITIONS} - files.keys():
+        stale = [folder / name for name in (_DEFINITION, _CONFIG, *_CONFIG_ADDITIONS)]
+        # Files of templates hide the templates in a config.
+        if template := json.loads(files.get(_CONFIG, b"{}")).get("chat_template"):
+            stale += [folder / _TEMPLATE, *folder.glob(f"{_NAMED_TEMPLATES}/*.jinja")]
+            if isinstance(template, str) and existing_path(folder / _TEMPLATE):
+                files = {_TEMPLATE: template.encode()} | files  # a processor reads only this
+        for path in set(stale) - {folder / name for name in files}:
             with suppress(OSError):  # a folder that cannot be changed fails below
-                Path(folder, stale).unlink()
-        if chat_template and existing_path(Path(folder, _TEMPLATE)):
-            files = {_TEMPLATE: chat_template.encode()} | files
+                path.unlink()
     for name, content in files.items():
-        with write_atomically(Path(folder, name)) as file:
+        with write_atomically(folder / name) as file:
             file.write(content)
 
 

@@ -33,6 +33,9 @@ class Exported(Protocol):
     @property
     def chat_template(self) -> str | None: ...
 
+    @property
+    def context(self) -> Any: ...
+
 
 def spell_bytes(token: bytes) -> str:
     return token.decode("latin-1").translate(_TO_ALPHABET)
@@ -163,7 +166,12 @@ def folder_files(
     for role, token_id in tokenizer.roles.named().items():
         if role in ROLES:
             derived[f"{role}_token"] = tokenizer.inv_vocab[token_id]
-    if tokenizer.chat_template:
+    if named := tokenizer.context.named_templates:
+        templates = {"default": tokenizer.chat_template, **named}
+        derived["chat_template"] = [
+            {"name": name, "template": source} for name, source in templates.items() if source
+        ]
+    elif tokenizer.chat_template:
         derived["chat_template"] = tokenizer.chat_template
     encoded = definition if isinstance(definition, bytes) else encode(definition)
     return {
