@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from megatok.builders import added_tokens
 from megatok.builders.compat import compat_of
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.table import TYPES, type_named
@@ -30,6 +31,7 @@ _FOR_EVERY_TYPE = {
     "padded_vocab_size",
     "pad_vocab_size",
     "rank",
+    *added_tokens.OPTIONS,
 }
 _FOR_A_SAVED_TOKENIZER = {"tokenizer_model", "special_tokens_in_text", "metadata_path"}
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json", ".txt")
@@ -50,6 +52,7 @@ def build_tokenizer(args: object) -> Tokenizer:
     else:
         tokenizer = _build(config, base_folder=folder)
         subject, used = str(config.tokenizer_type), _options_used(config, base_folder=folder)
+    tokenizer = added_tokens.add_tokens(tokenizer, config)
     if not config.rank:
         if ignored := config.given() - used - _FOR_EVERY_TYPE:
             logger.warning("%s does not use %s: ignored.", subject, ", ".join(sorted(ignored)))

@@ -1,6 +1,7 @@
 """Every tokenizer option, with its default, its help and its flags."""
 
 import difflib
+import logging
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,8 @@ import msgspec
 from megatok.checks import whole_number
 from megatok.errors import ConfigError
 from megatok.locations import Location, locate
+
+logger = logging.getLogger("megatok")
 
 
 def _option(default: Any, help: str, *, flags: Sequence[str] | None = None, least: int = 0) -> Any:
@@ -58,9 +61,16 @@ class TokenizerConfig:
     merge_file: str | None = _option(None, "merges.txt for GPT-2")
     vocab_extra_ids: int = _option(0, "the number of T5 sentinels to append")
     special_tokens: Sequence[str] | None = _option(
-        None, "special tokens to append", flags=["--tokenizer-special-tokens", "--special-tokens"]
+        None,
+        "Megatron's special tokens, which only some types read",
+        flags=["--tokenizer-special-tokens", "--special-tokens"],
     )
     chat_template: str | None = _option(None, "a Jinja chat template, or a file that holds one")
+
+    add_tokens: Sequence[str] | None = _option(None, "tokens to append to any tokenizer")
+    add_tokens_file: str | None = _option(None, "more of those: one a line, or a .json list")
+    add_special_tokens: Sequence[str] | None = _option(None, "special tokens to append after them")
+    add_special_tokens_file: str | None = _option(None, "more of those, likewise")
 
     make_vocab_size_divisible_by: int = _option(128, "pad each rank's share to this", least=1)
     tensor_model_parallel_size: int = _option(1, "the number of ranks that share it", least=1)
@@ -159,9 +169,7 @@ class TokenizerConfig:
                 "For a path, pass {'tokenizer_model': path}."
             )
         else:
-            given = {name: getattr(args, name, None) for name in known}
-            if given["engine"] != "reference":  # programs have engines of their own
-                del given["engine"]
+            given = {name: _attribute(args, name) for name in known}
         values = {_ALIASES.get(name, name): v for name, v in given.items() if v is not None}
         if not isinstance(args, Mapping):  # another parser leaves no record of what was typed
             values.setdefault("given_options", None)
@@ -201,6 +209,18 @@ OPTION_TYPES = get_type_hints(TokenizerConfig)
 
 # The names that other versions of Megatron's parser store these options under.
 _ALIASES = {"tokenizer_metadata": "metadata_path", "tokenizer_special_tokens": "special_tokens"}
+
+
+def _attribute(args: object, name: str) -> Any:
+    """None for a program's own option of the same name, such as `add_special_tokens=True`."""
+    value = getattr(args, name, None)
+    if name == "engine" and value != "reference":
+        return None
+    if name in ("add_tokens", "add_special_tokens") and not isinstance(value, list | tuple):
+        if isinstance(value, str):
+            logger.warning("%s is %.60r, and no list of tokens: ignored.", name, value)
+        return None
+    return value
 
 
 def _checked(name: str, value: Any, least: int) -> Any:

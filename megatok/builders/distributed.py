@@ -20,6 +20,8 @@ _MAY_DIFFER = {
     "merge_file",
     "chat_template",
     "pruned_id_map",
+    "add_tokens_file",
+    "add_special_tokens_file",
     "metadata_path",
     "trust_remote_code",
     "engine",

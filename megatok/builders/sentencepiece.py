@@ -53,7 +53,7 @@ def _refuse_core_modes(config: TokenizerConfig) -> None:
         raise ConfigError(
             "--tokenizer-sentencepiece-legacy, which --tokenizer-special-tokens needs here, is "
             "refused: in Megatron it leaves no eod token and does not give the legacy ids. "
-            "For those, use --megatron-compat legacy."
+            "For those, use --megatron-compat legacy. To add tokens, use --add-special-tokens."
         )
     if not config.tokenizer_sentencepiece_ignore_extra_whitespaces:
         raise ConfigError(

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 # The class of each backend. A saved folder can name only a backend, never a module. Ours are
 # given by name, so that they are imported on demand; users' classes enter when they are defined.
 BACKENDS: dict[str, "str | type[Tokenizer]"] = {
+    "added": "megatok.tokenizer.added_tokens:AddedTokens",
     "bytes": "megatok.tokenizer.byte_level:ByteLevelTokenizer",
     "character": "megatok.tokenizer.character.tokenizer:CharacterTokenizer",
     "extended": "megatok.tokenizer.extended:ExtendedTokenizer",

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer.base import Tokenizer, Wrapper
@@ -42,15 +42,15 @@ class ExtendedTokenizer(Wrapper):
         reopen: bool = False,
     ) -> None:
         self.markers_restart_text = reopen
-        self._new_tokens: list[str] = []
+        self.new_tokens: list[str] = []
         markers = {}
         for token in dict.fromkeys(tokens):
             if not isinstance(token, str) or not token:
                 raise ConfigError(f"Cannot add the token {token!r}. Give a non-empty string.")
             token_id = base.token_id(token)
             if token_id is None:
-                token_id = base.vocab_size + len(self._new_tokens)
-                self._new_tokens.append(token)
+                token_id = base.vocab_size + len(self.new_tokens)
+                self.new_tokens.append(token)
             markers[token] = token_id
 
         def id_of(spelling: str) -> int:
@@ -67,7 +67,7 @@ class ExtendedTokenizer(Wrapper):
         special = (each for name, each in markers.items() if name not in self._ordinary)
         super().__init__(
             base,
-            vocab_size=base.vocab_size + len(self._new_tokens),
+            vocab_size=base.vocab_size + len(self.new_tokens),
             roles=replace(base.roles, **changes),
             markers=markers,
             special_ids=[*base.special_ids, *special],
@@ -77,6 +77,12 @@ class ExtendedTokenizer(Wrapper):
         )
         self._held = {each: name for name, each in markers.items() if each < base.vocab_size}
 
+    def rebuilt_over(self, base: Tokenizer) -> Self:
+        """A wrapper like this one, over another base."""
+        arguments = self._arguments()
+        name = next(name for name, value in arguments.items() if value is self.base)
+        return self._restore(arguments | {name: base}, trust_remote_code=False)
+
     def _encode_plain(self, text: str) -> list[int]:
         return self.base.encode_text(text)
 
@@ -85,7 +91,7 @@ class ExtendedTokenizer(Wrapper):
 
     def _piece(self, token_id: int) -> Piece | None:
         if token_id >= self.base.vocab_size:
-            return self.marker_piece(self._new_tokens[token_id - self.base.vocab_size])
+            return self.marker_piece(self.new_tokens[token_id - self.base.vocab_size])
         piece = self.base.piece(token_id)
         if token_id in self._held and (self.parse_special or token_id not in self.special_ids):
             written = self.marker_piece(self._held[token_id])
@@ -113,7 +119,7 @@ class ExtendedTokenizer(Wrapper):
 
     def _vocabulary(self) -> dict[Any, int]:
         new_ids = range(self.base.vocab_size, self.vocab_size)
-        return {**self.base.vocab, **dict(zip(self._new_tokens, new_ids, strict=True))}
+        return {**self.base.vocab, **dict(zip(self.new_tokens, new_ids, strict=True))}
 
     def token_id(self, spelling: str) -> int | None:
         found = self.markers.get(spelling)
@@ -123,7 +129,7 @@ class ExtendedTokenizer(Wrapper):
         return {**self.base.all_markers(), **self.markers}
 
     def meanings(self) -> list[bytes]:
-        return self.base.meanings() + [token.encode() for token in self._new_tokens]
+        return self.base.meanings() + [token.encode() for token in self.new_tokens]
 
     @cached_property
     def unpadded_layout(self) -> Layout:

@@ -1,0 +1,87 @@
+"""A user's own tokens, added to any tokenizer without moving an id."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.extended import ExtendedTokenizer
+
+
+class AddedTokens(ExtendedTokenizer):
+    """`base` with `tokens` appended. Unlike those of a Megatron type, no model has learned them.
+
+    Args:
+        ordinary: Those of `tokens` that are not special.
+        additional: Those of the others that join the base's additional special tokens.
+        parse_special: Whether a document that spells one of the special `tokens` gets its id.
+    """
+
+    backend = "added"
+
+    def __init__(
+        self,
+        base: Tokenizer,
+        *,
+        tokens: Sequence[str],
+        ordinary: Sequence[str],
+        additional: Sequence[str] = (),
+        parse_special: bool,
+    ) -> None:
+        self._own_additional = list(additional)
+        inherited = [base.inv_vocab[each] for each in base.roles.additional]
+        super().__init__(
+            base,
+            tokens=tokens,
+            ordinary=ordinary,
+            additional=[*inherited, *additional],
+            parse_special=parse_special,
+        )
+
+    @property
+    def special_tokens_in_text(self) -> str:
+        own = super().special_tokens_in_text
+        return own if own == self.base.special_tokens_in_text else "auto"
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "base": self.base,
+            "tokens": list(self.markers),
+            "ordinary": sorted(self._ordinary),
+            "additional": self._own_additional,
+            "parse_special": self.parse_special,
+        }
+
+
+def with_added_tokens(
+    tokenizer: Tokenizer, ordinary: Sequence[str], special: Sequence[str], *, parse_special: bool
+) -> Tokenizer:
+    """`tokenizer` with these tokens after all of its own, in that order."""
+
+    def add_to(base: Tokenizer) -> Tokenizer:
+        return AddedTokens(
+            base,
+            tokens=[*ordinary, *special],
+            ordinary=ordinary,
+            additional=special,
+            parse_special=parse_special if special else base.parse_special,
+        )
+
+    is_plain = type(tokenizer) in (ExtendedTokenizer, AddedTokens)
+    if isinstance(tokenizer, ExtendedTokenizer) and not is_plain:
+        # A wrapper for conversations or motion has methods of its own, so it stays outermost.
+        # It keeps its ids because it finds its tokens in the new base.
+        extended: Tokenizer = tokenizer.rebuilt_over(add_to(_base_with_its_tokens(tokenizer)))
+    else:
+        extended = add_to(tokenizer)
+    extended.context = tokenizer.context
+    return extended
+
+
+def _base_with_its_tokens(wrapper: ExtendedTokenizer) -> Tokenizer:
+    tokens = wrapper.new_tokens
+    if not tokens:
+        return wrapper.base
+    ordinary = [token for token in tokens if wrapper.markers[token] not in wrapper.special_ids]
+    return AddedTokens(
+        wrapper.base, tokens=tokens, ordinary=ordinary, parse_special=wrapper.parse_special
+    )
