@@ -26,6 +26,10 @@ class RecordError(MegatokError, ValueError):
     """One record of a corpus is unusable."""
 
 
+class ExportError(MegatokError):
+    """Hugging Face's libraries cannot give a tokenizer's ids."""
+
+
 class MismatchError(MegatokError):
     """Two things that must agree do not: ranks, data and tokenizer, engine and reference."""
 

@@ -22,7 +22,7 @@ MODULES = (
 # Of the methods that all tokenizers share, the manual promises these, and the four hooks.
 TOKENIZER_METHODS = {
     *("__init__", "tokenize", "tokenize_batch", "detokenize", "offsets", "stream"),
-    *("apply_chat_template", "save_pretrained", "to_huggingface"),
+    *("apply_chat_template", "save_pretrained", "to_huggingface", "warnings"),
 }
 HOOKS = ("_encode_plain", "_piece", "_vocabulary", "_arguments")
 

@@ -46,7 +46,8 @@ def build_tokenizer(args: object) -> Tokenizer:
     folder = saved_folder(config)
     if folder:
         config = replace(config, tokenizer_model=str(folder), tokenizer_revision=None)
-    if folder and not _wraps_saved(config, folder):
+    is_saved = folder is not None and not _wraps_saved(config, folder)
+    if folder and is_saved:
         tokenizer = _restore(config, folder, type_option="tokenizer_type")
         subject, used = "A saved tokenizer", _FOR_A_SAVED_TOKENIZER
     else:
@@ -54,6 +55,9 @@ def build_tokenizer(args: object) -> Tokenizer:
         subject, used = str(config.tokenizer_type), _options_used(config, base_folder=folder)
     tokenizer = added_tokens.add_tokens(tokenizer, config)
     if not config.rank:
+        if not is_saved:
+            for warning in tokenizer.warnings():
+                logger.warning(warning)
         if ignored := config.given() - used - _FOR_EVERY_TYPE:
             logger.warning("%s does not use %s: ignored.", subject, ", ".join(sorted(ignored)))
         if config.megatron_compat is None and not folder:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from megatok.builders.config import TokenizerConfig
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat import MultimodalTokenizer, SFTTokenizer
-from megatok.tokenizer.chat.tokenizers import ConversationTokenizer
 from megatok.tokenizer.templates.formats import IMAGE
 
 logger = logging.getLogger("megatok")
@@ -15,7 +14,7 @@ logger = logging.getLogger("megatok")
 def build_multimodal(config: TokenizerConfig, build_base: Callable[[], Tokenizer]) -> Tokenizer:
     follows_template = config.chat_template and config.tokenizer_prompt_format is None
     prompt_format = "default" if follows_template else config.required("tokenizer_prompt_format")
-    tokenizer = MultimodalTokenizer(
+    return MultimodalTokenizer(
         build_base(),
         prompt_format,
         [IMAGE] if config.special_tokens is None else config.special_tokens,
@@ -24,7 +23,6 @@ def build_multimodal(config: TokenizerConfig, build_base: Callable[[], Tokenizer
         chat_template=config.chat_template,
         special_tokens_in_text=config.special_tokens_in_text,
     )
-    return _with_warnings(tokenizer, config)
 
 
 def build_sft(config: TokenizerConfig, build_base: Callable[[], Tokenizer]) -> Tokenizer:
@@ -36,18 +34,10 @@ def build_sft(config: TokenizerConfig, build_base: Callable[[], Tokenizer]) -> T
             "%s was given, or is just the default. To get that format, leave out the template.",
             config.sft_tokenizer_prompt_format,
         )
-    tokenizer = SFTTokenizer(
+    return SFTTokenizer(
         build_base(),
         "default" if follows_template else config.sft_tokenizer_prompt_format,
         special_tokens=config.special_tokens,
         chat_template=config.chat_template,
         special_tokens_in_text=config.special_tokens_in_text,
     )
-    return _with_warnings(tokenizer, config)
-
-
-def _with_warnings(tokenizer: ConversationTokenizer, config: TokenizerConfig) -> Tokenizer:
-    if not config.rank:
-        for warning in tokenizer.warnings():
-            logger.warning(warning)
-    return tokenizer

@@ -4,14 +4,15 @@ import os
 import pkgutil
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from megatok.errors import ConfigError, FileError, MismatchError, TokenizationError
+from megatok.errors import ConfigError, ExportError, FileError, MismatchError, TokenizationError
 from megatok.tokenizer.core import fingerprint
 from megatok.tokenizer.core.layout import Padding
-from megatok.tokenizer.formats import saved_folder
+from megatok.tokenizer.formats import saved_folder, stock_check, transformers_folder
 from megatok.tokenizer.megatron_view import MegatronMembers
 
 if TYPE_CHECKING:
@@ -106,8 +107,12 @@ class Tokenizer(MegatronMembers):
         }
 
     def huggingface_files(self) -> dict[str, bytes]:
-        """The files from which stock AutoTokenizer gets the same ids; none if it cannot."""
-        return {}
+        """The files from which stock AutoTokenizer gets the same ids. ExportError if none do."""
+        raise ExportError(f"A {type(self).__name__} has no form as a tokenizer.json.")
+
+    def warnings(self) -> list[str]:
+        """What about this tokenizer is likely to be a mistake. The builder logs it."""
+        return []
 
     # Batches.
 
@@ -214,7 +219,12 @@ class Tokenizer(MegatronMembers):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a self-contained folder that `build_tokenizer` restores."""
-        saved_folder.write(self.to_files(for_other_tools=True), folder)
+        written = saved_folder.write(self.to_files(for_other_tools=True), folder)
+        stock_check.warn_of_differences(self, written, self.apply_chat_template)
+
+    def to_huggingface(self) -> Any:
+        """A transformers tokenizer with the same ids, for `Trainer` and its collators."""
+        return transformers_folder.for_training(self.huggingface_files())
 
     def to_files(self, *, for_other_tools: bool = False) -> dict[str, bytes]:
         """Everything that `loading.from_files` needs, by file name.
@@ -224,7 +234,8 @@ class Tokenizer(MegatronMembers):
         files: dict[str, bytes] = {}
         node = self._flatten("", files)
         if for_other_tools:
-            files = saved_folder.signed(self.huggingface_files()) | files
+            with suppress(ExportError):
+                files = saved_folder.signed(self.huggingface_files()) | files
         files = saved_folder.with_index(files, node, self.fingerprint, self.context.megatron_compat)
         return saved_folder.megatron_metadata() | files if for_other_tools else files
 

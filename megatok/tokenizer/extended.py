@@ -1,8 +1,12 @@
 """The one way to add tokens: a wrapper that appends ids to any base and moves none."""
 
+import logging
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any, Self
 
 from megatok.errors import ConfigError, TokenizationError
@@ -14,6 +18,8 @@ from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding, Place
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.tokenizer_json import Definition
+
+logger = logging.getLogger("megatok")
 
 
 class ExtendedTokenizer(Wrapper):
@@ -153,25 +159,70 @@ class ExtendedTokenizer(Wrapper):
         return inner and replace(inner, markers=inner.markers | self.parsed_markers())
 
     def huggingface_files(self) -> dict[str, bytes]:
-        # A tokenizer.json has one rule for the dummy prefix after all added tokens.
-        reopens = self.markers_restart_text or self.base.markers_restart_text
-        form = None if reopens else tokenizer_json.standard_form(self.base.huggingface_files())
-        if form is None:
-            return {}
-        definition, config = form
-        # Hugging Face has one switch for all special tokens. Where it is off for the base's, ours
-        # are written as ordinary added tokens, which are always parsed.
-        base_parses = not config.get("split_special_tokens", False)
-        has_role = not set(self.roles.named().values()).isdisjoint(self.markers.values())
-        if base_parses != self.parse_special and (base_parses or has_role):  # a role is special
-            return {}
+        definition, config = tokenizer_json.standard_form(self.base.huggingface_files())
         added = {token["id"]: token for token in definition["added_tokens"]}
+        literal = self._literal_ids(added, base_splits=config["split_special_tokens"])
         for name, each in self.markers.items():
-            special = each in self.special_ids and base_parses == self.parse_special
-            added[each] = tokenizer_json.added_token(name, each, special=special)
+            added[each] = tokenizer_json.added_token(name, each, special=False)
+
+        # Hugging Face has one switch for all special tokens. To have it keep some as text, the
+        # others are written as ordinary tokens. A token with a role cannot be: it is special.
+        with_role = added.keys() & self.roles.named().values()
+        splits = config["split_special_tokens"] = bool(literal) and with_role <= literal
+        if not splits and self.unk in literal and definition["model"].get("byte_fallback"):
+            literal.remove(self.unk)  # no text is unknown, so it need not be declared
+            del added[self.unk]
+            config["unk_token"] = None
+        if literal and not splits:
+            logger.warning(
+                "Stock AutoTokenizer will give other ids where a text spells %s: it parses all "
+                "special tokens or none. With --special-tokens-in-text parse the two agree.",
+                " or ".join(added[each]["content"] for each in sorted(literal)[:3]),
+            )
+        for each, token in added.items():
+            token["special"] = each in (literal if splits else self.special_ids)
+
+        if self.innermost.markers_restart_text and not self.markers_restart_text:
+            parsed = [each for each in self.markers.values() if not (splits and each in literal)]
+            _omit_dummy_prefix_after([added[each] for each in parsed], definition)
         definition["added_tokens"] = [added[each] for each in sorted(added)]
         _pin_added_ids(definition)
         return tokenizer_json.folder_files(self, definition, config)
+
+    def _literal_ids(self, base_tokens: Mapping[int, Definition], *, base_splits: bool) -> set[int]:
+        """The special tokens that stay text in a document, be they the base's or ours."""
+        of_base = {each for each, token in base_tokens.items() if token["special"] and base_splits}
+        parsed = {self.markers[name] for name in self.parsed_markers()}
+        return (of_base | (set(self.markers.values()) - base_tokens.keys())) - parsed
+
+
+def _omit_dummy_prefix_after(tokens: Sequence[Definition], definition: Definition) -> None:
+    """tokenizers cuts a text at added tokens, and would put a dummy prefix before every part.
+
+    Tokens marked `normalized` are found only afterwards. Their spellings are normalized too, and
+    so the prefix is taken off again wherever one of them follows it.
+    """
+    steps = definition["normalizer"]["normalizers"]
+    if not tokens or steps[0]["type"] != "Prepend":
+        return
+    for token in tokens:
+        token["normalized"] = True
+    spellings = _any_of(sorted(token["content"] for token in tokens))
+    pattern = {"Regex": rf"\A{steps[0]['prepend']}(?={spellings})"}
+    steps.insert(1, {"type": "Replace", "pattern": pattern, "content": ""})
+
+
+def _any_of(spellings: list[str]) -> str:
+    """A regex for text that starts with one of the sorted `spellings`.
+
+    It is nested like a trie: loading runs it on each token, and codebooks have many thousands.
+    """
+    shared = os.path.commonprefix(spellings)  # noqa: RUF071 - they are no paths
+    if shared == spellings[0]:
+        return re.escape(shared)
+    rests = (spelling.removeprefix(shared) for spelling in spellings)
+    branches = (_any_of(list(group)) for _, group in groupby(rests, key=lambda rest: rest[0]))
+    return f"{re.escape(shared)}(?:{'|'.join(branches)})"
 
 
 def _pin_added_ids(definition: Definition) -> None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 
-from megatok.errors import ConfigError, TokenizationError
+from megatok.errors import ConfigError, ExportError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece, as_id_list
@@ -108,10 +108,12 @@ class ForeignTokenizer(Tokenizer):
         return {**self._settings, "probes": [self._encode(text) for text in PROBES]}
 
     def huggingface_files(self) -> dict[str, bytes]:
-        # These files cannot hold our options, so AutoTokenizer would ignore them.
         drops_edges = not self._settings["add_special_tokens"] and self.wrapped("").input_ids
         if drops_edges or self.parse_special == self.wrapped.split_special_tokens:
-            return {}
+            raise ExportError(
+                f"The files of a {type(self.wrapped).__name__} cannot hold the options "
+                "special_tokens_in_text and tokenizer_hf_no_include_special_tokens."
+            )
         return self._files()
 
     def _files(self) -> dict[str, bytes]:

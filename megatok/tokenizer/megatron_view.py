@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from megatok.errors import TokenizationError
+from megatok.errors import ExportError, TokenizationError
 from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.core.decoding import Ids
 
@@ -65,10 +65,13 @@ class MegatronView:
         """The same tokenizer as a `PreTrainedTokenizerFast`, which streaming needs, or None."""
         from megatok.tokenizer.formats.transformers_folder import to_transformers
 
-        # Around images, servers hand it rendered text, whose control tokens must be parsed.
-        inner = to_transformers(self._owner.huggingface_files(), split_special_tokens=False)
-        if inner is not None:  # servers prefer it for prompts too, which must be those of training
-            inner.apply_chat_template = self._prompt
+        try:
+            # Around images, servers hand it rendered text, whose control tokens must be parsed.
+            inner = to_transformers(self._owner.huggingface_files(), split_special_tokens=False)
+        except ExportError:
+            return None
+        # Servers prefer it for prompts too, which must be those of training.
+        inner.apply_chat_template = self._prompt
         return inner
 
     def _prompt(self, conversation: object, **options: Any) -> str | list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
-from megatok.errors import ConfigError, FileError, library_failure
+from megatok.errors import ConfigError, ExportError, FileError, library_failure
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece
@@ -99,8 +99,6 @@ class SentencePieceTokenizer(Tokenizer):
 
     def huggingface_files(self) -> dict[str, bytes]:
         merges = _as_merges(parse_model(self._model))
-        if merges is None:
-            return {}
         prepend = [{"type": "Prepend", "prepend": _SPACE}] if self._has_dummy_prefix else []
         escape = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
         decoders = [
@@ -120,23 +118,32 @@ class SentencePieceTokenizer(Tokenizer):
         return tokenizer_json.folder_files(self, definition)
 
 
-def _as_merges(proto: Any) -> list[tuple[str, str]] | None:
-    """The model as a merge list, if it is plain BPE with byte fallback, like Llama 2's."""
+def _as_merges(proto: Any) -> list[tuple[str, str]]:
+    """The model as a merge list. It must be plain BPE with byte fallback, like Llama 2's."""
     trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
+    kinds = {each.type for each in proto.pieces}
     scores = {each.piece: each.score for each in proto.pieces if each.type == Kind.NORMAL}
     words = [score for piece, score in scores.items() if len(piece) > 1 and piece.strip(_SPACE)]
-    is_plain = (
-        (trainer.model_type, trainer.byte_fallback) == (BPE, True)
-        and normalizer.escape_whitespaces
-        and not (normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces)
-        and not trainer.treat_whitespace_as_suffix
-        and not any(each.type in (Kind.USER_DEFINED, Kind.UNUSED) for each in proto.pieces)
-        and scores.keys() >= set("".join(scores))
-        and len(set(words)) == len(words)  # sentencepiece breaks ties by place, and a list cannot
-    )
+    obstacles = {
+        "is not BPE": trainer.model_type != BPE,
+        "has no byte fallback": not trainer.byte_fallback,
+        "normalizes text": normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces,
+        "does not mark spaces before words": (
+            trainer.treat_whitespace_as_suffix or not normalizer.escape_whitespaces
+        ),
+        "has user-defined or unused pieces": kinds & {Kind.USER_DEFINED, Kind.UNUSED},
+        "has pieces with characters that are no pieces": not scores.keys() >= set("".join(scores)),
+        # sentencepiece breaks ties by place, and a list cannot.
+        "has pieces with equal scores": len(set(words)) < len(words),
+    }
+    if found := next((obstacle for obstacle, applies in obstacles.items() if applies), None):
+        raise ExportError(
+            f"This SentencePiece model {found}, so a tokenizer.json would give other ids. "
+            "Serve it with megatok, or build from the model's Hugging Face folder."
+        )
     # Runs of spaces do tie. The leftmost grows first, which is the same as the longest first.
     ranked = sorted(scores, key=lambda piece: (-scores[piece], -len(piece)))
-    return tokenizer_json.every_merge(dict.fromkeys(ranked)) if is_plain else None
+    return tokenizer_json.every_merge(dict.fromkeys(ranked))
 
 
 def _load(model: bytes) -> Any:

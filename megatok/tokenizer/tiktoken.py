@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from megatok.errors import ConfigError, TokenizationError, first_line
+from megatok.errors import ConfigError, ExportError, TokenizationError, first_line
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece
@@ -128,7 +128,10 @@ class TikTokenizer(Tokenizer):
 
     def huggingface_files(self) -> dict[str, bytes]:
         if not is_portable(self._table.pattern):
-            return {}
+            raise ExportError(
+                "The tokenizers library would read this split pattern otherwise than tiktoken "
+                "does. Write it without {m,n}+, ^, $ and the flags m and s."
+            )
         definition = tokenizer_json.from_ranks(
             self._ids, pattern=self._table.pattern, specials=self.markers
         )

@@ -23,6 +23,7 @@ COMMANDS = {
     "encode": "show the ids of a text or conversation",
     "decode": "show the text of ids",
     "info": "show a tokenizer's sizes, special ids and shards",
+    "save": "write a tokenizer's folder, and check it with stock AutoTokenizer",
     "launch": "run a stock Megatron-LM script with megatok's tokenizer",
     "prune": "cut a vocabulary, and a model, down to what a corpus uses",
     "train-characters": "build a character vocabulary from a corpus",

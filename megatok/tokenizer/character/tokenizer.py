@@ -20,7 +20,6 @@ from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Ids, Piece, as_id_list
 from megatok.tokenizer.core.spans import Encoding, Place
 from megatok.tokenizer.formats import saved_folder, tokenizer_json
-from megatok.tokenizer.formats.transformers_folder import to_transformers
 from megatok.tokenizer.loading import load_saved
 
 _BYTES = character_files.BYTE_TOKENS
@@ -290,10 +289,6 @@ class CharacterTokenizer(Tokenizer):
             character_files.define(self, self._between, byte_fallback=self.byte_fallback),
             {name: value for name, value in config.items() if value},
         )
-
-    def to_huggingface(self) -> Any:
-        """A fast transformers tokenizer with the same ids, and with offsets."""
-        return to_transformers(self.huggingface_files())
 
     def save_vocabulary(
         self, save_directory: str | os.PathLike[str], filename_prefix: str | None = None

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from megatok.errors import ConfigError, TokenizationError
+from megatok.errors import ConfigError, ExportError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.pad import choose_pad
 from megatok.tokenizer.core.decoding import Piece
@@ -282,7 +282,12 @@ class ConversationTokenizer(ExtendedTokenizer):
         }
 
     def huggingface_files(self) -> dict[str, bytes]:
-        return super().huggingface_files() if self.prefix == self.base.prefix else {}
+        if self.prefix != self.base.prefix:
+            raise ExportError(
+                f"The prompt format {self.prompt_format} puts a BOS before each text, which the "
+                "base's tokenizer.json does not. Use a base that does."
+            )
+        return super().huggingface_files()
 
 
 class SFTTokenizer(ConversationTokenizer):

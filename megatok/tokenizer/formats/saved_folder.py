@@ -82,8 +82,6 @@ def saved_type(folder: str | os.PathLike[str]) -> str | None:
 
 def signed(huggingface_files: dict[str, bytes]) -> dict[str, bytes]:
     """The same files, with the mark by which `find` knows our folders on the Hub."""
-    if _CONFIG not in huggingface_files:
-        return huggingface_files
     config = json.loads(huggingface_files[_CONFIG]) | {"saved_by": "megatok"}
     content = json.dumps(config, indent=2, ensure_ascii=False).encode() + b"\n"
     return huggingface_files | {_CONFIG: content}
@@ -122,7 +120,8 @@ def read(read_file: Callable[[str], bytes], *, source: str) -> tuple[Index, dict
     return index, files
 
 
-def write(files: dict[str, bytes], folder: str | os.PathLike[str]) -> None:
+def write(files: dict[str, bytes], folder: str | os.PathLike[str]) -> Path:
+    """Write `files` into `folder`, and return its path."""
     folder = Path(os.path.expanduser(folder))  # noqa: PTH111 - which raises for an unknown user
     # AutoTokenizer would also read what the tokenizer that this one replaces has left here.
     if _CONFIG in files or is_saved_folder(folder):
@@ -138,6 +137,7 @@ def write(files: dict[str, bytes], folder: str | os.PathLike[str]) -> None:
     for name, content in files.items():
         with write_atomically(folder / name) as file:
             file.write(content)
+    return folder
 
 
 def _names(index: Index, source: str) -> list[str]:

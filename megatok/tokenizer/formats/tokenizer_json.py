@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from megatok.errors import ExportError
 from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.formats.unigram_scores import with_exact_digits
 
@@ -26,6 +27,7 @@ class Exported(Protocol):
 
     roles: Roles
     parse_special: bool
+    suffix: tuple[int, ...]
 
     @property
     def inv_vocab(self) -> Mapping[int, Any]: ...
@@ -163,6 +165,9 @@ def folder_files(
         "clean_up_tokenization_spaces": False,
         "split_special_tokens": not tokenizer.parse_special,
     }
+    # transformers 4 would also give token_type_ids, which only a model like BERT takes.
+    if tokenizer.roles.sep not in tokenizer.suffix:
+        derived["model_input_names"] = ["input_ids", "attention_mask"]
     for role, token_id in tokenizer.roles.named().items():
         if role in ROLES:
             derived[f"{role}_token"] = tokenizer.inv_vocab[token_id]
@@ -180,23 +185,21 @@ def folder_files(
     }
 
 
-def standard_config(files: Mapping[str, bytes]) -> Definition | None:
-    """The config among `huggingface_files`, if they need no code but the libraries' own."""
-    if "tokenizer.json" not in files:
-        return None
+def standard_config(files: Mapping[str, bytes]) -> Definition:
+    """The config among `huggingface_files`, which must need no code but the libraries' own."""
     config: Definition = msgspec.json.decode(files["tokenizer_config.json"])
     is_plain = "auto_map" not in config and config.get("tokenizer_class") == _PLAIN_CLASS
-    return config if is_plain else None
+    if not is_plain or "tokenizer.json" not in files:
+        raise ExportError("Its base needs Python code, and is no plain tokenizer.json to build on.")
+    return config
 
 
-def standard_form(files: Mapping[str, bytes]) -> tuple[Definition, Definition] | None:
-    """The definition, and the settings that name no token, if the library alone can run it."""
+def standard_form(files: Mapping[str, bytes]) -> tuple[Definition, Definition]:
+    """The definition and the settings that name no token, to build another tokenizer's on."""
     config = standard_config(files)
-    if config is None:
-        return None
     settings = {
         name: value
         for name, value in config.items()
-        if not name.endswith("_token") and name != "chat_template"
+        if value is None or not (name.endswith("_token") or name == "chat_template")
     }
     return msgspec.json.decode(files["tokenizer.json"]), settings

@@ -2,15 +2,16 @@
 
 import hashlib
 import logging
+import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megatok.errors import ConfigError, FileError, library_failure
+from megatok.errors import ConfigError, ExportError, FileError, library_failure
 from megatok.files import cache_folder, existing_path, read_bytes, read_json, write_atomically
 from megatok.locations import Location, locate
-from megatok.tokenizer.formats import tokenizer_json
+from megatok.tokenizer.formats import saved_folder, tokenizer_json
 
 logger = logging.getLogger("megatok")
 
@@ -119,10 +120,37 @@ def extra_tokens_name(loaded: Any) -> str:
     return old_name if hasattr(loaded, old_name) else "extra_special_tokens"
 
 
+def load_exported(folder: Path) -> Any:
+    """AutoTokenizer's result for a folder into which we have just written `huggingface_files`."""
+    from transformers import AutoTokenizer, PretrainedConfig
+
+    settings = existing_path(folder / "tokenizer_config.json")
+    has_code = settings is not None and "auto_map" in read_json(settings, dict[str, Any])
+    # That code is ours, or runs in this process already. A model's code beside it is not to run.
+    options = {"config": PretrainedConfig()} if has_code else {}
+    with library_failure(ExportError, "transformers refuses this tokenizer"):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=has_code, **options)
+
+
+def for_training(files: Mapping[str, bytes]) -> Any:
+    """`huggingface_files` as a transformers tokenizer that can pad, which collators need."""
+    with tempfile.TemporaryDirectory() as folder:
+        loaded = load_exported(saved_folder.write(dict(files), folder))
+    loaded.name_or_path = ""
+    if loaded.pad_token is None and (stand_in := loaded.unk_token or loaded.eos_token):
+        loaded.pad_token = stand_in
+        logger.warning(
+            "This tokenizer has no pad token, so its Hugging Face form pads with %s. Collators "
+            "that make labels from ids will not train that token.",
+            stand_in,
+        )
+    return loaded
+
+
 def to_transformers(files: Mapping[str, bytes], **settings: Any) -> Any:
-    """`huggingface_files` as a `PreTrainedTokenizerFast`. None if they need other code."""
+    """`huggingface_files` as a `PreTrainedTokenizerFast`. ExportError if they need other code."""
     config = tokenizer_json.standard_config(files)
-    return config and load_definition(files["tokenizer.json"], **config | settings)
+    return load_definition(files["tokenizer.json"], **config | settings)
 
 
 def load_definition(definition: bytes, **settings: Any) -> Any:

@@ -5,6 +5,7 @@ from importlib import resources
 
 import msgspec
 
+from megatok.errors import ExportError
 from megatok.tokenizer.base import Wrapper
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.tokenizer_json import Definition
@@ -16,18 +17,23 @@ _MODULE = "mapped_tokenizer"
 # The tokenizers library refuses a version that it does not know, and quotes it in its error.
 _NEEDS_ITS_CLASS = "this tokenizer maps its ids: load it with trust_remote_code=True, or in megatok"
 _NEEDS_MEGATOK = "this tokenizer maps its ids in a way that only megatok can follow"
+# With no file at all, transformers would make up a vocabulary from a model's config.
+_REFUSAL = {
+    "tokenizer.json": msgspec.json.encode({"version": _NEEDS_MEGATOK, "added_tokens": []}),
+    "tokenizer_config.json": b"{}",
+}
 
 
 def exported_files(
     tokenizer: Wrapper, old_to_new: Sequence[int], representatives: Sequence[int], *, resplits: bool
 ) -> dict[str, bytes]:
     """`resplits` says that some of the base's tokens become several, which no file can say."""
-    form = tokenizer_json.standard_form(tokenizer.base.huggingface_files())
-    if form is None or resplits:
-        # With no file at all, transformers would make up a vocabulary from a model's config.
-        refusal = {"version": _NEEDS_MEGATOK, "added_tokens": []}
-        return {"tokenizer.json": msgspec.json.encode(refusal), "tokenizer_config.json": b"{}"}
-    definition, settings = form
+    if resplits:
+        return _REFUSAL
+    try:
+        definition, settings = tokenizer_json.standard_form(tokenizer.base.huggingface_files())
+    except ExportError:
+        return _REFUSAL
     if standard := _standard_definition(tokenizer, old_to_new, representatives, definition):
         return tokenizer_json.folder_files(tokenizer, standard, settings)
     parts = msgspec.json.decode(tokenizer_json.encode(definition), type=dict[str, msgspec.Raw])

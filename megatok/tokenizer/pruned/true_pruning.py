@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from megatok.errors import ConfigError
+from megatok.errors import ConfigError, ExportError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.tokenizer_json import Definition
@@ -38,7 +38,10 @@ class Pruner:
         min_count: int | None = None,
         keep: Iterable[int] = (),
     ) -> None:
-        form = tokenizer_json.standard_form(base.huggingface_files())
+        try:
+            form = tokenizer_json.standard_form(base.huggingface_files())
+        except ExportError:
+            form = None
         if form is None or form[0]["model"].get("type") not in _ALPHABETS:
             raise ConfigError(
                 f"Cannot prune {base!r}: it has no BPE, unigram or WordPiece tokenizer.json. Give "

@@ -20,7 +20,6 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 
 from megatok import MegatokError, build_tokenizer
 from megatok.locations import locate
-from megatok.tokenizer import MotionTokenizer, PrunedTokenizer
 from megatok.tokenizer.core.markers import Spellings
 from megatok.tokenizer.tiktoken import PATTERNS
 from tests.contract import ANY_TEXT, Contract
@@ -319,9 +318,8 @@ def test_a_small_file_cannot_claim_a_huge_vocabulary(tmp_path):
 
 def test_no_file_is_exported_where_sentencepiece_would_give_other_ids():
     unigram = OPTIONS["mistral"] | {"tokenizer_model": f"{T5}/spiece.model"}
-    assert build_tokenizer(unigram).huggingface_files() == {}
-    for base in (tokenizer("mistral"), PrunedTokenizer(tokenizer("mistral"))):
-        assert MotionTokenizer(base, codebook_size=1).huggingface_files() == {}
+    with pytest.raises(MegatokError, match="is not BPE"):
+        build_tokenizer(unigram).huggingface_files()
 
 
 def test_saving_over_another_tokenizer_leaves_none_of_its_settings(tmp_path):
@@ -340,7 +338,7 @@ def test_saving_over_another_tokenizer_leaves_none_of_its_settings(tmp_path):
 )
 def test_a_pattern_that_tokenizers_would_read_otherwise_is_not_exported(pattern, is_exported):
     tok = build_tokenizer(OPTIONS["llama3"] | {"vocab_size": 2000, "tiktoken_pattern": pattern})
-    assert bool(tok.huggingface_files()) == is_exported
+    assert ("tokenizer.json" in tok.to_files(for_other_tools=True)) == is_exported
 
 
 def test_a_models_named_tokens_are_not_taken_for_additional_ones(tmp_path):

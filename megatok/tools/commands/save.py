@@ -1,0 +1,69 @@
+"""`megatok save`."""
+
+import argparse
+import logging
+from dataclasses import asdict
+from pathlib import Path
+
+from megatok.builders.build import build_tokenizer
+from megatok.builders.flags import add_tokenizer_args
+from megatok.errors import ExportError
+from megatok.files import existing_path
+from megatok.tokenizer.formats import saved_folder, stock_check
+from megatok.tokenizer.formats.stock_check import Comparison
+from megatok.tools.terminal import add_json_flag, print_fields, print_json
+
+logger = logging.getLogger("megatok")
+
+_EXAMPLES = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="where to save")
+    add_json_flag(parser)
+    add_tokenizer_args(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    tokenizer = build_tokenizer(args)
+    is_replacing = any(
+        existing_path(args.output / name) for name in (saved_folder.INDEX, "tokenizer_config.json")
+    )
+    folder = saved_folder.write(tokenizer.to_files(for_other_tools=True), args.output)
+    if is_replacing:
+        logger.warning("Replaced the tokenizer that was in %s.", folder)
+
+    comparison, reason = None, None
+    try:
+        tokenizer.huggingface_files()  # for its error, which says more than transformers' would
+        comparison = stock_check.compare(tokenizer, folder, tokenizer.apply_chat_template)
+    except ExportError as error:
+        reason = str(error)
+
+    facts = {
+        "folder": str(folder),
+        "tokenizer_type": tokenizer.context.tokenizer_type,
+        "fingerprint": tokenizer.fingerprint,
+        "vocab_size": tokenizer.vocab_size,
+    }
+    if args.json:
+        found = asdict(comparison) if comparison else {"reason": reason}
+        print_json({**facts, "autotokenizer": {"loads": comparison is not None, **found}})
+    elif comparison:
+        print_fields([*facts.items(), *_findings(comparison)])
+    else:
+        print_fields([*facts.items(), ("AutoTokenizer", f"does not load it. {reason}")])
+
+
+def _findings(comparison: Comparison) -> list[tuple[str, str]]:
+    loads = "loads it with trust_remote_code=True" if comparison.needs_remote_code else "loads it"
+    differences, probes = comparison.differences, comparison.probes
+    if differences:
+        verdict = f"{loads}, but gives other ids for {len(differences)} of {probes} probe texts"
+    else:
+        verdict = f"{loads}, and gives the same ids for all {probes} probe texts"
+    return [
+        ("AutoTokenizer", verdict),
+        *(("differs on", f"{each.text!r:.80}") for each in differences[:_EXAMPLES]),
+        *(("note", note) for note in comparison.notes),
+    ]

@@ -1,0 +1,190 @@
+"""Saved folders and `to_huggingface`, held against stock transformers."""
+
+import json
+import pickle
+import random
+
+import pytest
+import torch
+from transformers import (
+    AutoTokenizer,
+    ByT5Tokenizer,
+    DataCollatorForLanguageModeling,
+    DataCollatorForSeq2Seq,
+    DataCollatorWithPadding,
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainingArguments,
+)
+
+from megatok import MegatokError, build_tokenizer
+from megatok.tokenizer import MotionTokenizer, PrunedTokenizer, SFTTokenizer
+from tests.vocabularies import MISTRAL_MODEL, OPTIONS, T5, tokenizer
+
+BYTES = OPTIONS["bytes"]
+ADDED = {"add_tokens": ["ørsted", "a b", "(x|"], "add_special_tokens": ["<tool>"]}
+PARSE = {"special_tokens_in_text": "parse"}
+TEMPLATE = "{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}"
+PARTS = [
+    *(" ", "  ", "\n", "word", " Мир", "🦊", "2024", "<s>", "</s>", "<unk>", "<EOD>", "<PAD>"),
+    *("<extra_id_1>", "<motion_1>", "<motion_11>", "<motion_", "<tool>", *ADDED["add_tokens"]),
+]
+
+
+def stock(tok, folder):
+    tok.save_pretrained(folder)
+    return AutoTokenizer.from_pretrained(folder)
+
+
+SENTENCEPIECE = {
+    "legacy": lambda: build_tokenizer(OPTIONS["mistral-specials"] | {"vocab_extra_ids": 2}),
+    "legacy-added": lambda: build_tokenizer(OPTIONS["mistral-specials"] | ADDED),
+    "added": lambda: build_tokenizer(OPTIONS["mistral"] | ADDED),
+    "parsing-added-motion": lambda: MotionTokenizer(
+        build_tokenizer(OPTIONS["mistral-llama2"] | PARSE | ADDED), codebook_size=12
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SENTENCEPIECE)
+def test_sentencepiece_with_added_tokens_gives_the_same_ids_in_autotokenizer(name, tmp_path):
+    tok, draw = SENTENCEPIECE[name](), random.Random(0)
+    texts = [*PARTS, *("".join(draw.choices(PARTS, k=count % 7)) for count in range(400))]
+    loaded = stock(tok, tmp_path)
+    assert loaded(texts).input_ids == list(map(tok.tokenize, texts))
+    assert (len(loaded), loaded.eos_token_id) == (tok.vocab_size, tok.eos)
+
+
+def test_where_no_setting_gives_the_same_ids_the_token_is_named(tmp_path, caplog):
+    tok = SFTTokenizer(build_tokenizer(BYTES), "qwen2p0", special_tokens=["<|im_end|>", "<bos>"])
+    loaded = stock(tok, tmp_path)
+    assert "spells <eod> or <pad>" in caplog.text
+    assert loaded("a<bos><|im_end|>").input_ids == tok.tokenize("a<bos><|im_end|>")
+
+
+def test_a_template_that_autotokenizer_would_encode_otherwise_is_warned_of(tmp_path, caplog):
+    build_tokenizer(BYTES | {"chat_template": TEMPLATE} | PARSE).save_pretrained(tmp_path)
+    assert caplog.messages == []
+    build_tokenizer(BYTES | {"chat_template": TEMPLATE}).save_pretrained(tmp_path)
+    assert "--special-tokens-in-text parse" in caplog.text
+
+
+def test_a_models_config_that_changes_the_ids_is_warned_of(tmp_path, caplog):
+    tok = tokenizer("gpt2")
+    (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
+    is_same = stock(tok, tmp_path)(" 2024").input_ids == tok.tokenize(" 2024")  # in transformers 4
+    assert ("config.json" in caplog.text) != is_same
+
+
+def test_a_models_config_that_changes_nothing_is_not_warned_of(tmp_path, caplog):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert stock(tokenizer("bytes"), tmp_path)(" 2024").input_ids == list(b" 2024")
+    assert caplog.messages == []
+
+
+def test_named_templates_reach_autotokenizer_whatever_was_in_the_folder(tmp_path):
+    templates = {"default": TEMPLATE, "tool_use": "{{ tools }}"}
+    source = build_tokenizer(BYTES | PARSE).to_huggingface()
+    source.chat_template = templates
+    source.save_pretrained(tmp_path)
+    tok = build_tokenizer({"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": tmp_path})
+    source.chat_template = {"default": "old", "rag": "old"}
+    source.save_pretrained(tmp_path)
+    assert stock(MotionTokenizer(tok, codebook_size=1), tmp_path).chat_template == templates
+
+
+class TestSave:
+    @pytest.fixture
+    def save(self, run, tmp_path):
+        return lambda flags, *more: run("save", "--output", tmp_path, *flags.split(), *more)
+
+    def test_the_folder_restores_and_is_said_to_load(self, save, run, tmp_path):
+        flags = "--tokenizer-type ByteLevelTokenizer --add-tokens ørsted"
+        assert "loads it, and gives the same ids" in save(flags)
+        assert run.warnings == ""
+        assert build_tokenizer({"tokenizer_model": tmp_path}).tokenize("ørsted") == [259]
+        save(flags)
+        assert "Replaced" in run.warnings
+
+    @pytest.mark.parametrize(
+        ("flags", "reason"),
+        [
+            ("NullTokenizer --vocab-size 9 --add-tokens a", "NullTokenizer has no form"),
+            (f"SentencePieceTokenizer --tokenizer-model {T5}/spiece.model", "is not BPE"),
+        ],
+    )
+    def test_it_says_why_autotokenizer_cannot_load_a_folder(self, flags, reason, save, tmp_path):
+        report = json.loads(save(f"--json --tokenizer-type {flags}"))
+        assert not report["autotokenizer"]["loads"]
+        assert reason in report["autotokenizer"]["reason"]
+        assert build_tokenizer({"tokenizer_model": tmp_path}).fingerprint == report["fingerprint"]
+
+    def test_it_shows_the_texts_whose_ids_differ(self, save):
+        flags = "--tokenizer-type SFTTokenizer --base-tokenizer-type ByteLevelTokenizer --json"
+        report = json.loads(save(flags, "--chat-template", TEMPLATE, "--special-tokens", "<bos>"))
+        differences = report["autotokenizer"]["differences"]
+        assert {"text": "<eod>", "ids": list(b"<eod>"), "stock_ids": [256]} in differences
+        assert all("<eod>" in each["text"] or "<pad>" in each["text"] for each in differences)
+
+    def test_it_says_that_a_special_token_is_written_as_an_ordinary_one(self, save):
+        flags = f"--tokenizer-type GPTSentencePieceTokenizer --tokenizer-model {MISTRAL_MODEL}"
+        shown = save(flags, "--add-special-tokens", "<tool>")
+        assert "same ids" in shown
+        assert "has '<tool>' and the like as ordinary ones" in shown
+
+
+class TestToHuggingFace:
+    @pytest.mark.parametrize("kind", ["added", "unigram", "mapped", "python"])
+    def test_it_has_the_same_ids_pads_and_pickles(self, kind, tmp_path):
+        ByT5Tokenizer().save_pretrained(tmp_path)
+        tok = {
+            "added": lambda: build_tokenizer(BYTES | ADDED),
+            "unigram": lambda: tokenizer("t5"),
+            "mapped": lambda: PrunedTokenizer(tokenizer("bytes"), [0, *range(258)]),
+            "python": lambda: build_tokenizer(OPTIONS["t5"] | {"tokenizer_model": tmp_path}),
+        }[kind]()
+        converted, texts = tok.to_huggingface(), ["ørsted<tool> the" + "0" * 21, "a"]
+        long, short = map(tok.tokenize, texts)
+        batch = DataCollatorWithPadding(converted)([converted(text) for text in texts])
+        assert batch["input_ids"].tolist() == [long, short + [tok.pad] * (len(long) - len(short))]
+        assert sorted(batch) == ["attention_mask", "input_ids"]
+        assert pickle.loads(pickle.dumps(converted))("a").input_ids == short
+
+    def test_without_a_pad_another_token_stands_in_and_is_named(self, caplog):
+        tok = tokenizer("mistral")
+        converted = tok.to_huggingface()
+        assert "pads with <unk>" in caplog.text
+        rows = [{"input_ids": ids, "labels": ids} for ids in ([5, tok.eos], [5])]
+        batch = DataCollatorForSeq2Seq(converted)(rows)
+        assert batch["input_ids"].tolist() == [[5, tok.eos], [5, tok.unk]]
+        assert batch["labels"].tolist() == [[5, tok.eos], [5, -100]]
+
+    def test_a_tokenizer_without_that_form_says_why(self):
+        with pytest.raises(MegatokError, match="NullTokenizer has no form"):
+            tokenizer("null").to_huggingface()
+
+    def test_trainer_trains_with_it_and_saves_it(self, tmp_path):
+        tok = build_tokenizer(BYTES | ADDED)
+        converted = tok.to_huggingface()
+        torch.manual_seed(0)
+        config = GPT2Config(vocab_size=len(converted), n_embd=8, n_layer=1, n_head=1, n_positions=8)
+        trainer = Trainer(
+            GPT2LMHeadModel(config),
+            TrainingArguments(
+                tmp_path,
+                max_steps=4,
+                learning_rate=0.05,
+                logging_steps=1,
+                use_cpu=True,
+                report_to=[],
+            ),
+            DataCollatorForLanguageModeling(converted, mlm=False),
+            [converted(text) for text in ("ørsted<tool>!", "hi")],
+            processing_class=converted,
+        )
+        trainer.train()
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        assert losses[-1] < losses[0]
+        saved = AutoTokenizer.from_pretrained(tmp_path / "checkpoint-4")
+        assert saved("ørsted<tool><eod>").input_ids == tok.tokenize("ørsted<tool><eod>")
