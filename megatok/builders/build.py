@@ -14,7 +14,7 @@ from megatok.errors import ConfigError
 from megatok.files import existing_path, read_text
 from megatok.tokenizer.base import Tokenizer, Wrapper
 from megatok.tokenizer.core.layout import Padding
-from megatok.tokenizer.formats.saved_folder import find, saved_node, saved_type
+from megatok.tokenizer.formats.saved_folder import find, read_index, saved_type
 from megatok.tokenizer.loading import load_saved
 
 logger = logging.getLogger("megatok")
@@ -95,7 +95,7 @@ def saved_folder(config: TokenizerConfig) -> Path | None:
 
 def _wraps_saved(config: TokenizerConfig, folder: Path) -> bool:
     """Whether a saved folder is the base of a new wrapper, and not the whole tokenizer."""
-    wanted, held = config.tokenizer_type, saved_node(folder)
+    wanted, held = config.tokenizer_type, read_index(folder).tokenizer
     if wanted == held.tokenizer_type == "MotionTokenizer" and config.was_given("motion_spelling"):
         return config.motion_spelling != held.settings.get("spelling")  # a further codebook
     return wanted not in (None, held.tokenizer_type) and type_named(wanted).wraps

@@ -66,18 +66,17 @@ def find(name: str, *, revision: str | None = None, on_hub: bool = True) -> Path
     path = location.find([INDEX])
     if path is None:  # transformers has saved it again
         return None
-    for file in _names(read_json(path, Index, newest=FORMAT), name):
+    for file in _names(read_index(path.parent), name):
         location.fetch([file])
     return path.parent
 
 
-def saved_node(folder: str | os.PathLike[str]) -> Node:
-    """The entry of the outermost tokenizer in a saved folder."""
-    return read_json(Path(folder, INDEX), Index, newest=FORMAT).tokenizer
+def read_index(folder: str | os.PathLike[str]) -> Index:
+    return read_json(Path(folder, INDEX), Index, newest=FORMAT)
 
 
 def saved_type(folder: str | os.PathLike[str]) -> str | None:
-    return saved_node(folder).tokenizer_type
+    return read_index(folder).tokenizer.tokenizer_type
 
 
 def signed(huggingface_files: dict[str, bytes]) -> dict[str, bytes]:
