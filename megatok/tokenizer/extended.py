@@ -156,7 +156,9 @@ class ExtendedTokenizer(Wrapper):
 
     def describe(self) -> Description | None:
         inner = self.base.describe()
-        return inner and replace(inner, markers=inner.markers | self.parsed_markers())
+        return inner and inner.with_markers(
+            self.markers, parsed=self.parsed_markers(), restart_text=self.markers_restart_text
+        )
 
     def huggingface_files(self) -> dict[str, bytes]:
         definition, config = tokenizer_json.standard_form(self.base.huggingface_files())

@@ -8,7 +8,7 @@ from megatok.errors import ConfigError, ExportError, FileError, library_failure
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece
-from megatok.tokenizer.core.description import Description, SentencePieceModel
+from megatok.tokenizer.core.description import Description, MarkerRule, SentencePieceModel
 from megatok.tokenizer.core.spans import Encoding, Place
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.sentencepiece_file import BPE, Kind, parse_model
@@ -66,7 +66,7 @@ class SentencePieceTokenizer(Tokenizer):
         space = " " if place is Place.FIRST and self._has_dummy_prefix else ""
         mapping, lead = processor.encode(space + text, out_type="offset_mapping"), len(space)
         # All but the last byte token of a character come with an empty span.
-        spans = [(max(a - lead, 0), max(b, a + 1) - lead) for a, b in mapping["offsets"]]
+        spans = [(max(a - lead, 0), max(b - lead, a + 1 - lead, 1)) for a, b in mapping["offsets"]]
         return Encoding(mapping["ids"], spans)
 
     def _piece(self, token_id: int) -> Piece | None:
@@ -95,7 +95,9 @@ class SentencePieceTokenizer(Tokenizer):
         }
 
     def describe(self) -> Description:
-        return Description(model=SentencePieceModel(self._model), markers=self.parsed_markers())
+        rules = dict.fromkeys(self.markers, MarkerRule(restarts_text=True))
+        model = SentencePieceModel(self._model)
+        return Description(model=model, markers=self.parsed_markers(), rules=rules)
 
     def huggingface_files(self) -> dict[str, bytes]:
         merges = _as_merges(parse_model(self._model))

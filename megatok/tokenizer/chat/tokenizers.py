@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Self, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from megatok.errors import ConfigError, ExportError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.pad import choose_pad
 from megatok.tokenizer.core.decoding import Piece
+from megatok.tokenizer.core.description import Description
 from megatok.tokenizer.core.layout import IGNORE_INDEX
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding, Place
@@ -101,10 +102,6 @@ class ConversationTokenizer(ExtendedTokenizer):
         self._image_tags = image_tags if IMAGE in self.control_tokens() else None
         self._system_message = self._format.system_message if force_system_message else None
         self._encoders: dict[str | None, ConversationEncoder] = {}
-
-    def over(self, base: Tokenizer) -> Self:
-        """The same format and options over another vocabulary."""
-        return self._restore(self._arguments() | {"tokenizer": base}, trust_remote_code=False)
 
     def conversation_encoder(
         self, template: str | None = None, *, tools: object = None, image_tokens: object = 1
@@ -376,6 +373,12 @@ class MultimodalTokenizer(ConversationTokenizer):
             else dict(turn)
             for turn in text
         ]
+
+    def describe(self) -> Description | None:
+        inner = super().describe()
+        if inner and self.image_tag_type and self.parse_special:
+            return inner.leaving_to_reference([IMAGE])
+        return inner
 
     def _encode_spans(self, text: str, literal: Sequence[Span] | None, place: Place) -> Encoding:
         """A document's images get their tags, whose tokens share the span of the image."""
