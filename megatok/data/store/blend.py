@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from megatok.data.remote import is_remote
 from megatok.data.store import storage
-from megatok.data.store.datasets import Dataset, check_one_tokenizer, find_datasets, warn_of_doubts
+from megatok.data.store.combining import check_together
+from megatok.data.store.datasets import Dataset, find_datasets
 from megatok.data.store.pairs import Pair
 from megatok.errors import ConfigError
 
@@ -51,9 +52,7 @@ def plan_blend(specs: Sequence[str], *, allow_tokenizer_mismatch: bool = False) 
             "Join some with 'megatok merge'."
         )
     datasets = [dataset for each in components for dataset in each.datasets]
-    if not allow_tokenizer_mismatch:
-        check_one_tokenizer(datasets)
-    warn_of_doubts(datasets)
+    check_together(datasets, allow_tokenizer_mismatch=allow_tokenizer_mismatch)
     return components
 
 

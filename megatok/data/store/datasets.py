@@ -1,4 +1,4 @@
-"""Finding finished datasets by prefix, folder or glob, and checking that they belong together."""
+"""Finding finished datasets by prefix, folder or glob, whole and with their masks."""
 
 import fnmatch
 import glob
@@ -10,14 +10,13 @@ from itertools import islice
 
 from megatok.data.store import names, storage
 from megatok.data.store.folder import DatasetFolder, folder_holding, is_dataset_folder
-from megatok.data.store.manifest import Manifest, Policy, differences
+from megatok.data.store.manifest import Manifest
 from megatok.data.store.pairs import Pair
 from megatok.errors import FileError, MismatchError
 
 logger = logging.getLogger("megatok")
 
 _SEARCHED_DEPTH = 3
-_SAME_INPUT = "were made from the same input"
 
 
 @dataclass(frozen=True)
@@ -92,12 +91,8 @@ def find_datasets(
 def pairs_before(pair: Pair) -> list[Pair]:
     """The earlier parts or shards of the same job, as far as they lie beside this one."""
     if folder := folder_holding(pair.prefix):
-        name = storage.split(pair.prefix)[1]
-        for pairs in folder.open().values() if folder.read_index() else ():
-            listed = [storage.split(each.prefix)[1] for each in pairs]
-            if name in listed:
-                return pairs[: listed.index(name)]
-    elif (shard := names.shard_name(pair.prefix)) and _job_of(pair):
+        return folder.pairs_before(storage.split(pair.prefix)[1])
+    if (shard := names.shard_name(pair.prefix)) and _job_of(pair):
         earlier = [
             each
             for each in map(Pair, _prefixes(_beside(shard.stem, names.SHARD_PATTERN)))
@@ -105,68 +100,6 @@ def pairs_before(pair: Pair) -> list[Pair]:
         ]
         return [each for each in earlier if _job_of(each) == _job_of(pair)]
     return []
-
-
-def check_one_tokenizer(datasets: Sequence[Dataset]) -> None:
-    known = [(each.name, each.manifest.tokenizer) for each in datasets if each.manifest]
-    for name, tokenizer in known[1:]:
-        if found := differences(known[0][1], tokenizer):
-            raise MismatchError(
-                f"{known[0][0]} and {name} were made by different tokenizers: {found}. "
-                "Preprocess one again; --allow-tokenizer-mismatch overrides this check."
-            )
-    if 0 < len(known) < len(datasets):
-        unknown = next(each.name for each in datasets if not each.manifest)
-        logger.warning("%a has no manifest, so its tokenizer cannot be checked.", unknown)
-
-
-def warn_of_doubts(datasets: Sequence[Dataset]) -> None:
-    """Name what is doubled or mixed when these are used together. It may be meant."""
-    if len(datasets) < 2:
-        return
-    first_with: dict[object, Dataset] = {}
-    for dataset in datasets:
-        storage.overlapped(_job_of, dataset.pairs, at=dataset.name)  # reads their manifests
-        for what, mark in _marks(dataset):
-            first = first_with.setdefault(mark, dataset)
-            if first is not dataset and (what != _SAME_INPUT or _run_of(first) != _run_of(dataset)):
-                logger.warning(
-                    "%a and %a %s, so documents may count twice.", first.name, dataset.name, what
-                )
-                break
-    known = [(each, each.manifest.policy) for each in datasets if each.manifest]
-    forms = {_form(each.content, policy): each for each, policy in reversed(known) if policy}
-    if len(forms) > 1:
-        described = [f"{each.name!a} has {form}" for form, each in forms.items()]
-        logger.warning("These datasets are not made alike: %s.", "; ".join(described))
-
-
-def _marks(dataset: Dataset) -> Iterator[tuple[str, object]]:
-    """Things that two datasets would not share if their documents were all different."""
-    for pair in dataset.pairs:
-        yield "are the same files", storage.identity(pair.prefix)
-        if (manifest := pair.manifest) and pair.tokens:
-            key = manifest.policy.key if manifest.policy else None
-            yield from ((_SAME_INPUT, (each, key)) for each in manifest.inputs if each.bytes)
-            yield "hold the same tokens", manifest.xxh3_128.get("bin", pair.prefix)
-
-
-def _run_of(dataset: Dataset) -> str:
-    """Equal among the shards or parts of one run, which share inputs but no documents."""
-    prefix = dataset.pairs[0].prefix
-    folder, _ = storage.split(prefix)
-    return folder if storage.split(folder)[1] == names.PARTS_FOLDER else names.without_shard(prefix)
-
-
-def _form(content: str, policy: Policy) -> str:
-    if content != "text":
-        return "loss masks"
-    traits = ["an eod after each document" if policy.append_eod else "no eod"]
-    if policy.prefix or policy.suffix:
-        traits.append(f"the ids {policy.prefix} before each text and {policy.suffix} after it")
-    if policy.sentences:
-        traits.append("sentences as sequences")
-    return " and ".join(traits)
 
 
 def _is_pair(prefix: str) -> bool:

@@ -194,6 +194,18 @@ class DatasetFolder:
                 self.location,
                 self._what_is_missing(plan),
             )
+        return self._pairs_in(index)
+
+    def pairs_before(self, name: str) -> list[Pair]:
+        """Those that the index lists before the pair of this name, in the same dataset."""
+        index = self._read(INDEX_FILE, _Index)
+        for pairs in self._pairs_in(index).values() if index else ():
+            for number, pair in enumerate(pairs):
+                if storage.split(pair.prefix)[1] == name:
+                    return pairs[:number]
+        return []
+
+    def _pairs_in(self, index: _Index) -> dict[str, list[Pair]]:
         return {
             dataset: [
                 Pair(self.prefix(part.name, dataset), part.datasets.get(dataset))

@@ -4,13 +4,8 @@ import logging
 from collections.abc import Callable, Sequence
 
 from megatok.data.store import indexed, storage
-from megatok.data.store.datasets import (
-    Dataset,
-    check_one_tokenizer,
-    find_datasets,
-    open_dataset,
-    warn_of_doubts,
-)
+from megatok.data.store.combining import check_together
+from megatok.data.store.datasets import Dataset, find_datasets, open_dataset
 from megatok.data.store.manifest import check_replaceable
 from megatok.data.store.names import check_output_prefix, mask_prefix, paired_prefixes
 from megatok.data.store.pairs import Pair, check_mask
@@ -37,9 +32,7 @@ def merge(
     outputs = _outputs(datasets, prefix)
     for output, pairs in outputs.items():
         _check(pairs, output, multimodal)
-    if not allow_tokenizer_mismatch:
-        check_one_tokenizer(datasets)
-    warn_of_doubts(datasets)
+    check_together(datasets, allow_tokenizer_mismatch=allow_tokenizer_mismatch)
 
     done, total = 0, sum(pair.sections.tokens.end for pairs in outputs.values() for pair in pairs)
     with workspace_for(prefix) as workspace:

@@ -9,7 +9,7 @@ from typing import Any
 from megatok.builders.flags import add_tokenizer_args
 from megatok.checks import whole_number
 from megatok.data.store.manifest import check_fit
-from megatok.data.store.trace import SPLITS, JobSamples, TracedSample
+from megatok.data.trace import SPLITS, JobSamples, TracedSample
 from megatok.errors import ConfigError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tools.commands import show_document as show

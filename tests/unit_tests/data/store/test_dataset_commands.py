@@ -131,6 +131,21 @@ class TestMerge:
         assert reader.document_index.tolist() == [0, 1, 2, 3]
         assert "--multimodal" in run(*arguments, *["--multimodal"] * (not multimodal), fails=True)
 
+    def test_indexes_that_are_read_in_many_chunks(self, run, tmp_path):
+        lengths = np.arange(300_000) % 4
+        builder = IndexedDatasetBuilder(f"{tmp_path}/a.bin", np.uint16)
+        builder.add_document(np.arange(lengths.sum()) % 256, lengths.tolist())
+        builder.document_indices = list(range(0, len(lengths) + 1, 2))
+        builder.finalize(f"{tmp_path}/a.idx")
+        run("merge", "--input", tmp_path / "a", tmp_path / "a", "--output-prefix", tmp_path / "o")
+        run("verify", tmp_path / "o", *BYTES)
+        merged = IndexedReader(tmp_path / "o")
+        assert np.array_equal(merged.lengths, np.tile(lengths, 2))
+        assert np.array_equal(merged.tokens, np.tile(np.arange(lengths.sum()) % 256, 2))
+        assert np.array_equal(merged.document_index, np.arange(0, 600_001, 2))
+        report = json.loads(run("inspect", tmp_path / "o", "--json"))
+        assert report["histogram"] == {"1": 150_000, "2": 0, "4": 150_000}
+
     def test_the_result_has_a_manifest_that_verifies(self, run, make, tmp_path):
         parts = [make("a", ["x", None], on_bad_record="skip"), make("b", ["", "y"])]
         run("merge", "--input", *parts, "--output-prefix", tmp_path / "o")
@@ -238,8 +253,8 @@ def combine(request, run, tmp_path):
     return combine
 
 
-class TestDoubts:
-    def test_datasets_that_belong_together_raise_none(self, combine, make, tmp_path):
+class TestCombining:
+    def test_datasets_that_belong_together_get_no_warning(self, combine, make, tmp_path):
         make("parts/a", ["x"]), make("parts/b", ["y"])
         (tmp_path / "parts/a_text_document/cache").mkdir(parents=True)  # as Megatron leaves it
         assert combine(tmp_path / "parts") == ""
