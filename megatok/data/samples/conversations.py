@@ -31,7 +31,7 @@ TOO_LONG = "left out for max_length"
 MAX_SPLIT_TURNS = 1000
 MAX_SPLIT_CHARACTERS = 1 << 26
 
-_BATCH_CHARACTERS = 1 << 20
+_BATCH_CHARACTERS = 1 << 18
 _LONG_TOKEN = 32  # characters. A text with more than that for each allowed id is worth a look.
 _SLACK = 64  # ids by which the end of a text's beginning may differ from the whole text's
 
@@ -164,7 +164,7 @@ class ConversationSamples:
 
     def _draft(self, tokenizer: ConversationTokenizer, record: Record) -> _Draft:
         conversation = read_conversation(record)
-        messages, notes = conversation.messages, conversation.notes.copy()
+        messages, notes = conversation.messages, conversation.notes
         image_tokens = conversation.image_tokens
         image_tokens = self.image_tokens if image_tokens is None else image_tokens
         options = {**FIXED_DATE, **self.template_options, **conversation.options}
@@ -195,7 +195,8 @@ class ConversationSamples:
         for kind, paths in conversation.media.items():
             media.check_count(whole.media, kind, len(paths))
         sizes = media.sizes_of(whole.media, image_tokens)
-        notes.update(whole.notes)
+        if whole.notes:
+            notes.update(whole.notes)
         renderings = []
         for rendered in _split(messages, ends, render, notes) if ends else [whole]:
             if self._is_huge(rendered) and self._begins_too_long(encoder, rendered):

@@ -66,7 +66,9 @@ def read_conversation(record: Record) -> Conversation:
     tools = _tools(fields)
     if tools and not _is_openai(turns):  # the other shapes list functions bare, as `functions` does
         tools = list(map(wrapped_tool, tools))
-    tools, messages = _without_padding(tools, messages, notes)
+    calls = [call for each in messages if type(each) is dict for call in each.get("tool_calls", ())]
+    if tools or calls:
+        tools, messages = _without_padding(tools, messages, calls, notes)
 
     media = _listed_media(fields)
     if any(media.values()):
@@ -305,7 +307,7 @@ def _with_parsed_schema(tool: Any) -> Any:
 
 
 def _without_padding(
-    tools: list[Any] | None, messages: list[Any], notes: Counter[str]
+    tools: list[Any] | None, messages: list[Any], calls: list[Any], notes: Counter[str]
 ) -> tuple[list[Any] | None, list[Any]]:
     """JSON Lines exported from a table has a null for every field of any other row's calls.
 
@@ -319,16 +321,14 @@ def _without_padding(
             declared[str(function.get("name"))] = properties
     is_padded = any(None in properties.values() for properties in declared.values())
     count = 0
-    for message in messages:
-        for call in _at(message, "tool_calls") or ():
-            function = _at(call, "function") or call
-            arguments = _at(function, "arguments")
-            if isinstance(arguments, dict) and None in arguments.values():
-                count += 1
-                nulls = {key for key, value in arguments.items() if value is None}
-                is_padded = is_padded or not nulls.issubset(
-                    declared.get(str(function.get("name")), nulls)
-                )
+    for call in calls:
+        function = _at(call, "function") or call
+        arguments = _at(function, "arguments")
+        if isinstance(arguments, dict) and None in arguments.values():
+            count += 1
+            nulls = {key for key, value in arguments.items() if value is None}
+            if not nulls.issubset(declared.get(str(function.get("name")), nulls)):
+                is_padded = True
     if is_padded:
         try:
             return _without_nulls(tools), [_with_bare_calls(message) for message in messages]

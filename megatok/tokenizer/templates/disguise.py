@@ -49,7 +49,10 @@ class Disguise:
 
     def text(self, text: str, controls: ControlSpellings | None = None) -> str:
         controls = controls or self._controls
-        if not controls.opener.search(text):
+        for opener in controls.openers:  # `in` is many times faster than a pattern
+            if opener in text:
+                break
+        else:
             return text
         text = self._swap(text, controls.unfinished_at(text))
         while starts := [start for start, _ in controls.find(text)]:  # one may hold another

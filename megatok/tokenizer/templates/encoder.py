@@ -207,7 +207,8 @@ class ConversationEncoder:
         elif isinstance(content, Parts):
             content = self._with_media(content, message["role"], disguise, given)
         elif len(message) == 2 and type(content) is str:
-            return {**message, "content": disguise.text(content)}
+            message["content"] = disguise.text(content)
+            return message
         else:
             disguised: Message = disguise.value(message)
             return disguised

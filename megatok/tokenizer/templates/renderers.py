@@ -14,7 +14,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
@@ -67,6 +67,7 @@ class JinjaRenderer(Renderer):
                 f"The chat template is not valid Jinja{line}: {first_line(error)} Mend it, or "
                 "give another with --chat-template."
             ) from error
+        self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy
         # Some templates for vision models read content only as a list of parts, and some for tools
         # loop over them without asking whether there are any.
         for wants_parts, no_tools in product((False, True), (None, ())):
@@ -274,6 +275,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) in (_Turn, dict) and attribute not in _TURN_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
