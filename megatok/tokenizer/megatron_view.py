@@ -3,9 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from megatok.errors import ExportError, TokenizationError
+from megatok.errors import ConfigError, ExportError, TokenizationError
 from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.core.decoding import Ids
 
@@ -24,9 +26,35 @@ class MegatronMembers(Codec):
         self, template: str | None = None, *, tools: object = None
     ) -> "ConversationEncoder": ...
 
+    library = "megatok"
+    """megatron.rl changes the pad token of the libraries that it knows by name."""
+
     @property
     def eos_id(self) -> int | None:
         return self.eod if self.eos is None else self.eos
+
+    bos_id = property(attrgetter("bos"))
+    cls_id = property(attrgetter("cls"))
+    mask_id = property(attrgetter("mask"))
+    pad_id = property(attrgetter("pad"))
+    sep_id = property(attrgetter("sep"))
+    unk_id = property(attrgetter("unk"))
+
+    def get_special_tokens(self) -> dict[str, int]:
+        """The tokens that are found in text by their whole spelling, with their ids."""
+        return dict(self.all_markers())
+
+    def tokenize_files(self, paths: object, field: str = "text") -> NoReturn:
+        """preprocess_data_fast.py calls this."""
+        raise ConfigError(
+            "megatok tokenizes whole files with its own command. Run 'megatok preprocess' with "
+            "the flags of preprocess_data_fast.py."
+        )
+
+    @property
+    def _prompt_config(self) -> SimpleNamespace:
+        """With this, examples/multimodal cuts the BOS off its tile tags."""
+        return SimpleNamespace(has_bos=bool(self.prefix))
 
     @cached_property
     def _tokenizer(self) -> "MegatronView":

@@ -1,6 +1,5 @@
 """The class that a saved folder's `tokenizer_metadata.json` names for `--tokenizer-metadata`."""
 
-import sys
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +8,8 @@ from megatok.builders.build import build_tokenizer
 from megatok.errors import ConfigError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats import saved_folder
-from megatok.tools.megatron.data import check_data
+from megatok.tools.megatron.data import check_data, data_paths
+from megatok.tools.megatron.installation import running_arguments
 
 _FROM_ARGUMENTS = (
     "make_vocab_size_divisible_by",
@@ -30,7 +30,7 @@ class SavedTokenizer:
                 f"Megatron was told to load {path}. Pass --tokenizer-type HuggingFaceTokenizer, "
                 "and that folder as --tokenizer-model."
             )
-        args = _running_arguments()
+        args = running_arguments() or Namespace()
         tokenizer = build_tokenizer(
             {
                 "tokenizer_model": path,
@@ -45,12 +45,14 @@ class SavedTokenizer:
             }
         )
         if not getattr(args, "rank", 0):
-            # Only the launcher can put a dataset that reads masks behind --sft.
-            check_data(Namespace(**(vars(args) | {"sft": False})), tokenizer)
+            _check_without_launcher(args, tokenizer)
         return tokenizer
 
 
-def _running_arguments() -> Any:
-    """The job's arguments, which Megatron does not pass on. Its tools and core alone have none."""
-    global_vars = sys.modules.get("megatron.training.global_vars")
-    return getattr(global_vars, "_GLOBAL_ARGS", None) or Namespace()
+def _check_without_launcher(args: Namespace, tokenizer: Tokenizer) -> None:
+    has_masks, sizes = check_data(args, tokenizer)
+    if has_masks or sizes.keys() - set(data_paths(args)):
+        raise ConfigError(
+            "Stock Megatron reads neither loss masks nor dataset folders. Run this job as "
+            "'megatok launch SCRIPT ...'."
+        )

@@ -140,7 +140,7 @@ def resume_with_torchs_adam():
     def load_state_dict(self, state):  # it gives all parameters one counter, which each would raise
         load(self, state)
         for each in self.optimizer.state.values():
-            each["step"] = each["step"].clone()
+            each["step"] = torch.tensor(float(state["optimizer"]["param_groups"][0]["step"]))
 
     DistributedOptimizer.state_dict = state_dict
     DistributedOptimizer.load_state_dict = load_state_dict

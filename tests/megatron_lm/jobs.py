@@ -7,17 +7,23 @@ import multiprocessing
 import os
 import pickle
 import re
+import runpy
 import signal
 import socket
+import sysconfig
 import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
+from operator import itemgetter
 from pathlib import Path
 
 CHECKOUT = os.environ.get("MEGATRON_LM")
 SCRIPT = Path(CHECKOUT, "pretrain_gpt.py") if CHECKOUT else Path(__file__).with_name("pretrain.py")
+_CORE = Path(CHECKOUT or sysconfig.get_path("purelib"), "megatron", "core")
+MEGATRON = itemgetter("MAJOR", "MINOR")(runpy.run_path(str(_CORE / "package_info.py")))
+"""The version that the jobs run on."""
 TIMEOUT = 120
 SEQUENCE_LENGTH = 64
 GLOBAL_BATCH_SIZE = 4
@@ -25,7 +31,7 @@ GLOBAL_BATCH_SIZE = 4
 TINY_GPT = f"""
     --num-layers 2 --hidden-size 16 --num-attention-heads 2
     --seq-length {SEQUENCE_LENGTH} --max-position-embeddings {SEQUENCE_LENGTH}
-    --micro-batch-size 1 --global-batch-size {GLOBAL_BATCH_SIZE} --split 1,0,0
+    --micro-batch-size 1 --global-batch-size {GLOBAL_BATCH_SIZE}
     --lr 1e-2 --lr-decay-style constant --lr-decay-iters 100 --override-opt-param-scheduler
     --attention-dropout 0 --hidden-dropout 0
     --log-interval 1 --eval-interval 1000 --eval-iters 0 --save-interval 1000
@@ -62,6 +68,8 @@ def train(*flags, steps=2, tp=1, pp=1, dp=1, launch=True, fails=False):
     """Trains a tiny GPT up to iteration `steps`. `flags` come last, and so override the others."""
     plan = ["--train-iters", steps]
     plan += ["--tensor-model-parallel-size", tp, "--pipeline-model-parallel-size", pp]
+    if "--train-data-path" not in flags:
+        plan += ["--split", "1,0,0"]
     flags = [*TINY_GPT.split(), *ON_CPUS.split(), *plan, *flags]
     return run_script(SCRIPT, *flags, ranks=tp * pp * dp, launch=launch, fails=fails)
 

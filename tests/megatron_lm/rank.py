@@ -4,7 +4,10 @@ import os
 import pickle
 import runpy
 import sys
+from contextlib import suppress
+from multiprocessing import get_context
 from pathlib import Path
+from types import SimpleNamespace
 
 os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_DEVICE_MAX_CONNECTIONS="1", OMP_NUM_THREADS="1")
 if checkout := os.environ.get("MEGATRON_LM"):
@@ -13,11 +16,17 @@ if checkout := os.environ.get("MEGATRON_LM"):
 import tests.megatron_lm.cuda_stand_in  # noqa: F401
 
 # isort: split
-import megatron.training  # noqa: F401
 import torch
 from megatron.core.models.gpt import GPTModel
+from megatron.training import training
 
+import megatok.tools.megatron.hooks  # noqa: F401
 from megatok.tools import cli
+
+with suppress(ImportError):  # up to 0.20, saving spawns a process that imports everything again
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+    filesystem_async.mp = SimpleNamespace(get_context=lambda _: get_context("fork"))
 
 
 def run(command, environment, report):
@@ -27,13 +36,26 @@ def run(command, environment, report):
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     batches = record_batches()
+    log_each_steps_own_loss()
     if command[0] == "launch":
         status = cli.main(command)
     else:
         sys.argv, status = command, 0
+        sys.path.insert(0, str(Path(command[0]).parent))
         runpy.run_path(command[0], run_name="__main__")
     Path(f"{report}.batches").write_bytes(pickle.dumps(batches))
     sys.exit(status)
+
+
+def log_each_steps_own_loss():
+    """Some versions print the mean of a run's first two losses in place of the second."""
+    log = training.training_log
+
+    def logging_afresh(losses, totals, *arguments, **options):
+        totals.clear()
+        return log(losses, totals, *arguments, **options)
+
+    training.training_log = logging_afresh
 
 
 def record_batches():
@@ -48,3 +70,7 @@ def record_batches():
 
     GPTModel.forward = recording
     return batches
+
+
+if __name__ == "__main__":  # `torchrun -m megatok`, but on the stand-in
+    sys.exit(cli.main())

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from megatok.errors import FileError
-from megatok.tools.megatron.hooks import Hooks
+from megatok.tools.megatron.flags import JOB_FLAGS
+from megatok.tools.megatron.installation import import_megatron
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "arguments",
         nargs=argparse.REMAINDER,
-        help="the script's flags, megatok's tokenizer flags, and --allow-tokenizer-mismatch",
+        help=f"the script's flags, megatok's tokenizer flags, and {', '.join(JOB_FLAGS)}",
     )
 
 
@@ -26,10 +27,9 @@ def run(args: argparse.Namespace) -> None:
             f"There is no script {script}. Give the path of pretrain_gpt.py, or of another script "
             "in a Megatron-LM checkout, before its flags."
         )
-    folders = script.resolve().parents
-    sys.path.insert(0, str(folders[0]))  # as under `python SCRIPT`
-    # Scripts deeper in a checkout append its root themselves, but the hooks import Megatron first.
-    sys.path.extend(str(root) for root in folders if (root / "megatron" / "training").is_dir())
+    import_megatron(script)
+    from megatok.tools.megatron.hooks import Hooks  # it imports torch, which --help does not need
+
     sys.argv = [str(script), *args.arguments]
     Hooks().install()
     runpy.run_path(str(script), run_name="__main__")

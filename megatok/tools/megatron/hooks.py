@@ -1,182 +1,280 @@
-"""The few functions of Megatron-LM that `megatok launch` replaces or wraps."""
+"""The functions of Megatron-LM that `megatok launch` replaces or wraps."""
 
 import copy
-import importlib
 import logging
-import sys
+import multiprocessing
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import wraps
-from importlib.util import find_spec
 from typing import Any
 
 from megatok.builders.build import apply_padding, build_tokenizer
 from megatok.builders.collectives import Ranks
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.distributed import check_agreement
-from megatok.builders.flags import add_tokenizer_args
-from megatok.errors import MissingDependencyError, first_line
+from megatok.data.samples.sft_dataset import MegatronPackedSFTDataset
+from megatok.errors import ConfigError, MissingDependencyError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats import saved_folder
-from megatok.tools.megatron.compat import choose_compat
-from megatok.tools.megatron.data import check_data
+from megatok.tools.megatron import blends, packed, rows
+from megatok.tools.megatron.checkpoints import (
+    CHECKPOINTING,
+    COMPAT,
+    FINGERPRINT,
+    FIRST_NEW_ID,
+    Checkpoint,
+    watching_loads,
+    write_tokenizer,
+)
+from megatok.tools.megatron.compat import LEGACY_BUILDER, choose_compat
+from megatok.tools.megatron.data import CheckedData, check_data
+from megatok.tools.megatron.flags import add_launch_flags, has_flag
+from megatok.tools.megatron.installation import running_arguments
+from megatok.tools.megatron.patching import (
+    Function,
+    exists,
+    named_arguments,
+    unknown_megatron,
+    wrap,
+    wrap_everywhere,
+    wrapped,
+)
+from megatok.tools.megatron.resuming import learned_ids, restore_options
 
 logger = logging.getLogger("megatok")
 
-_LEGACY_BUILDER = "megatron.training.tokenizer"
+_UTILS = "megatron.training.utils"
 # Megatron 0.15 and 0.16 use the first two in one job: for the global tokenizer and the datasets'.
 _BUILDERS = (
-    _LEGACY_BUILDER,
+    LEGACY_BUILDER,
     "megatron.core.tokenizers.text.utils.build_tokenizer",
     "megatron.core.tokenizers.utils.build_tokenizer",
 )
+# The tokens with which megatron.rl fills up rollouts, if a tokenizer of its own has no pad.
+_ROLLOUT_PADS = ("<|finetune_right_pad_id|>", "<SPECIAL_233>", "<SPECIAL_999>")
 
 
 class Hooks:
-    """One job's hooks. Each takes the function that it stands in for, then that one's arguments."""
+    """One job's hooks, in the order in which it reaches them."""
 
     def __init__(self) -> None:
-        self._args = Namespace()
+        self._parsed = Namespace()
+        self._flags = Namespace()
+        """The arguments as they were typed, before Megatron or a checkpoint changed any."""
         self._config: TokenizerConfig | None = None
         self._tokenizer: Tokenizer | None = None
-        self._checked = False
-        self._data_has_masks = False
+        self._data: CheckedData | None = None
+        self._last_saved: str | None = None
 
     def install(self) -> None:
-        try:
-            importlib.import_module("megatron.training")
-        except ImportError as error:
-            raise MissingDependencyError(
-                f"Cannot import megatron.training: {first_line(error)} Launch a script that lies "
-                "in a Megatron-LM checkout, or install megatron-core 0.19 or later, and triton."
-            ) from error
-        _wrap("megatron.training.arguments", "parse_args", self._parse_args)
-        _wrap("megatron.training.initialize", "_initialize_distributed", self._join_ranks)
-        builders = list(filter(_exists, _BUILDERS))
-        if not builders:
-            raise _unknown_megatron("build_tokenizer")
-        for module in builders:
-            _wrap(module, "build_tokenizer", self._build_tokenizer)
-        with suppress(MissingDependencyError):  # older versions save no tokenizer
-            _wrap("megatron.training.checkpointing", "save_tokenizer_assets", _save_whole_folder)
-
         from megatron.core.datasets import blended_megatron_dataset_builder as datasets
+        from megatron.core.models.common.language_module.language_module import LanguageModule
 
-        builder = datasets.BlendedMegatronDatasetBuilder
-        builder.build = _around(builder.build, self._build_datasets)
+        builders = list(filter(exists, _BUILDERS))
+        if not builders:
+            raise unknown_megatron("build_tokenizer")
+        # On the class, since Megatron's tools each make a parser of their own.
+        wrap(ArgumentParser, "parse_known_args", self._parse_flags)
+        wrap_everywhere(CHECKPOINTING, "load_args_from_checkpoint", self._use_checkpoint_args)
+        wrap_everywhere(_UTILS, "get_blend_and_blend_per_split", blends.expand_folders)
+        for module in builders:
+            wrap_everywhere(module, "build_tokenizer", self._build_tokenizer)
+        wrap_everywhere("megatron.training.initialize", "_initialize_distributed", self._join_ranks)
+        wrap_everywhere("megatron.training.training", "setup_model_and_optimizer", self._set_up)
+        wrap(LanguageModule, "setup_embeddings_and_output_layer", self._set_up_head)
+        wrap_everywhere(CHECKPOINTING, "load_checkpoint", self._load_checkpoint)
+        wrap(datasets.BlendedMegatronDatasetBuilder, "build", self._build_datasets)
+        wrap_everywhere(CHECKPOINTING, "save_checkpoint", self._save_checkpoint)
+        with suppress(MissingDependencyError):  # older versions save no tokenizer
+            wrap_everywhere(CHECKPOINTING, "save_tokenizer_assets", self._save_tokenizer_assets)
 
-    def _parse_args(
-        self, parse: Callable[..., Namespace], extra_args_provider: Any = None, *a: Any, **kw: Any
-    ) -> Namespace:
-        def add_flags(parser: ArgumentParser) -> ArgumentParser:
-            if extra_args_provider is not None:
-                parser = extra_args_provider(parser)  # first, so that the script's flags win
-            parser.add_argument(
-                "--allow-tokenizer-mismatch",
-                action="store_true",
-                help="train on data whose manifest names a tokenizer that does not fit",
-            )
-            return add_tokenizer_args(parser)
+    @property
+    def _args(self) -> Namespace:
+        return running_arguments() or self._parsed
 
-        self._args = args = parse(add_flags, *a, **kw)
+    # Flags and the tokenizer.
+
+    def _parse_flags(self, parse: Function, parser: ArgumentParser, *a: Any, **kw: Any) -> Any:
+        if not has_flag(parser, "--tokenizer-type"):
+            return parse(parser, *a, **kw)
+        if not has_flag(parser, "--tensor-model-parallel-size"):
+            # A tool's workers build their own tokenizers, and only forked ones inherit the hooks.
+            multiprocessing.set_start_method("fork", force=True)
+        add_launch_flags(parser)  # last, so that the script's flags win
+        args, unknown = parse(parser, *a, **kw)
         # The script would fill an unset type with its default, which a saved folder refuses.
-        model = getattr(args, "tokenizer_model", None)
-        is_open = model and getattr(args, "tokenizer_type", None) is None
-        if is_open and (folder := saved_folder.find(str(model), revision=args.tokenizer_revision)):
+        is_open = args.tokenizer_model and args.tokenizer_type is None
+        if is_open and (
+            folder := saved_folder.find(args.tokenizer_model, revision=args.tokenizer_revision)
+        ):
             args.tokenizer_model, args.tokenizer_type = str(folder), saved_folder.saved_type(folder)
-        return args
+        packed.prepare_arguments(args)
+        self._parsed, self._flags = args, copy.copy(args)
+        return args, unknown
 
-    def _build_tokenizer(self, _stock: Any, given: Any, **_: Any) -> Tokenizer:
-        # From 0.21 `given` is a section of the arguments, without our flags or the parallel size.
-        options = Namespace(**(vars(self._args) | vars(given)))
-        config = replace(TokenizerConfig.of(options), padded_vocab_size=None)
-        if self._tokenizer is None or config != self._config:
-            compat, reason = choose_compat(config, options, installed=_installed_compat(config))
-            self._tokenizer = build_tokenizer(replace(config, megatron_compat=compat))
-            self._config, self._checked = config, False
-            if not config.rank:
-                logger.info(
-                    "%r, megatron_compat %s (%s), fingerprint %s",
-                    self._tokenizer,
-                    self._tokenizer.context.megatron_compat,
-                    reason,
-                    self._tokenizer.fingerprint,
-                )
-        # Megatron pads a section itself, and expects whole arguments to come back padded.
-        is_whole = hasattr(given, "tensor_model_parallel_size")
-        return apply_padding(self._tokenizer, given if is_whole else options)
-
-    def _join_ranks(self, initialize: Callable[..., Any], *a: Any, **kw: Any) -> Any:
-        result = initialize(*a, **kw)
-        self._check()
+    def _use_checkpoint_args(self, load: Function, args: Namespace, *a: Any, **kw: Any) -> Any:
+        found: list[Checkpoint] = []
+        with watching_loads(found.append):
+            result = load(args, *a, **kw)
+        if not found:
+            return result
+        if args.use_tokenizer_model_from_checkpoint_args:
+            restore_options(found[0], args, self._flags)
+        if getattr(self._flags, "padded_vocab_size", None) is None:
+            size = found[0].padded_size
+            is_outgrown = size and args.tokenizer_type and self._built(args).vocab_size > size
+            args.padded_vocab_size = None if is_outgrown else size
         return result
 
-    def _build_datasets(self, build: Callable[[Any], Any], builder: Any) -> Any:
-        self._check()  # for scripts that make their own process group, or none
-        if self._data_has_masks:
-            from megatok.data.samples.sft_dataset import MegatronPackedSFTDataset
+    def _build_tokenizer(self, _stock: Function, given: Any, **_: Any) -> Tokenizer:
+        # From 0.21 `given` is a section of the arguments, without our flags or the parallel size.
+        options = Namespace(**(vars(self._args) | vars(given)))
+        # Megatron pads a section itself, and expects whole arguments to come back padded.
+        is_whole = hasattr(given, "tensor_model_parallel_size")
+        return apply_padding(self._built(options), given if is_whole else options)
 
-            builder.cls = MegatronPackedSFTDataset
-        return build(builder)
+    def _built(self, args: Namespace) -> Tokenizer:
+        """The job's one tokenizer. It is built again only if its options have changed."""
+        config = replace(TokenizerConfig.of(args), padded_vocab_size=None)
+        if self._tokenizer is not None and config == self._config:
+            return self._tokenizer
+        compat, reason = choose_compat(config, args)
+        tokenizer = build_tokenizer(replace(config, megatron_compat=compat))
+        self._tokenizer, self._config, self._data = tokenizer, config, None
+        if not config.rank:
+            logger.info(
+                "%r, megatron_compat %s (%s), fingerprint %s",
+                tokenizer,
+                tokenizer.context.megatron_compat,
+                reason,
+                tokenizer.fingerprint,
+            )
+        if getattr(args, "perform_rl_step", False) and tokenizer.pad < 0:
+            pads = (*map(tokenizer.token_id, _ROLLOUT_PADS), tokenizer.eod, 0)
+            tokenizer.pad = next(each for each in pads if each is not None)
+            if not config.rank:
+                logger.info("It has no pad token, so id %d fills up the rollouts.", tokenizer.pad)
+        return tokenizer
+
+    # The checks at start-up. Megatron builds its tokenizer too early for them: there is no group.
+
+    def _join_ranks(self, initialize: Function, *a: Any, **kw: Any) -> Any:
+        result = initialize(*a, **kw)
+        self._check()  # every time: after an in-process restart, a spare rank comes for its first
+        return result
 
     def _check(self) -> None:
-        """Collective. Megatron builds its tokenizer too early for this: there is no group yet."""
+        """Collective."""
         tokenizer = self._tokenizer
-        if tokenizer is None or self._checked:
+        if tokenizer is None:
             return
         ranks = Ranks()
         if len(ranks.members) > 1:
             check_agreement(tokenizer)
-        self._data_has_masks = ranks.from_first(lambda: check_data(self._args, tokenizer))
-        self._checked = True
+        self._data = CheckedData(*ranks.from_first(lambda: check_data(self._args, tokenizer)))
+        if self._data.has_masks:
+            packed.check_support(self._args)
 
+    # The model.
 
-def _save_whole_folder(
-    save: Callable[..., None], tokenizer: Any, config: Any, *a: Any, **kw: Any
-) -> None:
-    """Megatron calls `save_pretrained` for this type alone; of others it copies some files."""
-    config = copy.copy(config)
-    config.tokenizer_type = "HuggingFaceTokenizer"
-    save(tokenizer, config, *a, **kw)
+    def _set_up(self, set_up: Function, *a: Any, **kw: Any) -> Any:
+        if not getattr(self._args, "train_only_new_rows", False):
+            return set_up(*a, **kw)
+        rows.check_freezing(self._args)
+        chunks, optimizer, *_ = result = set_up(*a, **kw)
+        first_new = getattr(self._args, FIRST_NEW_ID, None)
+        if first_new is None:
+            raise ConfigError(
+                "--train-only-new-rows finds no new rows. Start from a checkpoint with fewer ids "
+                "than this job's tokenizer (--pretrained-checkpoint), or drop the flag."
+            )
+        if optimizer is not None:
+            rows.freeze_rows(chunks, optimizer, first_new)
+        self._tell("The rows of the ids below %d are frozen.", first_new)
+        return result
 
+    def _set_up_head(self, set_up: Function, model: Any) -> None:
+        set_up(model)
+        is_wanted = getattr(self._args, "mask_padding_logits", False)
+        if is_wanted and self._tokenizer and model.post_process:
+            rows.mask_padding(model.output_layer, self._tokenizer.vocab_size)
 
-def _installed_compat(config: TokenizerConfig) -> str:
-    from megatron.core.package_info import MAJOR, MINOR
+    def _load_checkpoint(self, load: Function, *a: Any, **kw: Any) -> Any:
+        tokenizer, args = self._tokenizer, self._args
+        if tokenizer is None:
+            return load(*a, **kw)
+        new = range(0)
 
-    # The new system kept NullTokenizer's extra id for one more release.
-    old_null = config.tokenizer_type == "NullTokenizer" and (MAJOR, MINOR) < (0, 18)
-    return "legacy" if old_null or _exists(_LEGACY_BUILDER) else "core"
+        def examine(checkpoint: Checkpoint) -> None:
+            nonlocal new
+            known = Ranks().from_first(lambda: learned_ids(checkpoint, tokenizer, args))
+            new = range(known or tokenizer.vocab_size, tokenizer.vocab_size)
+            if new:
+                rows.check_growth(checkpoint, tokenizer.layout.padded_size, args)
+                setattr(args, FIRST_NEW_ID, new.start)
+            elif hasattr(checkpoint.args, FIRST_NEW_ID):
+                setattr(args, FIRST_NEW_ID, getattr(checkpoint.args, FIRST_NEW_ID))
 
+        with watching_loads(examine):
+            result = load(*a, **kw)
+        if new:
+            call = named_arguments(load, *a, **kw)
+            rows.add_rows(call["ddp_model"], call["optimizer"], new)
+            self._tell("The ids %d to %d are new, and have been given rows.", new[0], new[-1])
+        return result
 
-def _exists(module: str) -> bool:
-    try:
-        return find_spec(module) is not None
-    except ModuleNotFoundError:  # one of its parents
-        return False
+    # Datasets and checkpoints.
 
+    def _build_datasets(self, build: Function, builder: Any) -> Any:
+        from megatron.core.datasets.gpt_dataset import GPTDataset
 
-def _wrap(module: str, name: str, hook: Callable[..., Any]) -> None:
-    """Put `hook` around a function, also in the modules that have imported it by name."""
-    stock = getattr(importlib.import_module(module), name, None)
-    if stock is None:
-        raise _unknown_megatron(f"{module}.{name}")
-    wrapped = _around(stock, hook)
-    for module_name, loaded in list(sys.modules.items()):
-        if (
-            module_name.startswith("megatron.")
-            and getattr(loaded, "__dict__", {}).get(name) is stock
-        ):
-            setattr(loaded, name, wrapped)
+        if self._data is None:  # some scripts make their own process group, or none
+            self._check()
+        has_masks, sizes = self._data or (False, {})
+        if has_masks:
+            builder.cls = MegatronPackedSFTDataset
+        elif not issubclass(builder.cls, GPTDataset):
+            sizes = {}  # it may divide something else than sequences
+        if len(sizes) > 1 and not builder.config.path_to_cache:
+            self._tell("Without --data-cache-path, 'megatok trace' cannot follow this job's blend.")
+        with blends.explaining_a_missing_cache(builder.config):
+            return blends.build_splits(build, builder, sizes)
 
+    def _save_checkpoint(self, save: Function, *a: Any, **kw: Any) -> Any:
+        from megatron.training.checkpointing import get_checkpoint_name
 
-def _around(stock: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
-    return wraps(stock)(lambda *a, **kw: hook(stock, *a, **kw))
+        if self._tokenizer is None:
+            return save(*a, **kw)
+        setattr(self._args, FINGERPRINT, self._tokenizer.fingerprint)
+        setattr(self._args, COMPAT, self._tokenizer.context.megatron_compat)
+        call = named_arguments(save, *a, **kw)
+        is_local = (
+            call.get("non_persistent_ckpt") and self._args.non_persistent_ckpt_type == "local"
+        )
+        if is_local or not Ranks().is_first:  # a local checkpoint has no folder
+            return save(*a, **kw)
 
+        # Megatron asks for this name between writing the weights and declaring them complete.
+        def name_tracker(stock: Function, root: str) -> Any:
+            release = call.get("release", False)
+            self._write_tokenizer(
+                get_checkpoint_name(root, call["iteration"], release, return_base_dir=True)
+            )
+            return stock(root)
 
-def _unknown_megatron(missing: str) -> MissingDependencyError:
-    return MissingDependencyError(
-        f"This Megatron has no {missing}, so megatok cannot take its tokenizer's place. Upgrade "
-        "megatok, or pass a saved folder with --tokenizer-metadata and run the script directly."
-    )
+        with wrapped(CHECKPOINTING, "get_checkpoint_tracker_filename", name_tracker):
+            return save(*a, **kw)
+
+    def _save_tokenizer_assets(self, save: Function, *a: Any, **kw: Any) -> None:
+        checkpoint = named_arguments(save, *a, **kw)["checkpoint_path"]
+        if checkpoint != self._last_saved and Ranks().is_first:
+            self._write_tokenizer(checkpoint)
+
+    def _write_tokenizer(self, checkpoint: str) -> None:
+        if self._tokenizer is not None:
+            write_tokenizer(self._tokenizer, checkpoint)
+            self._last_saved = checkpoint
+
+    def _tell(self, message: str, *values: object) -> None:
+        if not getattr(self._args, "rank", 0):
+            logger.info(message, *values)

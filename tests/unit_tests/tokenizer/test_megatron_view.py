@@ -7,7 +7,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from megatok import build_tokenizer
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer import PrunedTokenizer
-from tests.vocabularies import MISTRAL_MODEL, OPTIONS, SMOLLM2, tokenizer
+from tests.vocabularies import BERT, MISTRAL_MODEL, OPTIONS, SMOLLM2, tokenizer
 
 CHAT = [{"role": "user", "content": "Is it é猫?"}]
 TEMPLATE = (
@@ -85,3 +85,29 @@ def test_a_missing_or_refusing_template_is_a_clear_error():
         tokenizer("bytes").apply_chat_template(CHAT)
     with pytest.raises(TokenizationError, match="No users"):
         tokenizer("bytes").apply_chat_template(CHAT, "{{ raise_exception('No users') }}")
+
+
+def test_the_other_names_of_the_special_ids_are_those_of_transformers():
+    ours, theirs = tokenizer("bert"), AutoTokenizer.from_pretrained(BERT)
+    for role in ("cls", "mask", "pad", "sep", "unk"):
+        assert getattr(ours, f"{role}_id") == getattr(theirs, f"{role}_token_id")
+    assert ours.get_special_tokens() == theirs.get_added_vocab()
+    assert tokenizer("mistral").bos_id == 1
+
+
+def test_rl_can_log_the_pad_of_a_tokenizer_that_has_none():
+    tok = tokenizer("gpt2")
+    assert tok.library not in ("huggingface", "tiktoken")  # whose insides it would change
+    assert tok.detokenize([tok.pad]) == ""
+
+
+@pytest.mark.parametrize("name", ["mistral", "mistral-llama2"])
+def test_the_multimodal_example_cuts_off_a_bos_only_where_there_is_one(name):
+    tok = tokenizer(name)
+    start = 1 if tok._prompt_config.has_bos else 0
+    assert tok.tokenize("<tile_1>")[start:] == tokenizer("mistral").tokenize("<tile_1>")
+
+
+def test_the_fast_preprocessing_tool_is_sent_to_our_command():
+    with pytest.raises(ConfigError, match="megatok preprocess"):
+        tokenizer("gpt2").tokenize_files("corpus.jsonl", "text")

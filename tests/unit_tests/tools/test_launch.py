@@ -11,6 +11,7 @@ from megatok import build_tokenizer
 from megatok.data import ConversationSamples, preprocess
 from megatok.tools import cli
 from tests.command import megatok
+from tests.corpora import write
 from tests.distributed import run_ranks
 from tests.vocabularies import MISTRAL_MODEL, OPTIONS, tokenizer
 
@@ -169,7 +170,14 @@ def test_sft_trains_on_what_the_mask_says(chats):
         sample = job["sample"]
         trained = sample["labels"][sample["loss_mask"] > 0].tolist()
         assert {each for each in trained if each < 256} == set(b"TOLD")
-        assert "cu_seqlens" in sample
+        assert sample["cu_seqlens"].diff().min() > 0  # 0.16 gives it to the kernel as it is
+
+
+@pytest.mark.parametrize("flag", ["--micro-batch-size", "--tensor-model-parallel-size"])
+def test_what_an_older_megatron_gets_wrong_with_packed_rows_is_refused(flag, chats):
+    flags, ids, _ = chats
+    error = launch(*flags, "--sft", "--data-path", ids, flag, 2)["error"]
+    assert f"Megatron 0.16 cannot train on packed rows with {flag} above 1" in error
 
 
 def test_conversations_are_never_trained_on_without_their_mask(chats, byte_data, tmp_path):
@@ -191,6 +199,43 @@ def test_a_script_deep_in_a_checkout_finds_its_megatron(tmp_path):
     (checkout / "examples").mkdir()
     script = shutil.move(checkout / "pretrain.py", checkout / "examples")
     assert launch(*BYTES, "--mock-data", script=script)["is_shared"]
+
+
+def test_a_spare_rank_joins_after_an_in_process_restart(byte_data):
+    script = SCRIPT.with_name("restart.py")
+    flags = [*BYTES, "--data-path", byte_data]
+    assert run_ranks(_restart, 2, flags, script, timeout=60) == [1, 1]
+
+
+def _restart(rank, flags, script):
+    assert cli.main(["launch", str(script), *map(str, flags)]) == 0
+    return sys.modules["megatron.training.initialize"].JOB["sum_of_ranks"]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import triton_of_tomorrow", "Megatron needs triton_of_tomorrow"),
+        ("from typing import NameOfTomorrow", "is too old for this Megatron"),
+        ("def f[[T]](): ...", "is too old for this Megatron"),
+        ("import megatron.lost", "is incomplete"),
+    ],
+)
+def test_a_megatron_that_cannot_be_imported_is_explained(source, cause, tmp_path):
+    write(tmp_path / "megatron" / "training" / "__init__.py", source)
+    script = write(tmp_path / "tools" / "tool.py", "")
+    assert cause in megatok("launch", script, fails=True).stderr
+
+
+def test_a_checkout_comes_before_the_wheel_or_says_what_hides_it(tmp_path):
+    checkout = tmp_path / "checkout"
+    write(checkout / "megatron" / "core" / "__init__.py", "raise SystemExit('the checkout')")
+    write(checkout / "megatron" / "training" / "__init__.py", "import megatron.core")
+    script = write(checkout / "tools" / "tool.py", "")
+    assert megatok("launch", script, fails=True).stderr == "the checkout\n"
+
+    write(tmp_path / "megatron" / "__init__.py", "")  # a regular package outranks the whole path
+    assert "hides the one in" in megatok("launch", script, fails=True, cwd=tmp_path).stderr
 
 
 def test_a_script_without_megatron_or_no_script_is_a_clear_error(tmp_path):

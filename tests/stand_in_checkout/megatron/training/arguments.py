@@ -6,7 +6,8 @@ import torch
 def parse_args(extra_args_provider=None, ignore_unknown_args=False):
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--tokenizer-type", choices=["GPT2BPETokenizer", "NullTokenizer"])
-    parser.add_argument("--tensor-model-parallel-size", type=int, default=1)
+    for flag in ("--tensor-model-parallel", "--pipeline-model-parallel", "--micro-batch"):
+        parser.add_argument(f"{flag}-size", type=int, default=1)
     for flag in ("--tokenizer-model", "--load", "--pretrained-checkpoint"):
         parser.add_argument(flag)
     for flag in ("--data-path", "--train-data-path", "--valid-data-path"):

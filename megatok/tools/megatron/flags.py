@@ -1,0 +1,27 @@
+"""The flags that `megatok launch` adds to a Megatron script."""
+
+from argparse import ArgumentParser
+
+from megatok.builders.flags import add_tokenizer_args
+
+JOB_FLAGS = {
+    "--allow-tokenizer-mismatch": "go on if the data or the checkpoint has another tokenizer",
+    "--train-only-new-rows": (
+        "of the embedding and the head, train only the rows of tokens that were added to a "
+        "checkpoint's vocabulary"
+    ),
+    "--mask-padding-logits": "give the ids that pad the vocabulary no probability",
+}
+
+
+def has_flag(parser: ArgumentParser, flag: str) -> bool:
+    return flag in parser._option_string_actions
+
+
+def add_launch_flags(parser: ArgumentParser) -> None:
+    """Flags that the parser has already are left alone."""
+    add_tokenizer_args(parser)
+    group = parser.add_argument_group("megatok launch")
+    for flag, help in JOB_FLAGS.items():
+        if not has_flag(parser, flag):
+            group.add_argument(flag, action="store_true", help=help)

@@ -1,0 +1,144 @@
+"""Whole jobs on dataset folders, on shards, on remote data and on data with masks."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from megatok import build_tokenizer
+from megatok.data import ConversationSamples, preprocess
+from tests.megatron_lm.inputs import BYTES, SFT, as_flags, tokenize_chats, write_chats, write_lines
+from tests.megatron_lm.jobs import GLOBAL_BATCH_SIZE, MEGATRON, train
+
+
+def text_folder(folder, **documents):
+    """A dataset folder with a part for each letter, whose documents begin with that letter."""
+    folder.mkdir()
+    sources = [
+        write_lines(
+            folder / f"{letter}.jsonl", [{"text": f"{letter * 60} {n}"} for n in range(count)]
+        )
+        for letter, count in documents.items()
+    ]
+    largest = max(source.stat().st_size for source in sources)
+    options = {"append_eod": True, "workers": 1, "part_bytes": largest}
+    preprocess(sources, tokenizer=build_tokenizer(BYTES), output_dir=folder / "data", **options)
+    assert len(list(folder.glob("data/parts/*.idx"))) == len(documents)
+    return folder / "data"
+
+
+def letter_shares(job):
+    rows = [row for batch in job.batches for row in batch["tokens"]]
+    counts = Counter(chr(Counter(row).most_common(1)[0][0]) for row in rows)
+    return {letter: count / len(rows) for letter, count in counts.items()}
+
+
+def trained_letters(job):
+    labels = [label for batch in job.batches for row in batch["labels"] for label in row]
+    return {chr(label) for label in labels if 0 <= label < 256}
+
+
+def test_a_folder_without_a_weight_is_read_by_its_tokens_for_as_many_epochs_as_it_takes(tmp_path):
+    folder = text_folder(tmp_path / "web", a=12, b=4)
+    job = train(*as_flags(BYTES), "--data-path", folder, steps=10)
+    assert letter_shares(job) == pytest.approx({"a": 0.75, "b": 0.25}, abs=0.03)
+    assert "'megatok trace' cannot follow" in job.log
+
+
+def test_trace_names_the_tokens_that_a_blend_of_folders_gave(tmp_path, run):
+    web, code = text_folder(tmp_path / "web", a=12, b=4), text_folder(tmp_path / "code", c=50)
+    cache = tmp_path / "cache"
+    flags = ["--train-data-path", 4, web, 1, code, "--data-cache-path", cache]
+    job = train(*as_flags(BYTES), *flags, steps=10)
+    assert letter_shares(job) == pytest.approx({"a": 0.6, "b": 0.2, "c": 0.2}, abs=0.03)
+
+    for step in (1, 7):
+        options = ["--iteration", step, "--global-batch-size", GLOBAL_BATCH_SIZE, "--json"]
+        samples = map(json.loads, run("trace", cache, *options, *as_flags(BYTES)).splitlines())
+        batches = job.batches[(step - 1) * GLOBAL_BATCH_SIZE : step * GLOBAL_BATCH_SIZE]
+        for sample, batch in zip(samples, batches, strict=True):
+            ids = [each for document in sample["documents"] for each in document["ids"]]
+            assert (ids[:-1], ids[1:]) == (batch["tokens"][0], batch["labels"][0])
+            for document in sample["documents"]:
+                lines = Path(document["source"]["file"]).read_text().splitlines()
+                line = lines[document["source"]["number"] - 1]
+                text = bytes(each for each in document["ids"] if each < 256).decode()
+                assert text in json.loads(line)["text"]
+
+
+def test_a_part_too_small_for_a_split_is_left_out_of_it(tmp_path):
+    flags = [*as_flags(BYTES), "--data-path", text_folder(tmp_path / "web", a=40, b=2)]
+    job = train(*flags, "--split", "9,1,0", "--eval-iters", 1, steps=10)
+    assert letter_shares(job).keys() == {"a", "b"}
+    assert "validation loss" in job.log
+    assert "no document for validation" in train(*flags, "--split", "999,1,0", fails=True).error
+
+
+def test_a_cache_that_stock_megatron_made_is_explained(tmp_path, byte_data):
+    stock = ["--tokenizer-type", "NullTokenizer", "--vocab-size", 300]
+    stock += ["--train-data-path", byte_data, "--data-cache-path", tmp_path]
+    train(*stock, launch=False)
+    flags = [*stock, "--allow-tokenizer-mismatch"]
+    fast = [*flags, "--dataloader-fast-cache-load"]
+    assert "megatok launch tools/prepare_cache.py" in train(*fast, fails=True).error
+    assert train(*flags).losses == train(*fast).losses
+
+
+class TestMasks:
+    @pytest.fixture(scope="class")
+    def chats(self, tmp_path_factory):
+        return tokenize_chats(tmp_path_factory.mktemp("chats") / "chats", build_tokenizer(SFT))
+
+    @pytest.fixture(scope="class")
+    def alone(self, chats):
+        return train(*as_flags(SFT), "--sft", "--data-path", chats, "--mask-padding-logits")
+
+    def test_only_the_answers_are_trained(self, alone):
+        assert trained_letters(alone) == set("TOLDY")
+        assert alone.losses[2] < alone.losses[1]
+
+    @pytest.mark.skipif(MEGATRON < (0, 19), reason="older ones take one row, or are not sharded")
+    @pytest.mark.parametrize(("rows", "pp"), [(2, 1), (1, 2)])
+    def test_a_sharded_model_has_the_same_losses(self, rows, pp, chats, byte_checkpoint):
+        flags = [*as_flags(SFT), "--sft", "--data-path", chats, "--micro-batch-size", rows]
+        # So that both start with the same weights, and their padding makes no difference.
+        flags += ["--pretrained-checkpoint", byte_checkpoint, "--mask-padding-logits"]
+        whole, sharded = train(*flags), train(*flags, tp=2, pp=pp)
+        assert len(whole.losses) == 2
+        assert sharded.losses == pytest.approx(whole.losses, abs=1e-4)
+
+    def test_several_rows_cannot_cross_pipeline_stages(self, chats):
+        flags = [*as_flags(SFT), "--sft", "--data-path", chats, "--micro-batch-size", 2]
+        assert "--micro-batch-size" in train(*flags, pp=2, fails=True).error
+
+    def test_remote_data_trains_as_local_data_does(self, alone, bucket, tmp_path):
+        source, tok = write_chats(tmp_path / "chats.jsonl"), build_tokenizer(SFT)
+        options = {"samples": ConversationSamples(), "workers": 1}
+        preprocess([source], tokenizer=tok, output_dir=f"{bucket}/chats", **options)
+        flags = [*as_flags(SFT), "--data-path", f"{bucket}/chats", "--mask-padding-logits"]
+        assert train(*flags, "--sft").losses == alone.losses
+        assert "comes with a loss mask" in train(*flags, fails=True).error
+
+    @pytest.mark.parametrize("has_manifests", [True, False])
+    def test_blended_shards_keep_their_masks(self, has_manifests, tmp_path, run):
+        source, tok = write_chats(tmp_path / "chats.jsonl"), build_tokenizer(SFT)
+        for shard in [(0, 2), (1, 2)]:
+            options = {"samples": ConversationSamples(), "workers": 1, "shard": shard}
+            preprocess([source], tmp_path / "shards" / "chats", tok, **options)
+        if not has_manifests:
+            for manifest in tmp_path.glob("shards/*.json"):
+                manifest.unlink()
+        run("blend", f"chats=1:{tmp_path / 'shards'}", "--output", tmp_path / "blend.txt")
+        flags = [*as_flags(SFT), "--data-args-path", tmp_path / "blend.txt"]
+        assert trained_letters(train(*flags, "--sft")) == set("TOLDY")
+        assert "comes with a loss mask" in train(*flags, fails=True).error
+
+    def test_json_lines_go_to_megatrons_own_dataset(self, tmp_path):
+        job = train(*as_flags(SFT), "--sft", "--data-path", write_chats(tmp_path / "chats.jsonl"))
+        assert trained_letters(job) == set("TOLDY")
+
+    def test_sft_on_plain_text_stops_at_start_up(self, byte_data):
+        job = train(*as_flags(SFT), "--sft", "--data-path", byte_data, fails=True)
+        assert "is plain text" in job.error
+        assert "number of parameters" not in job.log

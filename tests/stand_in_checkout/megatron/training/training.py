@@ -1,0 +1,1 @@
+setup_model_and_optimizer = NotImplemented
