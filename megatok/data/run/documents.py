@@ -1,7 +1,7 @@
 """Turning a batch of records into documents, laid out by Megatron's rules."""
 
 from collections import Counter
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from megatok.data.store.indexed import MASK_DTYPE, Documents, dtype_for
 from megatok.errors import MegatokError, RecordError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.engines.encoded import Encoded
+
+_LONG_DOCUMENT_IDS = 1000
 
 
 class EncodedBatch(NamedTuple):
@@ -77,31 +79,32 @@ def lay_out(
     `sizes` counts the texts of each document.
     """
     prefix, suffix = tokenizer.prefix, tokenizer.suffix
-    bare = encoded.lengths + len(prefix) + len(suffix)
-    kept = np.concatenate([[0], np.cumsum(bare > 0)])
-    boundaries = kept[np.concatenate([[0], np.cumsum(sizes)])]
-    sizes, bare = np.diff(boundaries), bare[bare > 0]
-    last = boundaries[1:][sizes > 0] - 1
+    is_sequence = encoded.lengths + len(prefix) + len(suffix) > 0
+    sequences_before = np.concatenate([[0], np.cumsum(is_sequence)])
+    boundaries = sequences_before[np.concatenate([[0], np.cumsum(sizes)])]
+    sizes, lengths = np.diff(boundaries), encoded.lengths[is_sequence]
 
-    lengths = bare.astype(np.int32)
+    # A row for each sequence, and a column for each id that may go before or after its text.
+    extra = np.array([*prefix, *suffix, eod or 0], dtype_for(tokenizer.vocab_size))
+    ends = np.cumsum(lengths)
+    places = np.column_stack([ends - lengths] * len(prefix) + [ends] * (len(suffix) + 1))
+    is_added = np.ones(places.shape, bool)
+    is_added[:, -1] = False
     if eod is not None:
-        lengths[last] += 1
-    starts = np.cumsum(lengths, dtype=np.int64) - lengths
-    inserted = [(starts + offset, token) for offset, token in enumerate(prefix)]
-    inserted += [(starts + bare + back, token) for back, token in enumerate(suffix, -len(suffix))]
-    if eod is not None:
-        inserted.append((starts[last] + bare[last], eod))
+        is_added[boundaries[1:][sizes > 0] - 1, -1] = True
+    added = np.broadcast_to(extra, places.shape)[is_added]
+    tokens = _insert(encoded.ids, places[is_added], added)
+    return Documents(tokens, (lengths + is_added.sum(axis=1)).astype(np.int32), sizes)
 
-    ids, dtype = encoded.ids, dtype_for(tokenizer.vocab_size)
-    ids = ids.view(dtype) if ids.itemsize == dtype.itemsize else ids.astype(dtype)
-    if not inserted:
-        return Documents(ids, lengths, sizes)
-    tokens = np.empty(lengths.sum(), ids.dtype)
-    from_text = np.ones(len(tokens), bool)
-    for positions, token in inserted:
-        tokens[positions], from_text[positions] = token, False
-    tokens[from_text] = ids
-    return Documents(tokens, lengths, sizes)
+
+def _insert(ids: NDArray[Any], places: NDArray[Any], added: NDArray[Any]) -> NDArray[Any]:
+    """`np.insert`, in the dtype of `added`. Between long documents, slices are twice as fast."""
+    if len(places) * _LONG_DOCUMENT_IDS > len(ids):
+        return np.insert(ids.astype(added.dtype), places, added)
+    slices = []
+    for number, (start, stop) in enumerate(pairwise([0, *places.tolist(), len(ids)])):
+        slices += (ids[start:stop], added[number : number + 1])
+    return np.concatenate(slices, dtype=added.dtype, casting="unsafe")
 
 
 def _from_samples(job: Job, kind: SampleFormat, batch: Batch, usage: Counter[str]) -> EncodedBatch:

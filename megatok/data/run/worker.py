@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -181,9 +182,14 @@ def _fields(
 
 
 def _sources(batch: Batch, fields: list[dict[str, Any]] | None) -> Iterator[SourceRun]:
+    """One for each share that has a document in the batch."""
     which, numbers = batch.origins()
     bounds = np.searchsorted(which, np.arange(len(batch.extents) + 1)).tolist()
-    for extent, first, stop in zip(batch.extents, bounds, bounds[1:], strict=False):
+    passed = 0
+    for _, group in groupby(batch.extents, key=lambda extent: extent.share):
+        extent, *more = group
+        first, stop = bounds[passed], bounds[passed + 1 + len(more)]
+        passed += 1 + len(more)
         if first < stop:
             yield SourceRun(
                 file=stored_name(extent.share.file),

@@ -44,7 +44,7 @@ ENGINES = {
     "t5": "tokie",
     "bert-files": "tokie",
     "bert-cased-core": "tokie",
-    "tekken-v1-core": "reference",
+    "tekken-v1-core": "gigatoken",
     "t5-sentencepiece": "reference",
 }
 
@@ -68,6 +68,15 @@ def test_empty_texts_and_lists_are_laid_out_as_by_megatron(values, append_eod, t
     tok, corpus = tokenizer("bytes"), write(tmp_path / "in.jsonl", jsonl(values))
     summary = preprocess(corpus, tmp_path / "out", tok, append_eod=append_eod, workers=1)
     assert pair(summary.prefixes[0]) == megatron_pair(tmp_path, tok, values, append_eod=append_eod)
+
+
+@pytest.mark.parametrize("name", ["bytes", "mistral-llama2", "t5"])
+def test_long_documents_are_laid_out_as_by_megatron(name, tmp_path):
+    long = " ".join(sentences(400))
+    values = [long, "", [long[:5000], "", long], []]
+    tok, corpus = tokenizer(name), write(tmp_path / "in.jsonl", jsonl(values))
+    summary = preprocess(corpus, tmp_path / "out", tok, append_eod=True, engine="reference")
+    assert pair(summary.prefixes[0]) == megatron_pair(tmp_path, tok, values, append_eod=True)
 
 
 @pytest.mark.parametrize(("workers", "shards"), [(1, 1), (2, 3), (3, 12)])
