@@ -1,34 +1,52 @@
-"""The tools that megatok is measured against, each as a process of its own.
+"""megatok and the tools that it is measured against, each as one call.
 
-python -m benchmarks.peers TOOL VOCABULARY OUTPUT_FOLDER INPUT...
+Each takes a folder that holds a saved tokenizer, the input files, and an empty folder for output.
 """
 
-import sys
+import json
+import os
 from pathlib import Path
 from typing import Any
 
 WORKERS = 2
 
 
-def ceiling(vocabulary: str, output: str, inputs: list[str]) -> tuple[Any, Any]:
+def megatok_folder(tokenizer: str, inputs: list[str], output: str, **options: Any) -> None:
+    _megatok(tokenizer, inputs, output_dir=output, **options)
+
+
+def megatok_file(tokenizer: str, inputs: list[str], output: str, **options: Any) -> None:
+    _megatok(tokenizer, inputs, output_prefix=f"{output}/o", **options)
+
+
+def _megatok(tokenizer: str, inputs: list[str], **options: Any) -> None:
+    import megatok
+    from megatok.data import preprocess
+
+    built = megatok.build_tokenizer({"tokenizer_model": tokenizer})
+    preprocess(inputs, tokenizer=built, **{"append_eod": True, "workers": WORKERS, **options})
+
+
+def megatok_merge(tokenizer: str, inputs: list[str], output: str) -> None:
+    from megatok.data.store.merge import merge
+
+    merge(inputs, f"{output}/o")
+
+
+def ceiling(tokenizer: str, inputs: list[str], output: str) -> tuple[Any, Any]:
     """gigatoken's own reader and encoder, with nothing checked and nothing written."""
     import gigatoken
 
-    if vocabulary.endswith(".tiktoken"):
-        engine = gigatoken.Tokenizer.from_tiktoken(vocabulary, "nemotron")
-    elif vocabulary.endswith(".model"):
-        engine = gigatoken.Tokenizer.from_sentencepiece(vocabulary)
-    else:
-        engine = gigatoken.Tokenizer(vocabulary)
+    engine = gigatoken.Tokenizer(f"{tokenizer}/tokenizer.json")
     return engine, engine.encode_files(gigatoken.JsonlFileSource(inputs, field="text"))
 
 
-def megatron(vocabulary: str, output: str, inputs: list[str]) -> None:
+def megatron(tokenizer: str, inputs: list[str], output: str) -> None:
     """The steps of Megatron's preprocess_data_fast.py: the ceiling, then its dataset builder."""
     import numpy as np
     from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 
-    engine, documents = ceiling(vocabulary, output, inputs)
+    engine, documents = ceiling(tokenizer, inputs, output)
     builder = IndexedDatasetBuilder(f"{output}/m.bin", DType.optimal_dtype(engine.vocab_size))
     ids, ends = documents.layout.content.data, documents.layout.offsets.data
     for document in np.split(ids, ends[1:-1]):
@@ -36,24 +54,20 @@ def megatron(vocabulary: str, output: str, inputs: list[str]) -> None:
     builder.finalize(f"{output}/m.idx")
 
 
-def datatrove(vocabulary: str, output: str, inputs: list[str]) -> None:
-    """One task, whose tokenizer spreads each batch over the cores."""
+def datatrove(tokenizer: str, inputs: list[str], output: str) -> None:
+    """One task, whose tokenizer spreads each batch over the cores. The files share a folder."""
     from datatrove.executor import LocalPipelineExecutor
-    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.readers import JsonlReader, ParquetReader
     from datatrove.pipeline.tokens import MegatronDocumentTokenizer
 
-    (path,) = map(Path, inputs)
+    listing = Path(output, "inputs.txt")
+    listing.write_text("".join(f"{Path(each).name}\n" for each in inputs))
+    reader = ParquetReader if inputs[0].endswith(".parquet") else JsonlReader
+    end = json.loads(Path(tokenizer, "tokenizer_config.json").read_text())["eos_token"]
     steps = [
-        JsonlReader(str(path.parent), glob_pattern=path.name),
+        reader(str(Path(inputs[0]).parent), paths_file=os.fspath(listing)),
         MegatronDocumentTokenizer(
-            output, tokenizer_name_or_path=vocabulary, eos_token="<|endoftext|>"
+            output, tokenizer_name_or_path=f"{tokenizer}/tokenizer.json", eos_token=end
         ),
     ]
     LocalPipelineExecutor(steps, logging_dir=f"{output}/logs").run()
-
-
-if __name__ == "__main__":
-    tool, vocabulary, output, *inputs = sys.argv[1:]
-    {"ceiling": ceiling, "megatron": megatron, "datatrove": datatrove}[tool](
-        vocabulary, output, inputs
-    )

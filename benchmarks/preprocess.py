@@ -2,8 +2,8 @@
 
     python -m benchmarks.preprocess CORPUS_FOLDER [SECTION...] [--chart FILE]
 
-Times are whole processes with 2 workers, less the time for three documents. Each is the median of
-several runs, in which the commands take turns.
+Each run is a new process with 2 workers, less its own time for three documents. A figure that has
+a limit is followed by it, and the exit status is 1 if any is over its limit.
 """
 
 import argparse
@@ -11,260 +11,293 @@ import gzip
 import json
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import islice
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from benchmarks.peers import WORKERS
-from benchmarks.processes import Command, peak_megabytes, seconds
-from megatok import build_tokenizer
-from megatok.data import preprocess
-from tests.vocabularies import OPTIONS
+import pyarrow.parquet
+from tests.families import byte_level_families
 
-Tool = Callable[[Sequence[Path]], Command]
-MEGATOK = [sys.executable, "-m", "megatok"]
-FAMILIES = ["gpt2", "smollm2", "tekken", "llama3", "mistral", "bert", "bert-files", "t5", "xlmr"]
-FAMILIES += ["t5-sentencepiece", "tekken-v1-core"]
-VOCABULARY_FILES = {
-    "gpt2": "tokenizer.json",
-    "tekken": "ranks.tiktoken",
-    "mistral": "tokenizer.model",
+from benchmarks import peers as tools
+from benchmarks.processes import Cost, measure
+from megatok.data.store.datasets import open_dataset
+
+# The name in the chart, and that in the tests' table of families.
+VOCABULARIES = {
+    "GPT-2": "GPT-2",
+    "Llama 3": "Llama 3, JSON",
+    "Llama 4": "Llama 4, ranks",
+    "Qwen 2": "Qwen 2, ranks",
 }
-
-# Stands in for a slow disk: the writer takes a fifth of a second for each piece.
-SLOW_WRITER = """
-import sys, time, megatok, megatok.data
-tokenizer = megatok.build_tokenizer({"tokenizer_model": sys.argv[1]})
-megatok.data.preprocess(*sys.argv[2:], tokenizer, workers=2, progress=lambda _: time.sleep(0.2))
-"""
-
-# The CPU time of the main process alone, which more workers cannot share.
-MAIN_PROCESS = """
-import sys, time, megatok, megatok.data
-tokenizer = megatok.build_tokenizer({"tokenizer_model": sys.argv[1]})
-megatok.data.preprocess(sys.argv[3:], sys.argv[2], tokenizer, workers=2, append_eod=True)
-print(time.process_time())
-"""
+PEERS = {
+    "megatok_folder": "megatok",
+    "ceiling": "gigatoken alone, nothing written",
+    "megatron": "Megatron's fast script, re-enacted",
+    "datatrove": "datatrove",
+}
+FILES = 48
+DATATROVE_FILES = 2  # of those, as it is some fifty times slower
+MAX_OVER_ENGINE = 1.6
+MAX_MAIN_PERCENT = {"megatok_folder": 2, "megatok_file": 10}
+MAX_WORKER_MEGABYTES = 700
+MAX_GROWTH = 1.5
 
 
-class Timing(NamedTuple):
-    start_up: float
-    work: float
-    megabytes: float
+def _as_parquet(content: bytes) -> bytes:
+    table = pyarrow.Table.from_pylist(list(map(json.loads, content.splitlines())))
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(table, sink, row_group_size=1000)
+    return bytes(sink.getvalue())
 
-    @property
-    def speed(self) -> float:
-        return self.megabytes / self.work
+
+FORMATS: dict[str, Callable[[bytes], bytes]] = {
+    "jsonl": bytes,
+    "jsonl.gz": lambda content: gzip.compress(content, 3),
+    "jsonl.zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+    "parquet": _as_parquet,
+}
 
 
 class Bench:
-    def __init__(self, corpus: Path, scratch: Path, repeats: int) -> None:
-        self.scratch, self.output, self.repeats = scratch, scratch / "out", repeats
-        self.corpus = [corpus / f"{name}.jsonl" for name in ("prose", "multi", "code")]
-        self.three = self.write("three.jsonl", self.lines(1))
-        self.sample = self.write("sample.jsonl", self.lines(1200))
-        self.saved = cache(self._save)
-        self.speeds: dict[str, float] = {}
+    def __init__(self, corpus: Path, scratch: Path, share: float, repeats: int) -> None:
+        self.corpus, self.scratch, self.share, self.repeats = corpus, scratch, share, repeats
+        self.saved, self.files = cache(self._save), cache(self._write_files)
+        self.speeds: dict[tuple[str, str], float] = {}
+        self.misses: list[str] = []
 
-    def lines(self, each: int | None = None) -> list[bytes]:
-        found = []
-        for path in self.corpus:
-            with path.open("rb") as file:
-                found += islice(file, each)
-        return found
+    @cached_property
+    def lines(self) -> list[bytes]:
+        """The first `share` of each of the corpus's files, mixed."""
+        lines = []
+        for name in ("prose", "multi", "code"):
+            with (path := self.corpus / f"{name}.jsonl").open("rb") as file:
+                lines += file.readlines(int(path.stat().st_size * self.share))
+        random.Random(0).shuffle(lines)
+        return lines
 
-    def write(self, name: str, lines: Sequence[bytes]) -> Path:
-        (self.scratch / name).write_bytes(b"".join(lines))
-        return self.scratch / name
+    @cached_property
+    def megabytes(self) -> float:
+        return sum(map(len, self.lines)) / 1e6
 
-    def _save(self, name: str) -> Path:
-        build_tokenizer(OPTIONS[name]).save_pretrained(self.scratch / name)
-        return self.scratch / name
+    def write(self, name: str, content: Iterable[bytes]) -> str:
+        path = self.scratch / name
+        path.parent.mkdir(exist_ok=True)
+        with path.open("wb") as file:
+            file.writelines(content)
+        return str(path)
 
-    def megatok(self, name: str, *flags: str) -> Tool:
-        fixed = ["--tokenizer-model", self.saved(name), "--output-prefix", self.output / "o"]
-        fixed += ["--workers", str(WORKERS), *flags, *["--append-eod"] * (name != "bert")]
-        return lambda inputs: [*MEGATOK, "preprocess", *fixed, "--input", *inputs]
+    def _write_files(self, suffix: str) -> list[str]:
+        contents = (b"".join(self.lines[number::FILES]) for number in range(FILES))
+        packed = map(FORMATS[suffix], contents)
+        return [self.write(f"{suffix}/{n}.{suffix}", [each]) for n, each in enumerate(packed)]
 
-    def peer(self, tool: str, name: str) -> Tool:
-        fixed = [tool, self.saved(name) / VOCABULARY_FILES[name], self.output]
-        return lambda inputs: [sys.executable, "-m", "benchmarks.peers", *fixed, *inputs]
+    def _save(self, vocabulary: str) -> Path:
+        byte_level_families()[VOCABULARIES[vocabulary]]().save_pretrained(self.scratch / vocabulary)
+        return self.scratch / vocabulary
 
-    def time(self, *runs: tuple[Tool, Sequence[Path]], repeats: int | None = None) -> list[Timing]:
-        commands = [tool(each) for tool, inputs in runs for each in ([self.three], inputs)]
-        rounds = [
-            [seconds(command, self.output) for command in commands]
-            for _ in range(repeats or self.repeats)
-        ]
-        medians = list(map(statistics.median, zip(*rounds, strict=True)))
-        return [
-            Timing(start_up, whole - start_up, sum(path.stat().st_size for path in inputs) / 1e6)
-            for start_up, whole, (_, inputs) in zip(medians[::2], medians[1::2], runs, strict=True)
-        ]
+    def cost(
+        self,
+        tool: str,
+        inputs: list[str],
+        vocabulary: str = "GPT-2",
+        few: list[str] | None = None,
+        **options: Any,
+    ) -> Cost:
+        """The median of each figure."""
+        if few is None:
+            suffix = next((each for each in FORMATS if inputs[0].endswith(each)), "jsonl")
+            few = [self.write(f"few.{suffix}", [FORMATS[suffix](b'{"text": "A few."}\n' * 3)])]
+        arguments = (tool, self.saved(vocabulary), few, inputs, self.scratch / "out")
+        costs = [measure(*arguments, **options) for _ in range(self.repeats)]
+        return Cost(*map(statistics.median, zip(*costs, strict=True)))
 
-    def memory(self, command: Command) -> float:
-        return peak_megabytes(command, self.output)
+    def datatrove(self, suffix: str, vocabulary: str = "GPT-2") -> tuple[Cost, float]:
+        """Its cost, and its speed in MB/s of the JSON Lines."""
+        cost = self.cost("datatrove", self.files(suffix)[:DATATROVE_FILES], vocabulary)
+        plain = self.files("jsonl")[:DATATROVE_FILES]
+        return cost, megabytes_in(plain) / cost.wall
 
-    def main_process_seconds(self, name: str, inputs: Sequence[Path]) -> float:
-        command = [sys.executable, "-c", MAIN_PROCESS, self.saved(name), self.output / "o"]
+    def limited(self, what: str, figure: float, limit: float) -> str:
+        if figure > limit:
+            self.misses.append(f"{what} is {figure:,.2f}, and its limit is {limit}")
+        return f"{figure:,.{0 if limit > 100 else 2}f} ({limit})"
 
-        def cpu_seconds(paths: Sequence[Path]) -> float:
-            return float(subprocess.check_output([*command, *paths]))
 
-        return statistics.median(cpu_seconds(inputs) - cpu_seconds([self.three]) for _ in range(3))
+def megabytes_in(files: Sequence[str]) -> float:
+    return sum(Path(file).stat().st_size for file in files) / 1e6
 
 
 def row(*cells: object) -> None:
-    print(
-        "|",
-        " | ".join(f"{c:,.2f}" if isinstance(c, float) else str(c) for c in cells),
-        "|",
-        flush=True,
-    )
+    shown = (f"{cell:,.2f}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print("|", " | ".join(shown), "|", flush=True)
 
 
 def peers(bench: Bench) -> None:
-    row("vocabulary", "tool", "MB/s", "time / ceiling's", "start-up / ceiling's", "peak MB")
-    for name in VOCABULARY_FILES:
-        runs = {
-            "ceiling": (bench.peer("ceiling", name), bench.corpus),
-            "megatok": (bench.megatok(name), bench.corpus),
-        }
-        if name == "gpt2":
-            runs["megatron"] = (bench.peer("megatron", name), bench.corpus)
-            runs["datatrove"] = (bench.peer("datatrove", name), [bench.sample])
-        timings = bench.time(*runs.values())
-        for (label, (tool, inputs)), timing in zip(runs.items(), timings, strict=True):
-            ratios = timings[0].speed / timing.speed, timing.start_up / timings[0].start_up
-            row(name, label, timing.speed, *ratios, round(bench.memory(tool(inputs))))
-            if name == "gpt2":
-                bench.speeds[label] = timing.speed
+    row("vocabulary", "tool", "MB/s", "start-up, s", "largest process, MB")
+    for vocabulary in VOCABULARIES:
+        for tool, label in PEERS.items():
+            if tool == "datatrove":
+                cost, speed = bench.datatrove("jsonl", vocabulary)
+            else:
+                cost = bench.cost(tool, bench.files("jsonl"), vocabulary)
+                speed = bench.megabytes / cost.wall
+            bench.speeds[vocabulary, tool] = speed
+            row(vocabulary, label, speed, cost.start_up, round(cost.megabytes))
 
 
-def start_up(bench: Bench) -> None:
-    row("from the original file", "seconds", "start-up / ceiling's")
-    for name in ("tekken", "mistral"):
-        options = OPTIONS[name]
-        flags = [f"--{option.replace('_', '-')}={value}" for option, value in options.items()]
-        runs = [bench.peer("ceiling", name), bench.megatok(name, *flags)]
-        ceiling, ours = bench.time(*((tool, [bench.three]) for tool in runs))
-        row(name, ours.start_up, ours.start_up / ceiling.start_up)
+def overhead(bench: Bench) -> None:
+    """In CPU time and with one worker, since each worker has a cache to fill."""
+    import gigatoken
 
+    def engine_seconds() -> float:
+        engine = gigatoken.Tokenizer(str(bench.saved("GPT-2") / "tokenizer.json"))
+        engine.encode_batch(["Its first batch imports a library."], parallel=False)
+        seconds = 0.0
+        for path in bench.files("jsonl"):
+            texts = [json.loads(line)["text"] for line in Path(path).read_bytes().splitlines()]
+            started = time.process_time()
+            engine.encode_batch(texts, parallel=False)
+            seconds += time.process_time() - started
+        return seconds
 
-def families(bench: Bench) -> None:
-    row("tokenizer", "engine", "MB/s", "reference MB/s", "times the reference")
-    larger = bench.write("larger.jsonl", bench.lines(4000))
-    for name in FAMILIES:
-        slow, fast = bench.time(
-            (bench.megatok(name, "--engine", "reference"), [bench.sample]),
-            (bench.megatok(name), [larger]),
-            repeats=3,
-        )
-        engine = json.loads((bench.output / "o_text_document.json").read_text())["engine"]
-        row(name, engine, fast.speed, slow.speed, fast.speed / slow.speed)
+    row("output", "CPU seconds", "the engine's on ready texts", "ratio")
+    for tool, label in (("megatok_folder", "a folder"), ("megatok_file", "one file")):
+        turns = [
+            (bench.cost(tool, bench.files("jsonl"), workers=1).cpu, engine_seconds())
+            for _ in range(3)
+        ]
+        ours, engine = map(statistics.median, zip(*turns, strict=True))
+        what = f"The job's time over the engine's, for {label},"
+        row(label, ours, engine, bench.limited(what, ours / engine, MAX_OVER_ENGINE))
 
 
 def formats(bench: Bench) -> None:
-    import pyarrow.parquet
+    row("48 files of", "tool", "MB/s of JSON Lines", "main process, % of CPU", "largest worker, MB")
+    for suffix in FORMATS:
+        for tool, label in (("megatok_folder", "a folder"), ("megatok_file", "one file")):
+            cost, what = bench.cost(tool, bench.files(suffix)), f"from {suffix} to {label}"
+            percent = 100 * cost.main_cpu / cost.cpu
+            row(
+                suffix,
+                f"megatok, {label}",
+                bench.megabytes / cost.wall,
+                bench.limited(f"The main process's share {what}", percent, MAX_MAIN_PERCENT[tool]),
+                bench.limited(f"A worker's MB {what}", cost.worker_megabytes, MAX_WORKER_MEGABYTES),
+            )
+        if suffix != "jsonl":  # that is under `peers`
+            cost, speed = bench.datatrove(suffix)
+            row(suffix, "datatrove", speed, "", round(cost.megabytes))
 
-    inputs: dict[str, list[Path]] = {"jsonl": bench.corpus, "zstd": [], "gzip": [], "parquet": []}
-    for path in bench.corpus:
-        content = path.read_bytes()
-        inputs["zstd"].append(bench.write(f"{path.name}.zst", [pyarrow.compress(content, "zstd")]))
-        inputs["gzip"].append(bench.write(f"{path.name}.gz", [gzip.compress(content, 3)]))
-        inputs["parquet"].append(bench.scratch / f"{path.stem}.parquet")
-        table = pyarrow.Table.from_pylist(list(map(json.loads, content.splitlines())))
-        pyarrow.parquet.write_table(table, inputs["parquet"][-1], row_group_size=1000)
-    tool = bench.megatok("tekken")
-    timings = bench.time(*((tool, paths) for paths in inputs.values()), repeats=3)
-    row("format", "MB/s of the JSON Lines", "time / plain", "peak MB", "main process's limit, MB/s")
-    for (name, paths), timing in zip(inputs.items(), timings, strict=True):
-        speed = timings[0].megabytes / timing.work
-        limit = round(timings[0].megabytes / bench.main_process_seconds("tekken", paths))
-        row(name, speed, timing.work / timings[0].work, round(bench.memory(tool(paths))), limit)
+
+def cluster(bench: Bench) -> None:
+    """Ray's workers are not children of its driver, so only wall time counts them."""
+    files = bench.files("jsonl.zst")
+    local = bench.cost("megatok_folder", files, "Llama 3")
+    tokens = open_dataset(str(bench.scratch / "out")).tokens
+    ray = bench.cost("megatok_folder", files, "Llama 3", executor="ray")
+    row("zstd to a folder, Llama 3", "MB/s of JSON Lines", "main process, CPU seconds for each GB")
+    for label, cost in (("local", local), ("Ray", ray)):
+        row(label, bench.megabytes / cost.wall, cost.main_cpu / bench.megabytes * 1e3)
+    terabytes = 15e12 / tokens * bench.megabytes / 1e6
+    core_hours = local.cpu / bench.megabytes * terabytes * 1e6 / 3600
+    print(
+        f"\nAt these rates, 15 trillion tokens are {terabytes:.0f} TB of JSON Lines and take "
+        f"{core_hours:,.0f} core hours: {core_hours / 64 / 64 * 60:.0f} minutes on 64 nodes of 64 "
+        f"cores, if storage could read {terabytes * megabytes_in(files) / bench.megabytes:.0f} TB "
+        "of zstd and write 60 TB in that time."
+    )
 
 
 def scale(bench: Bench) -> None:
-    draw, tool = random.Random(0), bench.megatok("gpt2")
-    words = [word for line in bench.lines(200) for word in line.split() if word.isalpha()]
-    short = [b'{"text":"%s"}\n' % b" ".join(draw.choices(words, k=8)) for _ in range(1_000_000)]
+    draw = random.Random(0)
+    words = [word for line in bench.lines[:600] for word in line.split() if word.isalpha()]
+    short = [b'{"text":"%s"}\n' % b" ".join(draw.choices(words, k=8)) for _ in range(300_000)]
     to_letters = bytes.maketrans(b"0123456789", b"ghijklmnop")
 
-    def novel(lines: int) -> list[bytes]:
+    def novel(lines: int) -> Iterable[bytes]:
         texts = (draw.randbytes(2000).hex(" ", 5).encode() for _ in range(lines))
-        return [b'{"text":"%s"}\n' % text.translate(to_letters) for text in texts]
+        return (b'{"text":"%s"}\n' % text.translate(to_letters) for text in texts)
 
-    million = bench.write("1m.jsonl", short)
-    pairs = {
-        "the corpus, once and 10 times": (bench.corpus, bench.corpus * 10),
-        "1 and 10 million one-line documents": ([million], [bench.write("10m.jsonl", short * 10)]),
-        "110 and 1,100 MB of never-repeated words": tuple(
-            [bench.write(f"novel{lines}.jsonl", novel(lines))] for lines in (25_000, 250_000)
-        ),
-    }
-    row("small and large", "time per byte, large / small", "peak MB, small", "large")
-    for label, (small, large) in pairs.items():
-        first, second = bench.time((tool, small), (tool, large), repeats=1)
-        peaks = (round(bench.memory(tool(inputs))) for inputs in (small, large))
-        row(label, first.speed / second.speed, *peaks)
+    def small_files(count: int) -> list[str]:
+        return [
+            bench.write(f"{count}/{n}.jsonl", short[n * 15 : n * 15 + 15]) for n in range(count)
+        ]
 
-    slow = [sys.executable, "-c", SLOW_WRITER, bench.saved("gpt2")]
-    tiny = (bench.write("100k.jsonl", short[:100_000]), million)
-    peaks = (round(bench.memory([*slow, path, bench.output / "o"])) for path in tiny)
-    row("0.1 and 1 million tiny documents, slow writer", "", *peaks)
+    def compare(label: str, small: list[str], large: list[str]) -> None:
+        first, second = (bench.cost("megatok_folder", files) for files in (small, large))
+        slowing = second.cpu / megabytes_in(large) / (first.cpu / megabytes_in(small))
+        growth = second.megabytes / first.megabytes
+        row(
+            label,
+            second.wall,
+            bench.limited(f"The time per byte for {label}", slowing, MAX_GROWTH),
+            bench.limited(f"The growth in memory for {label}", growth, MAX_GROWTH),
+        )
 
-    part = bench.write("part.jsonl", short[:5000])
-    (prefix,) = preprocess(part, bench.scratch / "part", build_tokenizer(OPTIONS["gpt2"])).prefixes
-    merge = [*MEGATOK, "merge", "--output-prefix", bench.output / "o", "--input"]
-    peaks = (round(bench.memory([*merge, *[prefix] * count])) for count in (20, 200))
-    row("merging 20 and 200 shards of 5,000 documents", "", *peaks)
+    row("small and large", "seconds, large", "CPU time per byte, large / small", "memory, likewise")
+    compare("the corpus, once and 10 times", bench.files("jsonl"), bench.files("jsonl") * 10)
+    compare("2,000 and 20,000 small files", small_files(2000), small_files(20_000))
+    documents = ([bench.write(f"{times}.jsonl", short * times)] for times in (1, 10))
+    compare("0.3 and 3 million one-line documents", *documents)
+    unseen = bench.cost("megatok_folder", [bench.write("novel.jsonl", novel(80_000))])
+    peak = bench.limited(
+        "A worker's MB on new words", unseen.worker_megabytes, MAX_WORKER_MEGABYTES
+    )
+    print(f"\nOn 350 MB of never-repeated words, the largest worker takes {peak} MB.")
+
+    tools.megatok_file(str(bench.saved("GPT-2")), [bench.write("5k", short[:5000])], bench.scratch)
+    shard = [f"{bench.scratch}/o_text_document"]
+    peaks = [bench.cost("megatok_merge", shard * count, few=shard).megabytes for count in (20, 200)]
+    print("Merging 20 and 200 shards takes {:.0f} and {:.0f} MB.".format(*peaks))
 
 
-def draw_chart(speeds: dict[str, float], path: Path) -> None:
+def draw_chart(speeds: dict[tuple[str, str], float], path: Path) -> None:
     import matplotlib
 
     matplotlib.use("svg")
     from matplotlib import pyplot
 
-    labels = {
-        "datatrove": "datatrove",
-        "megatron": "Megatron's fast script, re-enacted",
-        "ceiling": "gigatoken alone, nothing written",
-        "megatok": "megatok",
-    }
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "megatok"}
-    figure, axes = pyplot.subplots(figsize=(7, 2.1), layout="constrained")
-    colours = ["#2a6fdb" if name == "megatok" else "#aab2bd" for name in labels]
-    bars = axes.barh(list(labels.values()), [speeds[name] for name in labels], color=colours)
-    axes.bar_label(bars, fmt=" %.0f")
-    axes.margins(x=0.1)  # room for the labels
-    axes.set_xlabel("MB/s of JSON Lines, GPT-2, 2 cores")
+    figure, axes = pyplot.subplots(figsize=(7, 3), layout="constrained")
+    colours, width = ("#2a6fdb", "#6b7683", "#aab2bd", "#d5d9de"), 1 / (len(PEERS) + 1)
+    for number, ((tool, label), colour) in enumerate(zip(PEERS.items(), colours, strict=True)):
+        offset = (number - (len(PEERS) - 1) / 2) * width
+        heights = [speeds[vocabulary, tool] for vocabulary in VOCABULARIES]
+        places = [group + offset for group in range(len(VOCABULARIES))]
+        bars = axes.bar(places, heights, width, label=label, color=colour)
+        axes.bar_label(bars, [f"{speed:.{0 if speed >= 10 else 1}f}" for speed in heights])
+    axes.set_xticks(range(len(VOCABULARIES)), list(VOCABULARIES))
+    axes.set_ylabel("MB/s of JSON Lines, 2 cores")
+    axes.margins(y=0.1)  # room for the labels
     axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def main() -> None:
-    sections = {each.__name__: each for each in (peers, start_up, families, formats, scale)}
+    sections = {each.__name__: each for each in (peers, overhead, formats, cluster, scale)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("corpus", type=Path, help="the folder that make_corpus.py wrote")
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)} (default: all)")
-    parser.add_argument(
-        "--repeats", type=int, default=7, help="runs of peers and start_up (default: 7)"
-    )
-    parser.add_argument("--chart", type=Path, help="draw the peers' speeds into this SVG file")
+    add = parser.add_argument
+    add("corpus", type=Path, help="the folder that make_corpus.py wrote")
+    add("sections", nargs="*", help=f"of {', '.join(sections)} (default: all)")
+    add("--share", type=float, default=1 / 3, help="how much of the corpus to use (default: 1/3)")
+    add("--repeats", type=int, default=1, help="take the median of so many runs (default: 1)")
+    add("--chart", type=Path, help="draw the speeds of the section peers into this SVG file")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(args.corpus, Path(scratch), args.repeats)
+        bench = Bench(args.corpus, Path(scratch), args.share, args.repeats)
+        print(f"{bench.megabytes:,.0f} MB of JSON Lines")
         for name in args.sections or sections:
             print(f"\n## {name}\n")
             sections[name](bench)
     if args.chart:
         draw_chart(bench.speeds, args.chart)
+    if bench.misses:
+        sys.exit("\n".join(bench.misses))
 
 
 if __name__ == "__main__":

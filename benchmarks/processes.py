@@ -1,50 +1,78 @@
-"""Timing and weighing whole processes."""
+"""Timing and weighing one of the tools in peers.py, in a process of its own."""
 
+import json
 import os
+import re
+import resource
 import shutil
 import subprocess
+import sys
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import psutil
-
-from benchmarks.peers import WORKERS
-
-Command = Sequence[str | Path]
-_ENVIRONMENT = os.environ | {"RAYON_NUM_THREADS": str(WORKERS)}
+from benchmarks import peers
+from tests.ray_cluster import cluster_of, run_isolated
 
 
-def _start(command: Command, output: Path) -> subprocess.Popen[bytes]:
-    shutil.rmtree(output, ignore_errors=True)
-    output.mkdir()
-    os.sync()  # or this run would pay for the last one's writes
-    with (output.parent / "log").open("wb") as log:
-        return subprocess.Popen(command, env=_ENVIRONMENT, stdout=log, stderr=log)
+class Cost(NamedTuple):
+    """Times are in seconds, and all but the first are without the start-up."""
+
+    start_up: float
+    """Of a first call on a few documents, with its imports."""
+    wall: float
+    cpu: float
+    main_cpu: float
+    main_megabytes: float
+    worker_megabytes: float
+    """The peak resident size of the largest worker, with the pages that it shares."""
+
+    @property
+    def megabytes(self) -> float:
+        return max(self.main_megabytes, self.worker_megabytes)
 
 
-def _finish(process: subprocess.Popen[bytes], output: Path) -> None:
-    if process.wait():
-        raise SystemExit((output.parent / "log").read_text())
+def measure(
+    tool: str, tokenizer: Path, few: list[str], inputs: list[str], output: Path, **options: Any
+) -> Cost:
+    """`few` is a tiny input of the same kind, whose cost is taken off that of `inputs`."""
+    command = [sys.executable, "-m", "benchmarks.processes"]
+    order = json.dumps([tool, str(tokenizer), few, inputs, str(output), options])
+    if options.get("executor") == "ray":
+        done = run_isolated(command, input=order)
+    else:
+        environment = os.environ | {"RAYON_NUM_THREADS": str(peers.WORKERS)}
+        done = subprocess.run(command, input=order, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{tool} failed:\n{done.stderr}")
+    return Cost(*json.loads(done.stdout.splitlines()[-1]))
 
 
-def seconds(command: Command, output: Path) -> float:
-    """`output` is the folder that the command writes to, which is emptied first."""
-    process = _start(command, output)
-    start = time.perf_counter()
-    _finish(process, output)
-    return time.perf_counter() - start
+def _clocks() -> list[float]:
+    workers = resource.getrusage(resource.RUSAGE_CHILDREN)
+    own = time.process_time()
+    return [time.perf_counter(), own + workers.ru_utime + workers.ru_stime, own]
 
 
-def peak_megabytes(command: Command, output: Path) -> float:
-    """The proportional set size of all its processes. Sampling costs time, so it runs apart."""
-    process, peak = _start(command, output), 0
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            root = psutil.Process(process.pid)
-            family = [root, *root.children(recursive=True)]
-            peak = max(peak, sum(member.memory_full_info().pss for member in family))
-        time.sleep(0.05)
-    _finish(process, output)
-    return peak / 1e6
+def _measure_here(
+    tool: str, tokenizer: str, few: list[str], inputs: list[str], output: str, options: Any
+) -> Cost:
+    def call(files: list[str]) -> list[float]:
+        shutil.rmtree(output, ignore_errors=True)
+        Path(output).mkdir()
+        before = _clocks()
+        getattr(peers, tool)(tokenizer, files, output, **options)
+        return [now - then for now, then in zip(_clocks(), before, strict=True)]
+
+    with cluster_of(peers.WORKERS) if options.get("executor") == "ray" else nullcontext():
+        first, fixed, whole = call(few), call(few), call(inputs)
+    # getrusage would count the memory of the process that started this one.
+    own_peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    peaks = [int(own_peak), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss]
+    work = (total - start_up for total, start_up in zip(whole, fixed, strict=True))
+    return Cost(first[0], *work, *(kibibytes * 1024 / 1e6 for kibibytes in peaks))
+
+
+if __name__ == "__main__":
+    print(json.dumps(_measure_here(*json.load(sys.stdin))))
