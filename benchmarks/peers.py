@@ -5,6 +5,7 @@ Each takes a folder that holds a saved tokenizer, the input files, and an empty 
 
 import json
 import os
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,17 @@ def megatok_file(tokenizer: str, inputs: list[str], output: str, **options: Any)
 
 
 def _megatok(tokenizer: str, inputs: list[str], **options: Any) -> None:
-    import megatok
     from megatok.data import preprocess
 
-    built = megatok.build_tokenizer({"tokenizer_model": tokenizer})
-    preprocess(inputs, tokenizer=built, **{"append_eod": True, "workers": WORKERS, **options})
+    options = {"append_eod": True, "workers": WORKERS, **options}
+    preprocess(inputs, tokenizer=_built(tokenizer), **options)
+
+
+@cache
+def _built(tokenizer: str) -> Any:
+    import megatok
+
+    return megatok.build_tokenizer({"tokenizer_model": tokenizer})
 
 
 def megatok_merge(tokenizer: str, inputs: list[str], output: str) -> None:

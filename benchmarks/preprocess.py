@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet
-from tests.families import byte_level_families
 
 from benchmarks import peers as tools
 from benchmarks.processes import Cost, measure
 from megatok.data.store.datasets import open_dataset
+from tests.families import byte_level_families
 
 # The name in the chart, and that in the tests' table of families.
 VOCABULARIES = {

@@ -5,6 +5,7 @@ leaves the parent waiting for ever. Here each worker has a socket of its own, wh
 """
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import queue
@@ -106,6 +107,7 @@ def _serve(work: Callable[..., Any], channel: Connection, parent: int) -> None:
     # at the fork, so that the parent alone answers them; it takes its workers with it.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    gc.freeze()  # or each full collection walks the vocabularies, and copies their pages
     with suppress(EOFError, OSError):
         while os.getppid() == parent:
             assignment = channel.recv()

@@ -1,5 +1,6 @@
 """Parts as tasks on a Ray cluster. Its nodes must see the inputs under the same names."""
 
+import gc
 import os
 import secrets
 import socket
@@ -73,7 +74,9 @@ def _run(run: str, work: list[Any], assignment: object) -> Any:
     try:
         if run not in _work_of_run:
             _work_of_run.clear()
+            gc.unfreeze()
             _work_of_run[run] = ray.get(work[0])
+            gc.freeze()  # or each full collection walks the vocabulary
         return _work_of_run[run](assignment, lambda news: None)
     except MegatokError as error:
         return error
