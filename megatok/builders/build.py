@@ -1,6 +1,7 @@
 """`build_tokenizer`: from options to a padded tokenizer."""
 
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -34,7 +35,7 @@ _FOR_EVERY_TYPE = {
     *added_tokens.OPTIONS,
 }
 _FOR_A_SAVED_TOKENIZER = {"tokenizer_model", "special_tokens_in_text", "metadata_path"}
-_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json", ".txt")
+_LIKE_A_PATH = re.compile(r"[^{]*\.(jinja2?|j2|json|txt)|[\w.~-]*/[^{\s]+", re.IGNORECASE)
 
 
 def build_tokenizer(args: object) -> Tokenizer:
@@ -185,11 +186,12 @@ def _refuse_foreign_metadata(config: TokenizerConfig) -> None:
 
 def _read_template(template: str | None) -> str | None:
     """As in Megatron, a file's name or else the template. A missing file must not be a template."""
-    if not template or "{" in template:
+    if not template:
         return template
     path = existing_path(template)
-    is_file = (path and path.is_file()) or template.lower().endswith(_TEMPLATE_SUFFIXES)
-    return read_text(path or Path(template)) if is_file else template
+    if path and path.is_file():
+        return read_text(path)
+    return read_text(Path(template)) if _LIKE_A_PATH.fullmatch(template) else template
 
 
 def _warn_of_compat(config: TokenizerConfig, tokenizer: Tokenizer) -> None:

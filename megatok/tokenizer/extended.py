@@ -171,11 +171,12 @@ class ExtendedTokenizer(Wrapper):
         # others are written as ordinary tokens. A token with a role cannot be: it is special.
         with_role = added.keys() & self.roles.named().values()
         splits = config["split_special_tokens"] = bool(literal) and with_role <= literal
-        if not splits and self.unk in literal and definition["model"].get("byte_fallback"):
-            literal.remove(self.unk)  # no text is unknown, so it need not be declared
-            del added[self.unk]
+        if self.markers_restart_text and not splits:
+            # Megatron's SentencePiece parses only its own. The others, such as <unk>, stay pieces
+            # of the model that no text gives.
+            added = {each: token for each, token in added.items() if each not in literal}
             config["unk_token"] = None
-        if literal and not splits:
+        elif literal and not splits:
             logger.warning(
                 "Stock AutoTokenizer will give other ids where a text spells %s: it parses all "
                 "special tokens or none. With --special-tokens-in-text parse the two agree.",

@@ -325,7 +325,8 @@ class CharacterTokenizer(Tokenizer):
         if not isinstance(loaded, CharacterTokenizer):
             raise FileError(f"{name_or_path} holds {loaded!r}. Load it with build_tokenizer.")
         options.setdefault("chat_template", loaded.chat_template)
-        return cls(**loaded._options() | options)
+        kind = type(loaded) if isinstance(loaded, cls) else cls  # a subclass was saved as itself
+        return kind(**loaded._options() | options)
 
     @classmethod
     def _from_files(cls, options: dict[str, Any], source: Path) -> Self:

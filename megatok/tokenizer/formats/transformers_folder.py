@@ -31,10 +31,11 @@ def load_transformers(
             if path := existing_path(location.path / file):
                 read_bytes(path)  # for its errors: transformers' name no file
 
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers import AutoTokenizer, PretrainedConfig, PreTrainedTokenizerFast
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-    uses_cache = location.repo is not None and not options.keys() & {"cache_dir", "subfolder"}
+    is_elsewhere = options.keys() & {"cache_dir", "subfolder", "token"}  # than `location` looks
+    uses_cache = location.repo is not None and not is_elsewhere
     with library_failure(
         FileError,
         f"transformers cannot load a tokenizer from {location.name}",
@@ -49,8 +50,14 @@ def load_transformers(
                 f"{location.name} holds a pruned_id_map, which HuggingFaceTokenizer would ignore "
                 "or apply only in part. Use --tokenizer-type PrunedTokenizer."
             )
+        # Offline, or behind a mirror, transformers takes an absent config for a lost connection.
+        lacks_config = uses_cache and not _has_model_config(location, is_cached=is_cached)
         loaded = AutoTokenizer.from_pretrained(
-            location.name, trust_remote_code=trust_remote_code, **where, **options
+            location.name,
+            config=PretrainedConfig() if lacks_config else None,
+            trust_remote_code=trust_remote_code,
+            **where,
+            **options,
         )
         if _lost_its_byte_level(loaded, location):
             logger.warning(
@@ -65,6 +72,15 @@ def load_transformers(
     if uses_cache and not is_cached:
         _is_cached_whole(location, just_loaded=True)
     return loaded
+
+
+def _has_model_config(location: Location, *, is_cached: bool) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    if not is_cached:
+        return location.find(["config.json"]) is not None
+    found = try_to_load_from_cache(location.name, "config.json", revision=location.revision)
+    return isinstance(found, str)
 
 
 def _lost_its_byte_level(loaded: Any, location: Location) -> bool:

@@ -22,6 +22,7 @@ from megatok import (
 from megatok.builders import table
 from megatok.locations import locate
 from tests.corpora import write
+from tests.transformers_folders import write_byte_level_folder
 from tests.vocabularies import (
     BERT,
     GPT2,
@@ -35,6 +36,11 @@ from tests.vocabularies import (
 )
 
 NULL = {"tokenizer_type": "NullTokenizer", "vocab_size": 1099, "megatron_compat": "legacy"}
+SFT = {
+    "tokenizer_type": "SFTTokenizer",
+    "base_tokenizer_type": "ByteLevelTokenizer",
+    "chat_template": "{{messages[0].content}}",
+}
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
 
@@ -214,6 +220,62 @@ def test_the_eod_is_the_token_named_as_eos(tmp_path):
     tok = build_tokenizer({"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": tmp_path})
     assert (tok.eod, tok.vocab["<|endoftext|>"]) == (50257, 50256)
     assert len(tok.tokenize("it is not cut off")) == 5
+
+
+@pytest.mark.parametrize("model_type", [None, "llama"])
+@pytest.mark.parametrize("named", ["LlamaTokenizer", "LlamaTokenizerFast", "GemmaTokenizer"])
+def test_a_byte_level_file_keeps_its_spaces_whatever_class_is_named(named, model_type, tmp_path):
+    write_byte_level_folder(tmp_path, tokenizer_class=named)
+    if model_type:
+        write(tmp_path / "config.json", json.dumps({"model_type": model_type}))
+    tok = build_tokenizer(OPTIONS["gpt2"] | {"tokenizer_model": tmp_path})
+    assert tok.tokenize("two cats", bos=False) == list(b"two cats")
+    assert tok.detokenize(b"two cats") == "two cats"
+
+
+class TestAnOptionThatIsGivenItsDefault:
+    def test_a_prompt_format_is_not_taken_for_unset(self):
+        options = dict(SFT)
+        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in SFT.items())
+        for args in (from_flags(flags), options, TokenizerConfig(**options)):
+            assert build_tokenizer(args).prompt_format == "default"
+        flags += " --sft-tokenizer-prompt-format nemotron-h-aligned"
+        options["sft_tokenizer_prompt_format"] = "nemotron-h-aligned"
+        for args in (from_flags(flags), options, TokenizerConfig(**options)):
+            with pytest.raises(MegatokError, match="nemotron-h-aligned has a template of its own"):
+                build_tokenizer(args)
+
+    def test_where_another_parser_leaves_no_telling_the_guess_is_said(self, caplog):
+        args = Namespace(**SFT, sft_tokenizer_prompt_format="nemotron-h-aligned")
+        assert build_tokenizer(args).prompt_format == "default"
+        assert "Following the chat template" in caplog.text
+
+    def test_a_number_of_special_tokens_outranks_the_files(self, tmp_path):
+        tekken = json.loads(Path(TEKKEN).read_text())
+        tekken["vocab"] = tekken["vocab"][:2000]
+        tekken["config"] |= {"default_num_special_tokens": 10, "default_vocab_size": 2000}
+        flags = "--tokenizer-type TikTokenizer --tokenizer-model "
+        flags += str(write(tmp_path / "tekken.json", json.dumps(tekken)))
+        assert build_tokenizer(from_flags(flags)).tokenize("a") == [10 + ord("a")]
+        given = from_flags(f"{flags} --tiktoken-num-special-tokens 1000")
+        assert build_tokenizer(given).tokenize("a") == [1000 + ord("a")]
+
+
+@pytest.mark.parametrize("template", ["Hello", "Answer: yes/no.", "x" * 300, "."])
+def test_a_template_without_jinja_tags_is_a_template(template):
+    assert build_tokenizer(OPTIONS["bytes"] | {"chat_template": template}).chat_template == template
+
+
+def test_a_templates_file_is_read_and_a_missing_one_is_no_template(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("mine", "{run}.jinja"):
+        write(tmp_path / name, "{{ 1 }}")
+        assert (
+            build_tokenizer(OPTIONS["bytes"] | {"chat_template": name}).chat_template == "{{ 1 }}"
+        )
+    for name in ("lost.jinja", "/no/such/template", "./lost"):
+        with pytest.raises(MegatokError, match="Cannot read"):
+            build_tokenizer(OPTIONS["bytes"] | {"chat_template": name})
 
 
 def test_a_folder_with_only_a_model_config_is_refused(tmp_path):

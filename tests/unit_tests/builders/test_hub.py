@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -14,12 +16,15 @@ import pytest
 from megatok import MegatokError, build_tokenizer
 from megatok.tokenizer import MotionTokenizer
 from tests.command import megatok
+from tests.transformers_folders import write_byte_level_folder
 from tests.vocabularies import MISTRAL_MODEL, OPTIONS, tokenizer
 
 
 class Mirror(SimpleHTTPRequestHandler):
     def send_head(self):
         self.server.requests += 1
+        if self.path.startswith("/api/"):
+            return self.send_error(404)
         self.path = self.path.split("/", 5)[5]  # /OWNER/NAME/resolve/REVISION/FILE
         return super().send_head()
 
@@ -46,6 +51,7 @@ def hub(tmp_path):
             return json.loads(done.stdout)["fingerprint"]
 
         server.folder, server.requests, server.fingerprint = folder, 0, fingerprint
+        server.environment = environment
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -58,6 +64,39 @@ def test_an_uploaded_folder_is_restored_whole_and_then_needs_no_network(base, hu
     assert hub.fingerprint("--tokenizer-type", "HuggingFaceTokenizer") == tok.fingerprint
     hub.requests = 0
     assert (hub.fingerprint(), hub.requests) == (tok.fingerprint, 0)
+
+
+ENCODE_ON_REQUEST = """
+import sys, megatok, transformers
+for library, name in map(str.split, sys.stdin):
+    if library == "megatok":
+        options = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": name}
+        print(megatok.build_tokenizer(options).tokenize("20 a"), flush=True)
+    else:
+        print(transformers.AutoTokenizer.from_pretrained(name)("20 a").input_ids, flush=True)
+"""
+
+
+def test_a_cached_name_gives_the_same_ids_again_and_needs_no_network(hub):
+    """transformers 5 follows the file for some names, and else rebuilds it by its class's rules."""
+    write_byte_level_folder(hub.folder, tokenizer_class="GPT2Tokenizer")
+    command = [sys.executable, "-c", ENCODE_ON_REQUEST]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=hub.environment, **pipes) as child:
+
+        def ids(library, name):
+            hub.requests = 0
+            print(library, name, file=child.stdin, flush=True)
+            return json.loads(child.stdout.readline())
+
+        assert ids("megatok", "owner/no-model") == ids("megatok", "owner/no-model")
+        assert hub.requests == 0
+
+        (hub.folder / "config.json").write_text('{"model_type": "llama"}')
+        name = "deepseek-ai/deepseek-coder-tiny"
+        first, second = ids("megatok", name), ids("megatok", name)
+        assert hub.requests == 0
+        assert first == second == ids("transformers", name)
 
 
 def test_each_usual_file_name_is_tried(hub):
