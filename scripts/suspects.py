@@ -101,7 +101,7 @@ def differences(
     for first in range(0, len(codes), 1 << 12):
         some = codes[first : first + (1 << 12)]
         texts = list(map(text_of, some))
-        rows = library.encode(list(map(str.encode, texts))).split()
+        rows = library.encode(texts).split()
         for code, text, row in zip(some, texts, rows, strict=True):
             if model_ids[row].tolist() != tokenizer.tokenize(text, bos=False, eos=False):
                 yield code

@@ -58,5 +58,6 @@ def check_version(library: str) -> None:
         raise NoRouteError(f"{library} is at {installed}, and only {wanted} has been checked")
 
 
-def _encode_bytes(contents: list[bytes]) -> Encoded:
+def _encode_bytes(texts: list[str]) -> Encoded:
+    contents = list(map(str.encode, texts))
     return Encoded(np.frombuffer(b"".join(contents), np.uint8), lengths_of(contents))

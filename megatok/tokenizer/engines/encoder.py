@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from unicodedata import is_normalized
 
 import numpy as np
 
@@ -41,9 +42,10 @@ BY_ENGINE = "engine"
 """The key in a count of bytes for those that the engine encoded. The others are reasons."""
 TOKENS = "tokens that the engine cannot be trusted with"
 UNBROKEN = "long text without a safe place to cut"
+UNNORMALIZED = "conversations that normalising changes"
 SPELLED_CONTROLS = "conversations that spell out a control token"
 
-SAMPLE_SHARE = 0.03  # of the engine's CPU time
+SAMPLE_SHARE = 0.02  # of the engine's CPU time
 _FIRST_SAMPLE_SECONDS = 0.02  # so that a small job is checked too
 _NOTEWORTHY_SHARE = 0.01
 
@@ -163,27 +165,26 @@ class Encoder:
         engine = self._engine(False)
         if isinstance(engine, str):
             return Encoded.of_arrays(list(map(self._reference_ids, texts)))
-        started, used = time.thread_time(), Counter[str]()
+        started, referred = time.thread_time(), Counter[str]()
         try:
-            encoded = self._guarded(engine, texts, used)
+            encoded = self._guarded(engine, texts, referred)
         except UnicodeEncodeError:
             return self.encode(list(map(replace_surrogates, texts)), usage=usage)
         check = partial(self._check_ids, engine, texts, encoded, encoded.bounds())
         self._sampler.spend(time.thread_time() - started, len(texts), check)
-        if usage is not None:
-            usage.update(used)
+        _count_bytes(usage, texts, referred)
         return encoded
 
-    def _guarded(self, engine: Engine, texts: Sequence[str], usage: Counter[str]) -> Encoded:
+    def _guarded(self, engine: Engine, texts: Sequence[str], referred: Counter[str]) -> Encoded:
         lengths = lengths_of(texts)
         parts = [
-            self._batch(engine, list(texts[batch]), lengths[batch], usage)
+            self._batch(engine, list(texts[batch]), lengths[batch], referred)
             for batch in batches(lengths, _BATCH)
         ]
         return Encoded(joined([part.ids for part in parts]), joined([p.lengths for p in parts]))
 
     def _batch(
-        self, engine: Engine, texts: list[str], lengths: Array, usage: Counter[str]
+        self, engine: Engine, texts: list[str], lengths: Array, referred: Counter[str]
     ) -> Encoded:
         """Texts that must be cut are taken out of `texts`, and their stretches encoded apart."""
         cuts, longest = self._cuts(), engine.route.longest
@@ -198,22 +199,20 @@ class Encoder:
         for index, suspects in engine.suspects(texts).items():
             cut[index], texts[index] = cuts.around(texts[index], suspects), ""
 
-        encoded, unusable, size = engine.encode(texts)
-        usage[BY_ENGINE] += size
+        encoded, unusable = engine.encode(texts)
         for index in unusable:  # where in the text the token lies is found by encoding less
-            usage[BY_ENGINE] -= len(texts[index].encode())
             stretches = cuts.every(texts[index], _AROUND_TOKEN)
             cut[index] = stretches if len(stretches) > 1 else [Stretch(texts[index], TOKENS)]
         if not cut:
             return encoded
 
         safe = [each.text for stretches in cut.values() for each in stretches if not each.reason]
-        by_engine = iter(self._guarded(engine, safe, usage).split())
+        by_engine = iter(self._guarded(engine, safe, referred).split())
 
         def ids_of(stretch: Stretch) -> Array:
             if stretch.reason is None:
                 return next(by_engine)
-            usage[stretch.reason] += len(stretch.text.encode())
+            referred[stretch.reason] += len(stretch.text.encode())
             return self._reference_ids(stretch.text)
 
         rows = {index: joined(list(map(ids_of, stretches))) for index, stretches in cut.items()}
@@ -266,9 +265,9 @@ class Encoder:
             rows = list(map(self._reference_spans, texts, literals))
             ids, starts, ends = (joined([row[place] for row in rows]) for place in range(3))
             return EncodedSpans(ids, lengths_of([row[0] for row in rows]), starts, ends)
-        started, used = time.thread_time(), Counter[str]()
+        started, referred = time.thread_time(), Counter[str]()
         try:
-            encoded = self._guarded_spans(engine, texts, literals, used)
+            encoded = self._guarded_spans(engine, texts, literals, referred)
         except UnicodeEncodeError:
             return self.encode_spans(list(map(replace_surrogates, texts)), literals, usage=usage)
         bounds = Encoded(encoded.ids, encoded.lengths).bounds()
@@ -281,8 +280,7 @@ class Encoder:
                 raise _mismatch(engine, texts[index])
 
         self._sampler.spend(time.thread_time() - started, len(texts), check)
-        if usage is not None:
-            usage.update(used)
+        _count_bytes(usage, texts, referred)
         return encoded
 
     def _guarded_spans(
@@ -290,20 +288,22 @@ class Encoder:
         engine: Engine,
         texts: Sequence[str],
         literals: Sequence[Sequence[Span]],
-        usage: Counter[str],
+        referred: Counter[str],
     ) -> EncodedSpans:
         """A text with anything suspect goes to the reference whole."""
         reasons = {index: found[0].reason for index, found in engine.suspects(texts).items()}
         too_long = (lengths_of(texts) > engine.route.longest).nonzero()[0]
         reasons |= dict.fromkeys(too_long.tolist(), UNBROKEN)
+        if engine.route.normalizes:  # the pieces would spell another text
+            changed = (n for n, text in enumerate(texts) if not is_normalized("NFC", text))
+            reasons |= dict.fromkeys(changed, UNNORMALIZED)
         safe = ["" if index in reasons else text for index, text in enumerate(texts)]
-        encoded, unusable, size = engine.encode_spans(safe)
-        late = dict.fromkeys(self._hiding_controls(encoded, literals), SPELLED_CONTROLS)
-        late |= dict.fromkeys(unusable, TOKENS)
-        usage[BY_ENGINE] += size - sum(len(texts[index].encode()) for index in late)
+        encoded, unusable = engine.encode_spans(safe)
+        reasons |= dict.fromkeys(self._hiding_controls(encoded, literals), SPELLED_CONTROLS)
+        reasons |= dict.fromkeys(unusable, TOKENS)
         rows = {}
-        for index, reason in (reasons | late).items():
-            usage[reason] += len(texts[index].encode())
+        for index, reason in reasons.items():
+            referred[reason] += len(texts[index].encode())
             rows[index] = self._reference_spans(texts[index], literals[index])
         return encoded.replace_rows(rows)
 
@@ -350,6 +350,15 @@ class _Sampler:
             self._credit -= time.thread_time() - started
             if self._credit <= 0:
                 return
+
+
+def _count_bytes(usage: Counter[str] | None, texts: Sequence[str], referred: Counter[str]) -> None:
+    """`referred` has the bytes that the reference encoded, by reason."""
+    if usage is not None:
+        # The engine has left its UTF-8 in each string, so this only copies.
+        size = sum([len(text) if text.isascii() else len(text.encode()) for text in texts])
+        usage.update(referred)
+        usage[BY_ENGINE] += size - referred.total()
 
 
 def _mismatch(engine: Engine, text: str) -> EngineMismatchError:

@@ -3,7 +3,6 @@
 import mmap
 import os
 import threading
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from itertools import chain, pairwise
@@ -86,58 +85,53 @@ class Engine:
                 found[index].append(Suspect(start, end, reason))
         return {index: sorted(suspects) for index, suspects in found.items()}
 
-    def encode(self, texts: Sequence[str]) -> tuple[Encoded, list[int], int]:
-        """The ids, the indices of the texts whose ids must not be used, and the texts' bytes."""
-        encoded, _, size = self._run(texts)
-        return encoded, self._map_ids(encoded), size
+    def encode(self, texts: list[str]) -> tuple[Encoded, list[int]]:
+        """The ids, and the indices of the texts whose ids must not be used."""
+        encoded, _ = self._run(texts)
+        return encoded, self._map_ids(encoded)
 
-    def encode_spans(self, texts: Sequence[str]) -> tuple[EncodedSpans, list[int], int]:
+    def encode_spans(self, texts: list[str]) -> tuple[EncodedSpans, list[int]]:
         """The same, with spans that follow from the lengths of the pieces."""
-        encoded, prefixes, size = self._run(texts)
-        characters, shares_first = self._lengths()
+        encoded, prefixes = self._run(texts)
+        characters, starts_inside = self._lengths()
+        # In all the texts joined, dummy prefixes and all.
         counts = characters.take(encoded.ids)
         ends = counts.cumsum(dtype=np.int64)
-        starts = ends - counts - shares_first.take(encoded.ids)
-        lengths = lengths_of(texts)
-        firsts = lengths.cumsum() - lengths
-        if places := [
-            first + at for first, own in zip(firsts, prefixes, strict=False) for at in own
-        ]:
-            spaces = np.array(places) + np.arange(len(places))
+        starts = ends - counts - starts_inside.take(encoded.ids)
+        if any(prefixes):
+            spaces = _joined_places(texts, prefixes)
             starts -= spaces.searchsorted(starts)
             ends = np.maximum(ends - spaces.searchsorted(ends), starts + 1)
-        # Counted from where the ids before end, so that a text that NFC changes moves no other.
         before = np.append(0, ends)[encoded.bounds()[:-1]].repeat(encoded.lengths)
         unusable = self._map_ids(encoded)
-        if self.route.normalizes:
-            unusable += [
-                n for n, text in enumerate(texts) if not unicodedata.is_normalized("NFC", text)
-            ]
-        return EncodedSpans(*encoded, starts - before, ends - before), unusable, size
+        return EncodedSpans(*encoded, starts - before, ends - before), unusable
 
-    def _run(self, texts: Sequence[str]) -> tuple[Encoded, list[list[int]], int]:
-        """The engine's own ids, the places of the dummy prefixes, and the texts' bytes."""
+    def _run(self, texts: list[str]) -> tuple[Encoded, list[list[int]]]:
+        """The engine's own ids, and the places of the dummy prefixes."""
         prefixes = []
         if self.route.dummy_prefix is not DummyPrefix.NEVER:
             prefixes = self._markers.prefix_places(texts)
             texts = list(map(_with_spaces, texts, prefixes))
-        contents = list(map(str.encode, texts))
         with self._lock():
-            encoded = self._call(contents)
+            encoded = self._call(texts)
         if len(encoded.lengths) != len(texts) or encoded.lengths.sum() != len(encoded.ids):
             raise EngineMismatchError(f"{self.route.name} answered for other texts than it got.")
-        return encoded, prefixes, sum(map(len, contents)) - sum(map(len, prefixes))
+        return encoded, prefixes
 
-    def _call(self, contents: list[bytes]) -> Encoded:
-        library, before = self._loaded(), _resident_bytes()
+    def _call(self, texts: list[str]) -> Encoded:
+        # It is put back only after the call, so a child that is forked meanwhile loads its own.
+        library, self._library = self._loaded(), None
+        before = _resident_bytes()
         with library_failure(EngineMismatchError, f"{self.route.name} failed"):
-            ids, lengths = library.encode(contents)
+            ids, lengths = library.encode(texts)
         # An engine remembers every word that it has seen, and only a new one forgets. Growth
         # between our calls is the caller's, and no reason for a new one.
         after = _resident_bytes()
         self._growth += after - before
         if after > self._ceiling and self._growth > CACHE_BYTES:
-            self._library, self._growth = None, 0
+            self._growth = 0
+        else:
+            self._library = library
         return Encoded(ids.view(np.int32) if ids.itemsize == 4 else ids.astype(np.int32), lengths)
 
     def _loaded(self) -> Library:
@@ -147,9 +141,9 @@ class Engine:
 
     def _map_ids(self, encoded: Encoded) -> list[int]:
         """Make the ids the tokenizer's, in place. Returns the texts that have a distrusted one."""
-        moved = (encoded.ids >= self._first_moved).nonzero()[0]
-        if not len(moved):
+        if encoded.ids.max(initial=-1) < self._first_moved:
             return []
+        moved = (encoded.ids >= self._first_moved).nonzero()[0]
         encoded.ids[moved] = ids = self._ids.take(encoded.ids.take(moved))
         return encoded.texts_at(moved[ids < 0])
 
@@ -171,6 +165,13 @@ def _with_spaces(text: str, places: list[int]) -> str:
     if places == [0]:
         return " " + text
     return " ".join(text[start:end] for start, end in pairwise(chain([0], places, [len(text)])))
+
+
+def _joined_places(texts: list[str], places: list[list[int]]) -> Array:
+    """Where the spaces that were put at each text's `places` lie, once all texts are joined."""
+    lengths = lengths_of(texts)
+    firsts = (lengths.cumsum() - lengths).repeat(lengths_of(places))
+    return firsts + list(chain.from_iterable(places)) + np.arange(len(firsts))
 
 
 def _resident_bytes() -> int:

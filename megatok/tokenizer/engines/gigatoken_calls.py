@@ -37,7 +37,7 @@ def byte_fallback(model: bytes, stages: Definition, markers: Mapping[str, int]) 
     tokenizer = _from_json(model, stages, markers)
     # For this kind, a batch starts with an empty cache each time, and single texts share one.
     return Library(
-        lambda contents: Encoded.of_arrays(list(map(tokenizer.encode, contents))),
+        lambda texts: Encoded.of_arrays(list(map(tokenizer.encode, texts))),
         lambda: tokenizer.vocab,
     )
 
@@ -60,8 +60,8 @@ def _from_json(model: bytes, stages: Definition, markers: Mapping[str, int]) -> 
 
 
 def _in_batches(tokenizer: Any) -> Library:
-    def encode(contents: list[bytes]) -> Encoded:
-        layout = tokenizer.encode_batch(contents, parallel=False).layout
+    def encode(texts: list[str]) -> Encoded:
+        layout = tokenizer.encode_batch(texts, parallel=False).layout
         return Encoded(layout.content.data, np.diff(layout.offsets.data))
 
     return Library(encode, lambda: tokenizer.vocab)

@@ -46,20 +46,14 @@ class CodePoints:
                 first, _, last = span.partition("-")
                 self.table[int(first, 16) : int(last or first, 16) + 1] = True
         self._ascii = [chr(code) for code in np.flatnonzero(self.table[:128])]
-        self._has_wide = bool(self.table[128:].any())
 
     def find(self, texts: Sequence[str]) -> Iterator[Found]:
-        """Each of these code points, or each cluster of them."""
-        indices = set()
-        if self._has_wide:  # whether a string is ASCII is known without reading it
-            indices.update(
-                filterfalse(list(map(str.isascii, texts)).__getitem__, range(len(texts)))
-            )
+        """Each of these code points, or each cluster of them. Fails on a lone surrogate."""
+        # Whether a string is ASCII is known without reading it.
+        is_chosen = ~np.fromiter(map(str.isascii, texts), bool, len(texts))
         for character in self._ascii:
-            indices.update(compress(range(len(texts)), map(contains, texts, repeat(character))))
-        if not indices:
-            return
-        order = sorted(indices)
+            is_chosen |= np.fromiter(map(contains, texts, repeat(character)), bool, len(texts))
+        order = is_chosen.nonzero()[0].tolist()
         chosen = [texts[index] for index in order]
         for batch in batches(lengths_of(chosen), _SCAN_CHARACTERS):
             for place, start, end in self._scan(chosen[batch]):

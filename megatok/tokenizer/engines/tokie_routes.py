@@ -89,18 +89,19 @@ def _bert_route(model: Definition, *, lower_case: bool, original: bool) -> Route
 
 
 def _for_unigram(definition: Definition) -> Route:
-    model, normalizers = definition["model"], list(stages(definition["normalizer"]))
+    model, normalizers = definition["model"], list(stages(definition.get("normalizer")))
+    splits = list(stages(definition.get("pre_tokenizer")))
     charsmap = normalizers[0].get("precompiled_charsmap", "") if len(normalizers) == 1 else ""
     if (
         hashlib.sha256(charsmap.encode()).hexdigest() != _SWEPT_CHARSMAP
-        or list(stages(definition["pre_tokenizer"])) != [{"type": "WhitespaceSplit"}, _METASPACE]
+        or splits != [{"type": "WhitespaceSplit"}, _METASPACE]
         or model.get("byte_fallback")
         or model.get("unk_id") is None
     ):
         raise NoRouteError("no engine is known to agree on this normalizer and pre-tokenizer")
     vocab, model_ids = _unigram_vocabulary(model)
     is_unknown = np.array(model_ids) == model["unk_id"]
-    added = {token["id"]: token["content"] for token in definition["added_tokens"]}
+    added = {token["id"]: token["content"] for token in definition.get("added_tokens", ())}
     survives = cache(unigram_scores.survives_json)
     for place, (token, score) in enumerate(vocab):
         is_control = model_ids[place] in added and (len(token) > 1 or not is_unknown[place])
@@ -114,7 +115,7 @@ def _for_unigram(definition: Definition) -> Route:
 
     def load(markers: Mapping[str, int]) -> Library:
         encode = _load(content)
-        return Library(lambda contents: mend(encode(contents)))
+        return Library(lambda texts: mend(encode(texts)))
 
     return Route(
         name="tokie",
@@ -158,12 +159,12 @@ def _mended(is_unknown: Array, space: int, encoded: Encoded) -> Encoded:
     return Encoded(np.delete(ids, repeats), np.diff(bounds - repeats.searchsorted(bounds)))
 
 
-def _load(definition: bytes) -> Callable[[list[bytes]], Encoded]:
+def _load(definition: bytes) -> Callable[[list[str]], Encoded]:
     import tokie
 
     with temporary_file(definition) as path:
         tokenizer: Any = tokie.Tokenizer.from_json(path)  # its stubs lack the method below
     # Only this call gives an array. With several texts, it would start a thread for every core.
-    return lambda contents: Encoded.of_arrays(
-        [tokenizer.encode_batch_flat([each.decode()], False)[0] for each in contents]
+    return lambda texts: Encoded.of_arrays(
+        [tokenizer.encode_batch_flat([text], False)[0] for text in texts]
     )

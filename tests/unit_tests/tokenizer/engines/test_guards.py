@@ -77,7 +77,7 @@ def tamper(monkeypatch):
             def load(markers):
                 honest = route.load(markers)
                 loads.append(markers)
-                return Library(lambda contents: honest.encode(change(contents)), honest.pieces)
+                return Library(lambda texts: honest.encode(change(texts)), honest.pieces)
 
             return replace(route, load=load)
 
@@ -88,10 +88,10 @@ def tamper(monkeypatch):
 
 
 def lie_about(word):
-    return lambda contents: [each.replace(word, word.swapcase()) for each in contents]
+    return lambda texts: [each.replace(word, word.swapcase()) for each in texts]
 
 
-@pytest.mark.parametrize("word", [b"Hello", b"<|endoftext|>"])
+@pytest.mark.parametrize("word", ["Hello", "<|endoftext|>"])
 def test_an_engine_that_fails_the_probe_is_not_used(tamper, word):
     tamper(lie_about(word))
     assert "on the probe" in unsampled(tokenizer("gpt2")).reason
@@ -100,7 +100,7 @@ def test_an_engine_that_fails_the_probe_is_not_used(tamper, word):
 def test_an_engine_that_lies_later_is_caught_and_its_work_redone(
     tamper, tmp_path, small_pieces, caplog
 ):
-    tamper(lie_about(b"river"))
+    tamper(lie_about("river"))
     tok, texts = tokenizer("gpt2"), ["honest"] * 100 + sentences(100)
     summary = preprocess(write(tmp_path / "in.jsonl", jsonl(texts)), tmp_path / "o", tok)
     assert pair(summary.prefixes[0]) == megatron_pair(tmp_path, tok, texts, append_eod=False)
@@ -109,7 +109,7 @@ def test_an_engine_that_lies_later_is_caught_and_its_work_redone(
 
 
 def test_a_lie_on_standard_input_fails_the_run(tamper, tmp_path, monkeypatch):
-    tamper(lie_about(b"river"))
+    tamper(lie_about("river"))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(jsonl(["a river"]).encode())))
     with pytest.raises(MegatokError, match="--engine reference"):
         preprocess("-", tmp_path / "o", small())
@@ -117,7 +117,7 @@ def test_a_lie_on_standard_input_fails_the_run(tamper, tmp_path, monkeypatch):
 
 
 def test_the_sample_covers_long_texts_and_conversations(tamper):
-    tamper(lie_about(b"river"))
+    tamper(lie_about("river"))
     tok = small()
     with pytest.raises(encoder.EngineMismatchError, match="river"):
         encoder.Encoder(tok.describe(), tok).encode(["a river " * 5000])
@@ -127,7 +127,7 @@ def test_the_sample_covers_long_texts_and_conversations(tamper):
 
 def test_surrogates_are_replaced_and_other_types_refused():
     tok = small()
-    assert engine_share(tok, ["a \ud800 b", "c"]) == 1
+    assert engine_share(tok, ["a \ud800 ", "c"]) == 1
     with pytest.raises(TokenizationError, match="found NoneType"):
         unsampled(tok).encode(["a", None])
     assert unsampled(tok).encode([]).rows() == unsampled(tok).encode_spans([], []).split() == []
@@ -139,10 +139,10 @@ def test_the_engine_is_renewed_for_its_own_memory_alone(
 ):
     resident = [0]
 
-    def grow(contents):
-        if grows_in_the_engine and contents == [b"new words"]:
+    def grow(texts):
+        if grows_in_the_engine and texts == ["new words"]:
             resident[0] += engine.CACHE_BYTES * 0.6
-        return contents
+        return texts
 
     loads, tok = tamper(grow), small()
     monkeypatch.setattr(engine, "_resident_bytes", lambda: resident[0])
@@ -167,19 +167,22 @@ def test_threads_share_one_engine(tamper, name):
 def test_a_child_forked_while_a_thread_is_in_the_engine_can_encode(tamper):
     inside, leave = threading.Event(), threading.Event()
 
-    def wait(contents):
-        if contents == [b"wait"]:
+    def wait(texts):
+        if texts == ["wait"]:
             inside.set()
             leave.wait()
-        return contents
+        return texts
 
-    tamper(wait)
-    tok = small()
+    def encode_with_a_new_engine():  # the parent's may be in the middle of a change
+        assert engine_share(tok, sentences(5), shared) == 1
+        assert len(loads) == 2
+
+    loads, tok = tamper(wait), small()
     shared = unsampled(tok)
     threading.Thread(target=shared.encode, args=(["wait"],)).start()
     inside.wait()
     child = multiprocessing.get_context("fork").Process(
-        target=engine_share, args=(tok, sentences(5), shared), daemon=True
+        target=encode_with_a_new_engine, daemon=True
     )
     child.start()
     leave.set()
