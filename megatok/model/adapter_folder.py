@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +12,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from megatok.errors import FileError, MegatokError, MismatchError, first_line
+from megatok.errors import ExportError, FileError, MegatokError, MismatchError, first_line
 from megatok.files import parse_json, write_atomically
 from megatok.model import peft_files
 from megatok.model.growth import added_ids, growth_of
 from megatok.model.tables import Model, Table, find_tables, transformers_model_in
 from megatok.model.trainable_rows import trained_ids, update_rows, update_tables
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.formats import saved_folder
+from megatok.tokenizer.formats.saved_folder import is_saved_folder
 
 logger = logging.getLogger("megatok")
 
@@ -86,7 +90,7 @@ def write_folder(model: Model, folder: Path, *, peft_saved_in: Path | None) -> N
 
     group = tables[0].group
     if group is None or group.rank() == 0:
-        _save_tokenizer(model, folder)
+        _save_tokenizer(model, folder, is_checkpoint=peft_saved_in == folder)
         for name, content in files.items():
             with write_atomically(folder / name) as file:
                 file.write(content)
@@ -132,12 +136,18 @@ def _rows_file(model: Model, adapter: dict[str, bytes]) -> bytes:
     return safetensors.torch.save(tensors, {"megatok": msgspec.json.encode(header).decode()})
 
 
-def _save_tokenizer(model: Model, folder: Path) -> None:
+def _save_tokenizer(model: Model, folder: Path, *, is_checkpoint: bool) -> None:
     growth = growth_of(model)
     if growth is None or growth.tokenizer is None:
         return
+    tokenizer = growth.tokenizer
+    # Trainer may save its own tokenizer over these files, and our index would call them damaged.
+    if is_checkpoint and isinstance(tokenizer, Tokenizer) and not is_saved_folder(folder):
+        with suppress(ExportError):
+            saved_folder.write(tokenizer.huggingface_files(), folder)
+            return
     try:
-        growth.tokenizer.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
     except MegatokError as error:  # no reason to lose the rows
         logger.warning("%s gets no tokenizer. %s", folder, error)
 

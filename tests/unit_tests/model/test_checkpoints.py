@@ -9,9 +9,11 @@ import safetensors.torch
 import torch
 import transformers as hf
 
+from megatok import build_tokenizer
 from megatok.errors import MismatchError
 from megatok.model import grow_embeddings, load_adapter, save_adapter, train_only_rows
 from megatok.recipes.motion import setup_model_and_tokenizer
+from megatok.tokenizer import MotionTokenizer
 from megatok.tokenizer.byte_level import ByteLevelTokenizer
 from tests.motion_models import BYTES, byte_motion, tables, tiny_llama, train, with_lora
 
@@ -95,6 +97,18 @@ def test_a_checkpoint_resumes_and_loads_in_stock_peft(rows, tied, set_up, tmp_pa
         tensors = safetensors.torch.load_file(folder / "adapter_model.safetensors")
         assert max(map(len, tensors.values())) < BYTES
     assert not [record for record in caplog.records if record.name == "megatok"]
+
+
+def test_the_tokenizer_comes_back_from_a_checkpoint_and_from_an_adapter(base, tmp_path):
+    model, tok = by_steps(base), byte_motion()
+    run = trainer(model, tmp_path, max_steps=2)
+    run.processing_class = tok.to_huggingface()  # which Trainer saves over ours
+    run.train()
+    assert loss(model) == loss_in_stock_peft(tmp_path / "checkpoint-2")
+    assert MotionTokenizer(tmp_path / "checkpoint-2", codebook_size=8).layout == tok.layout
+
+    save_adapter(model, tmp_path / "adapter")
+    assert build_tokenizer({"tokenizer_model": tmp_path / "adapter"}).fingerprint == tok.fingerprint
 
 
 def test_a_whole_models_checkpoint_resumes(base, tmp_path):
