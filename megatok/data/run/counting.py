@@ -56,13 +56,15 @@ def count_ids(
     *,
     json_keys: Sequence[str] = ("text",),
     samples: SampleFormat | None = None,
+    engine: str = "auto",
     workers: int | None = None,
     progress: Callable[[Progress], None] | None = None,
     **options: Any,
 ) -> NDArray[np.int64]:
     """How often `preprocess` would write each id."""
     reading = Reading.of(json_keys=text_keys(json_keys, samples), **options)
-    job = Job(tokenizer=tokenizer, reading=reading, samples=samples)
+    refusal = "it was asked for" if engine == "reference" else None
+    job = Job(tokenizer=tokenizer, reading=reading, samples=samples, engine_refusal=refusal)
     job.check()
     files = job.find_files(inputs)
     shares = list(map(Share.whole, files))

@@ -15,6 +15,7 @@ from megatok.checks import whole_number
 from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.listing import find_inputs
 from megatok.data.run.counting import count_ids
+from megatok.data.run.pipeline import ENGINES
 from megatok.data.samples.base import SampleFormat
 from megatok.errors import ConfigError
 from megatok.files import read_text, write_atomically
@@ -45,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--keep-file", type=Path, metavar="FILE", help="more of those, one on each line")
     add("--model", metavar="NAME", help="a model's folder or Hub name: cut and save it too")
     add("--workers", type=int, metavar="N", help="processes that count (default: the CPUs)")
+    add("--engine", choices=ENGINES, default="auto", help="auto takes a fast one known to agree")
     add("--json", action="store_true", help="print the report as JSON")
     add_corpus_args(parser)
     conversation_flags.add_flags(parser)
@@ -66,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
     counts = _count(files, base, samples, args)
     total = int(counts.sum())
     if total == counts[list(base.special_ids)].sum():
-        raise ConfigError("The corpus holds no text to count. Check --input and --json-keys.")
+        raise ConfigError("The corpus holds no text to count. Check --input and its fields.")
     pruned, old_to_new = pruner.prune(counts.tolist())
     covered = int(counts[np.array(old_to_new) != id_map.UNMAPPED].sum())
     pruned_total: int | None = total  # a corpus of kept tokens is split as before
@@ -131,7 +133,7 @@ def _count(
         tokenizer = SFTTokenizer(tokenizer)  # it may add a pad token, for which we have no row
     with progress_display() as progress:
         options = {"workers": args.workers, "progress": progress, **corpus_options(args)}
-        return count_ids(files, tokenizer, samples=samples, **options)[:size]
+        return count_ids(files, tokenizer, samples=samples, engine=args.engine, **options)[:size]
 
 
 def _load_model(args: argparse.Namespace, base: Tokenizer) -> Any:

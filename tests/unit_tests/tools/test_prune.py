@@ -25,7 +25,8 @@ def prune(capsys, monkeypatch, tmp_path):
     # Finding a handler, the command leaves logging as it is for the tests that follow.
     monkeypatch.setattr(logging.getLogger("megatok"), "handlers", [logging.NullHandler()])
 
-    def run(*flags, corpus=CORPUS, fails=False):
+    def run(*flags, corpus=CORPUS, fails=False, engine="reference"):  # an engine is slow to load
+        flags = ("--engine", engine, *flags)
         flags = ["--input", corpus, "--output", tmp_path / "out", "--workers", 1, "--json", *flags]
         status = main(["prune", *map(str, flags)])
         printed = capsys.readouterr()
@@ -41,7 +42,7 @@ def kept_ids(folder):
 
 
 def test_the_report_gives_size_coverage_and_growth(prune, tmp_path):
-    report = prune("--tokenizer-model", GPT2, "--target-size", 400)
+    report = prune("--tokenizer-model", GPT2, "--target-size", 400, engine="auto")
     old, new = map(hf.AutoTokenizer.from_pretrained, (GPT2, tmp_path / "out"))
     before = [token for text in TEXTS for token in old.tokenize(text)]
     after = [token for text in TEXTS for token in new.tokenize(text)]
@@ -137,7 +138,7 @@ def test_conversations_are_counted_as_the_model_sees_them(flags, prune, tmp_path
     path = tmp_path / "chats.json"
     path.write_text(json.dumps([{"messages": chat, "source": " tiger tiger"} for chat in chats]))
     flags = [*flags, "--tokenizer-model", GPT2, "--chat-template", TEMPLATE, "--conversations"]
-    report = prune(*flags, "--min-count", 2, corpus=path)
+    report = prune(*flags, "--min-count", 2, corpus=path, engine="auto")
 
     old, new = map(hf.AutoTokenizer.from_pretrained, (GPT2, tmp_path / "out"))
     rendered = new.apply_chat_template(chats, tokenize=False)
@@ -208,4 +209,4 @@ def test_preprocess_writes_the_new_ids(kind, prune, tmp_path):
     summary = preprocess([CORPUS], tmp_path / "data", tok, append_eod=True, workers=1)
     written = IndexedReader(summary.prefixes[0])
     rows = [written[index].tolist() for index in range(len(written))]
-    assert rows == [[*ids, tok.eod] for ids in tok.tokenize_batch(TEXTS)]
+    assert rows == [[*ids, tok.eod] for ids in map(tok.tokenize, TEXTS)]
