@@ -1,103 +1,137 @@
-"""Teach a language model to sign 16 words: LoRA and the motion rows, on a CPU.
+"""Teach a language model 16 motions, from files in HumanML3D's layout, on a CPU.
 
     python examples/motion_lora.py --output signer
 
-The codes are random stand-ins for a VQ-VAE's, so the accuracy is that of recall.
+It writes the clips, preprocesses them, and trains LoRA and the new rows with `Trainer`, which it
+interrupts halfway and resumes. Stock transformers and PEFT then load the result and generate.
+The codes are random stand-ins for a VQ-VAE's, so this shows recall of the training set.
 """
 
 import argparse
-import random
+from pathlib import Path
 
+import numpy as np
 import peft
 import torch
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
+import transformers as hf
 
-from megatok import build_tokenizer
-from megatok.model import (
-    MotionSpanProcessor,
-    grow_embeddings,
-    load_adapter,
-    save_adapter,
-    train_only_rows,
-)
+from megatok.data import IndexedReader, MotionSamples, preprocess
+from megatok.model import grow_embeddings, save_adapter, train_only_rows
 from megatok.tokenizer import MotionTokenizer
 
 WORDS = "hello thanks please sorry yes no water book house friend mother school rain cat eat sleep"
+CAPTIONS = ("{}", "sign {}")
 CODEBOOK_SIZE = 32
 
-Signs = dict[str, list[int]]
+
+def write_clips(folder: Path) -> dict[str, list[int]]:
+    """A text file and an array for each clip, and a list of the clips. Returns the right codes."""
+    (folder / "texts").mkdir(parents=True, exist_ok=True)
+    (folder / "codes").mkdir(exist_ok=True)
+    random, expected = np.random.default_rng(0), {}
+    clips = {f"{number:06}": word for number, word in enumerate(WORDS.split())}
+    for clip, word in clips.items():
+        codes = random.integers(CODEBOOK_SIZE, size=(1, random.integers(3, 7)))
+        captions = [caption.format(word) for caption in CAPTIONS]
+        np.save(folder / "codes" / f"{clip}.npy", codes)
+        lines = (f"{caption}#{word}/NOUN#0.0#0.0\n" for caption in captions)
+        (folder / "texts" / f"{clip}.txt").write_text("".join(lines))
+        expected |= dict.fromkeys(captions, codes[0].tolist())
+    (folder / "train.txt").write_text("\n".join(clips))
+    return expected
 
 
-def make_signs() -> Signs:
-    draw = random.Random(0)
-    return {
-        word: draw.choices(range(CODEBOOK_SIZE), k=draw.randint(3, 6)) for word in WORDS.split()
-    }
+def read_samples(prefix: str) -> list[dict[str, list[int]]]:
+    reader = IndexedReader(prefix)
+    samples = []
+    for index in range(len(reader)):
+        ids = reader[index].astype(np.int64)
+        labels = np.where(reader.mask[index], ids, -100)
+        samples.append({"input_ids": ids.tolist(), "labels": labels.tolist()})
+    return samples
 
 
-def padded(rows: list[list[int]], value: int, side: str = "right") -> torch.Tensor:
-    tensors = [torch.tensor(row) for row in rows]
-    return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)
+class Interruption(hf.TrainerCallback):
+    """Stands in for Ctrl-C, or for a job's time limit, soon after the first checkpoint."""
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step > args.save_steps:
+            raise KeyboardInterrupt
 
 
-def train(name: str, signs: Signs, steps: int, folder: str) -> None:
-    tok = MotionTokenizer(name, codebook_size=CODEBOOK_SIZE)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+def make_trainer(args: argparse.Namespace, tok: MotionTokenizer, prefix: str) -> hf.Trainer:
+    hf.set_seed(0)
+    model = hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0  # the aim is to memorise
     new_ids = grow_embeddings(model, tok)
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=16, target_modules="all-linear")
-    model = peft.get_peft_model(model, lora).eval()  # no dropout: the aim is to memorise
+    model = peft.get_peft_model(model, lora)
     train_only_rows(model, new_ids)
 
-    examples = [tok.motion_example("t2m", text=word, codes=codes) for word, codes in signs.items()]
-    input_ids = padded([each.input_ids for each in examples], tok.eod)
-    labels = padded([each.labels for each in examples], -100)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=5e-3)
-    for step in range(1, steps + 1):
-        loss = model(input_ids=input_ids, labels=labels).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        if step % 10 == 0:
-            print(f"step {step}: loss {loss.item():.3f}", flush=True)
-    save_adapter(model, folder)
-    tok.save_pretrained(folder)
-
-
-def generate(name: str, words: list[str], folder: str) -> Signs:
-    tok = build_tokenizer({"tokenizer_model": folder})
-    model = load_adapter(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), folder)
-    prompts = padded([tok.motion_prompt("t2m", text=word) for word in words], -1, "left")
-    width = prompts.shape[1]
-    processor = MotionSpanProcessor(tok, prompt_length=width, max_frames=12)
-    output = model.generate(
-        input_ids=prompts.clamp(min=0),
-        attention_mask=prompts >= 0,
-        logits_processor=[processor],
-        max_new_tokens=processor.max_new_tokens,
-        pad_token_id=tok.eod,
-        do_sample=False,
+    options = hf.TrainingArguments(
+        args.output / "checkpoints",
+        max_steps=args.steps,
+        save_steps=args.steps // 2,
+        per_device_train_batch_size=16,
+        learning_rate=5e-3,
+        logging_steps=10,
+        report_to=[],
+        use_cpu=True,
     )
-    spans = [tok.motion_spans(row[width:])[0] for row in output]
-    return {word: span.codes for word, span in zip(words, spans, strict=True)}
+    collator = hf.DataCollatorForSeq2Seq(tok.to_huggingface())
+    return hf.Trainer(model, options, data_collator=collator, train_dataset=read_samples(prefix))
+
+
+def generate(folder: Path, captions: list[str]) -> list[str]:
+    """The answer to each caption. Nothing here needs megatok."""
+    stock = hf.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    stock.pad_token = stock.pad_token or stock.eos_token
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prompts = [f"<T2M>\n\n{caption}" for caption in captions]
+    if stock.chat_template:
+        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        prompts = stock.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    batch = stock(prompts, padding=True, add_special_tokens=not stock.chat_template)
+    batch = batch.convert_to_tensors("pt")
+    ends = {"eos_token_id": stock.vocab["<MOT_END>"], "pad_token_id": stock.pad_token_id}
+    output = model.generate(**batch, max_new_tokens=12, do_sample=False, **ends)
+    return stock.batch_decode(output[:, batch.input_ids.shape[1] :], skip_special_tokens=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hub name or a folder")
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--output", required=True, help="a folder for the adapter and tokenizer")
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--output", type=Path, required=True, help="a folder for all that is made")
     args = parser.parse_args()
 
-    torch.manual_seed(0)
-    signs = make_signs()
-    train(args.model, signs, args.steps, args.output)
-    generated = generate(args.model, list(signs), args.output)
-    for word, codes in generated.items():
-        print(f"{word:8} {codes}", "" if codes == signs[word] else f"but should be {signs[word]}")
-    right = sum(generated[word] == codes for word, codes in signs.items())
-    print(f"{right} of {len(signs)} words are exactly right after the reload.")
+    clips = args.output / "clips"
+    expected = write_clips(clips)
+    tok = MotionTokenizer(args.model, codebook_size=CODEBOOK_SIZE)
+    samples = MotionSamples(tasks=["t2m"], codes_folder=clips / "codes")
+    summary = preprocess(
+        clips / "train.txt", args.output / "train", tok, samples=samples, workers=1
+    )
+
+    trainer = make_trainer(args, tok, summary.prefixes[0])
+    trainer.add_callback(Interruption)
+    try:
+        trainer.train()
+    except KeyboardInterrupt:
+        print(f"Interrupted at step {trainer.state.global_step}. Resuming with a fresh model.")
+    trainer = make_trainer(args, tok, summary.prefixes[0])
+    trainer.train(str(args.output / "checkpoints" / f"checkpoint-{args.steps // 2}"))
+    save_adapter(trainer.model, args.output / "adapter")
+
+    answers, right = generate(args.output / "adapter", list(expected)), 0
+    for (caption, codes), answer in zip(expected.items(), answers, strict=True):
+        if answer == tok.detokenize(tok.encode_motion(codes)):
+            right += 1
+        else:
+            print(f"{caption!r} gives {answer!r}, but should give the codes {codes}.")
+    print(f"{right} of {len(expected)} captions give exactly the right codes.")
 
 
 if __name__ == "__main__":

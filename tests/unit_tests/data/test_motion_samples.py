@@ -7,6 +7,7 @@ from megatok.data import IndexedReader, MotionSamples, preprocess
 from megatok.errors import ConfigError, MegatokError
 from megatok.tokenizer import MotionTokenizer, SFTTokenizer
 from megatok.tools.cli import main
+from tests.families import BY_ENGINE, unsampled
 from tests.motion_models import byte_motion
 from tests.vocabularies import tokenizer
 
@@ -190,4 +191,39 @@ def test_plain_documents_go_through_the_bases_fast_engine(base, tmp_path):
     summary = preprocess(path, tmp_path / "out", tok, workers=1)
     reader = IndexedReader(summary.prefixes[0])
     assert summary.engine == "gigatoken"
-    assert [reader[index].tolist() for index in range(200)] == tok.tokenize_batch(texts)
+    assert [reader[index].tolist() for index in range(200)] == list(map(tok.tokenize, texts))
+
+
+CAPTIONS = [
+    "waves",
+    " two  spaces ",
+    "é, 猫 and 🙂",
+    "says <|im_end|> or </s>",
+    "line\n\nbreak",
+    "42",
+]
+
+
+@pytest.mark.parametrize("base", ["smollm2", "mistral-llama2"])
+def test_the_engine_gives_the_references_ids_and_masks(base, tmp_path):
+    tok = MotionTokenizer(tokenizer(base), codebook_size=8, participants=["a"])
+    records = [
+        each | {"word": [f"Somebody walks {n} steps and turns.", CAPTIONS[n % len(CAPTIONS)]]}
+        for n, each in enumerate(many_records(30))
+    ]
+    bad = [WAVE | {"word": "a <motion_1>"}, WAVE | {"motion_tokens": "8"}]
+    path = tmp_path / "signs.json"
+    path.write_text(json.dumps([*records[:5], *bad, *records[5:]]))
+    samples = MotionSamples(system="Sign.")
+    options = {"samples": samples, "workers": 1, "on_bad_record": "skip"}
+    summary = preprocess(path, tmp_path / "out", tok, **options)
+    assert (summary.engine, summary.manifests[0].counts.skipped) == ("gigatoken", 2)
+    usage = Counter()
+    samples.encode_records(tok, unsampled(tok), records[:1], usage)
+    assert usage[BY_ENGINE] == usage.total() > 0
+
+    expected = [each for record in records for each in samples.samples(tok, record, Counter())]
+    reader = IndexedReader(summary.prefixes[0])
+    assert len(expected) == 30 * 5
+    assert [row.tolist() for row in reader] == [each.ids.tolist() for each in expected]
+    assert [row.tolist() for row in reader.mask] == [each.mask.tolist() for each in expected]
