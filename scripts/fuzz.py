@@ -11,6 +11,7 @@ import argparse
 import base64
 import bz2
 import codecs
+import csv
 import gzip
 import io
 import json
@@ -24,15 +25,23 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow
+import pyarrow.parquet
+from pyarrow import ipc
+
 from megatok import MegatokError, build_tokenizer
-from megatok.checks import replace_surrogates
+from megatok.checks import has_surrogates, replace_surrogates
 from megatok.data import IndexedReader, preprocess
+from megatok.data.reading.conditions import parse_conditions
+from megatok.data.reading.listing import find_inputs
+from megatok.data.reading.options import Reading
+from megatok.data.reading.reader import read_batches, shares_of
 from megatok.data.run.counting import read_texts
 from megatok.tools.cli import main as run_command
 
@@ -133,6 +142,34 @@ def dataset_seeds(folder: Path, *, suffix: str) -> Iterator[Seed]:
             yield Seed(Path(prefix + suffix), partial(read, prefix))
 
 
+def folder_seeds(folder: Path) -> Iterator[Seed]:
+    """A dataset folder's plan and index, and the sources of its parts."""
+    tok = build_tokenizer({"tokenizer_type": "ByteLevelTokenizer"})
+    corpus, data = put(folder / "in.jsonl", LINES), folder / "data"
+    preprocess(corpus, tokenizer=tok, output_dir=data, part_bytes=200, keep_fields="id", workers=1)
+
+    def read() -> None:
+        is_whole = succeeds("verify", data)
+        succeeds("inspect", data, "--document", 3)
+        succeeds("inspect", data, "--token", 20, "--json")
+        reader = IndexedReader(data)
+        sources = list(map(reader.source, range(len(reader.document_index) - 1)))
+        texts = [tok.detokenize(ids) for ids in reader]
+        assert not is_whole or texts == list(filter(None, TEXTS))
+        assert not is_whole or [source and source.number for source in sources] == [1, 2, 3, 4, 5]
+
+    def read_unfinished() -> None:
+        index = (data / "index.json").rename(folder / "index")
+        try:
+            assert not succeeds("verify", data)
+        finally:
+            index.rename(data / "index.json")
+
+    yield Seed(data / "plan.json", read_unfinished)
+    for path in [data / "index.json", *sorted(data.glob("parts/*.sources"))]:
+        yield Seed(path, read)
+
+
 def texts_in(path: Path, **options: Any) -> list[str]:
     return [text for block in read_texts(path, on_bad_record="skip", **options) for text in block]
 
@@ -202,6 +239,61 @@ def archive_seeds(folder: Path) -> Iterator[Seed]:
         yield Seed(path, partial(read, path))
 
 
+def spreadsheet_seeds(folder: Path) -> Iterator[Seed]:
+    def read(path: Path, separator: str, header: bytes) -> None:
+        found, content = texts_in(path), path.read_bytes()
+        assert texts_in(path, batch_bytes=17) == found
+        texts_in(path, max_document_bytes=80)
+        if content.startswith(header + b"0" + separator.encode() + b"o"):
+            lines = io.StringIO(content.decode(errors="surrogateescape"), newline="")
+            rows = [row for row in csv.reader(lines, delimiter=separator) if len(row) == 2]
+            good = [row for row in rows if any(row) and row[1] != "text"]
+            rest = iter(found)
+            assert all(text in rest for _, text in good if not has_surrogates(text))
+
+    for name, separator in {"0.csv": ",", "1.csv": ";", "2.tsv": "\t"}.items():
+        sheet = io.StringIO()
+        csv.writer(sheet, delimiter=separator).writerows([("id", "text"), *enumerate(TEXTS)])
+        path = put(folder / name, sheet.getvalue())
+        yield Seed(path, partial(read, path, separator, f"id{separator}text\r\n".encode()))
+
+
+def table_seeds(folder: Path) -> Iterator[Seed]:
+    """Neither format has to carry a checksum, so a changed text may well pass."""
+
+    def read(path: Path) -> None:
+        assert texts_in(path, batch_bytes=17) == texts_in(path)
+        reading = Reading(json_keys=(), on_bad_record="skip")
+        list(read_batches(shares_of(find_inputs(path)), reading))
+
+    columns = {"text": TEXTS, "kind": pyarrow.array(TEXTS).dictionary_encode()}
+    table = pyarrow.table(columns | {"turns": [[{"role": text}] for text in TEXTS]})
+    pyarrow.parquet.write_table(table, folder / "in.parquet", row_group_size=3)
+    for name, new_writer in {"0.arrow": ipc.new_stream, "1.arrow": ipc.new_file}.items():
+        with new_writer(folder / name, table.schema) as writer:
+            writer.write_table(table, 3)
+    for path in sorted(folder.iterdir()):
+        yield Seed(path, partial(read, path))
+
+
+def condition_seeds(folder: Path) -> Iterator[Seed]:
+    corpus = put(folder / "in.jsonl", LINES)
+
+    def read(path: Path) -> None:
+        text = path.read_bytes().decode(errors="surrogateescape")
+        for condition in parse_conditions(text):
+            for value in VALUES:
+                with suppress(MegatokError):
+                    assert condition.holds(value) in (True, False, None)
+        rest = iter(TEXTS)
+        assert all(each in rest for each in texts_in(corpus, where=[text]))
+
+    conditions = ["id.a==null and text != 'one'", 'text in (one, "a b", 1e3, true)', "n>=-0.5"]
+    for number, text in enumerate(conditions):
+        path = put(folder / str(number), text)
+        yield Seed(path, partial(read, path))
+
+
 def use_tokenizer(**options: Any) -> None:
     tok = build_tokenizer(options)
     ids = tok.tokenize("V1 #2" if tok.backend == "symbolic" else "1 2")
@@ -260,9 +352,13 @@ def saved_seeds(folder: Path) -> Iterator[Seed]:
 TARGETS: dict[str, Callable[[Path], Iterator[Seed]]] = {
     "idx": partial(dataset_seeds, suffix=".idx"),
     "manifest": partial(dataset_seeds, suffix=".json"),
+    "folder": folder_seeds,
     "lines": line_seeds,
     "arrays": array_seeds,
     "archives": archive_seeds,
+    "spreadsheets": spreadsheet_seeds,
+    "tables": table_seeds,
+    "conditions": condition_seeds,
     "saved": saved_seeds,
     "ranks": rank_seeds,
 }

@@ -12,4 +12,4 @@ def test_mutated_files_give_only_our_own_errors():
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(": 60 cases, 0 faults") == 7
+    assert done.stdout.count(": 60 cases, 0 faults") == 11
