@@ -1,5 +1,6 @@
 """Samples packed into rows, for Megatron and for transformers."""
 
+import json
 import pickle
 import re
 import runpy
@@ -20,7 +21,7 @@ from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 from megatok.data import ConversationSamples, IndexedReader, PackedSFTDataset, preprocess
 from megatok.data.samples.sft_dataset import MegatronPackedSFTDataset
 from megatok.errors import ConfigError, FileError, MismatchError
-from megatok.tokenizer import SFTTokenizer
+from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer
 from tests.chat_templates import CHATML, chat, turns
 from tests.corpora import jsonl, write
@@ -255,6 +256,32 @@ def test_a_model_that_cannot_keep_samples_apart_is_refused():
         PackedSFTDataset.check_model(_tiny_model("mamba"))
 
 
+def test_a_row_names_its_images_in_order_with_their_positions(tmp_path):
+    vision = MultimodalTokenizer(tokenizer("bytes"), "identity", ["<image>"], "")
+    records = [{"messages": turns("no picture", "A")}]
+    for name in "abc":  # each picture is followed by its own name
+        messages = turns(f"<image>{name}", "A", f"x<image>{name.upper()}", "B")
+        records.append({"messages": messages, "images": [name, name.upper()]})
+    corpus = write(tmp_path / "in.json", json.dumps(records))
+    samples = ConversationSamples(image_tokens=3, split_turns=True)
+    prefix = preprocess(corpus, tmp_path / "o", vision, samples=samples, workers=1).prefixes[0]
+    rows = PackedSFTDataset(prefix, vision, sequence_length=32, format="transformers", multiple=4)
+    paths = []
+    for number, row in enumerate(rows):
+        ids, images = row["input_ids"], rows.images(number)
+        placeholders = torch.where(ids == vision.token_id("<image>"))[0].tolist()
+        assert [at for image in images for at in range(image.start, image.stop)] == placeholders
+        assert [chr(ids[image.stop]) for image in images] == [image.path for image in images]
+        paths += [image.path for image in images]
+    assert sorted(paths) == list("ABCaabbcc")
+
+    Path(f"{prefix}.json").unlink()
+    Path(f"{prefix}.sources").unlink()
+    Path(prefix.replace("_ids", "_mask.json")).unlink()
+    with pytest.raises(FileError, match="no record of its sources"):
+        PackedSFTDataset(prefix, vision, sequence_length=32).images(0)
+
+
 def _run_example(name, monkeypatch, capsys, *arguments):
     """The numbers in what it prints last."""
     monkeypatch.setattr(sys, "argv", list(map(str, [EXAMPLES / name, *arguments])))
@@ -270,3 +297,11 @@ def test_the_chat_example_lowers_the_loss_of_a_tiny_model(tmp_path, monkeypatch,
     arguments += ["--learning-rate", 0.03]
     before, after = _run_example("fine_tune_chat.py", monkeypatch, capsys, *arguments)
     assert after < before / 2
+
+
+def test_the_image_example_learns_to_name_unseen_pictures(tmp_path, monkeypatch, capsys):
+    before, after, right = _run_example(
+        "fine_tune_images.py", monkeypatch, capsys, "--output", tmp_path
+    )
+    assert after < before / 50
+    assert right == 100
