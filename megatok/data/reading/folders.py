@@ -9,6 +9,7 @@ from typing import BinaryIO
 import msgspec
 
 from megatok.data.reading.trees import Tree
+from megatok.data.remote import without_secrets
 from megatok.data.store import names
 from megatok.data.store.folder import is_plan_or_index
 from megatok.data.store.manifest import is_manifest
@@ -63,7 +64,7 @@ def data_files(tree: Tree, folder: str, input_format: str) -> list[str]:
             "Leaving out %d file(s) in %s that do not look like its data, such as %s. "
             "A glob takes all that it matches.",
             len(left_out),
-            folder,
+            without_secrets(folder),
             ", ".join(map(repr, left_out[:5])),
         )
     return [tree.join(folder, file) for file in plausible]

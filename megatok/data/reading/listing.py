@@ -27,7 +27,7 @@ _SPLIT = re.compile(r"(?<![a-z])(train|training|test|val|valid|validation|dev|ev
 def find_inputs(inputs: Inputs, *, input_format: str = "auto") -> list[InputFile]:
     """The inputs in the order given, and the files of each folder or glob in sorted order."""
     given = [inputs] if isinstance(inputs, str | os.PathLike | InputFile) else list(inputs)
-    if not given:
+    if not given or "" in given:  # an unset shell variable would stand for the current folder
         raise ConfigError("No input is given. Name a file, a folder, a glob, a URL or '-'.")
     expand = partial(_files_of, input_format=input_format)
     if len(given) > 1 and all(str(each).startswith(_THREAD_SAFE_URLS) for each in given):

@@ -177,8 +177,8 @@ def _columns(cells: Sequence[str], reading: Reading, name: str) -> dict[str, int
     titles = [cell.strip() for cell in cells]
     wanted = [*reading.named_columns]
     if not reading.json_keys:
-        known = {column.casefold() for column in wanted}
-        wanted += [title.lower() for title in titles if title and title.casefold() not in known]
+        renamed = {old.casefold() for old, _ in reading.rename}
+        wanted += [title.lower() for title in titles if title and title.casefold() not in renamed]
     columns = {}
     for field in wanted:
         exact = [at for at, title in enumerate(titles) if title == field]

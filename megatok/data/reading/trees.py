@@ -132,8 +132,18 @@ class Store(Tree):
                 info = remote.retried(lambda: remote.in_time(lambda: self._system.info(path)))
             except (FileNotFoundError, NotADirectoryError):
                 info = None
+            except PermissionError:
+                # S3 says so of any absent key, if the user may list only a part of the bucket.
+                info = self._info_by_listing(path)
             self._known[path] = info
         return self._known[path]
+
+    def _info_by_listing(self, path: str) -> dict[str, Any] | None:
+        try:
+            listed = remote.retried(lambda: self._system.ls(path, detail=True))
+        except FileNotFoundError:
+            return None
+        return next((info for info in listed if info["name"] == path), {"type": "directory"})
 
     def exists(self, path: str) -> bool:
         return self._info(path) is not None
@@ -181,7 +191,7 @@ class Store(Tree):
             raise FileNotFoundError(path)
         location = self._url if path == self.path else self._system.unstrip_protocol(path)
         size, stamp, _ = Status.of(info)
-        return InputFile(location, size, stamp, in_store=(self._url, path))
+        return InputFile(location, size, stamp, (self._url, path), has_ranges=size is not None)
 
 
 class Site(Store):

@@ -66,6 +66,27 @@ def test_a_folder_that_cannot_be_listed_is_an_error(name, tmp_path, monkeypatch)
         find_inputs(name.format(tmp_path))
 
 
+def test_a_store_that_hides_which_keys_are_absent_is_listed(monkeypatch):
+    def info(system, path, **options):
+        if path not in system.store:
+            raise PermissionError("Forbidden")
+        return usual_info(system, path, **options)
+
+    files = {
+        "/partial/a/1.jsonl": jsonl(["a"]).encode(),
+        "/partial/b/2.jsonl": jsonl(["b"]).encode(),
+    }
+    fsspec.filesystem("memory").pipe(files)
+    usual_info = MemoryFileSystem.info
+    monkeypatch.setattr(MemoryFileSystem, "info", info)
+    assert texts(["memory://partial", "memory://partial/*/2.jsonl"]) == ["a", "b", "b"]
+
+
+def test_an_empty_name_is_not_the_current_folder():
+    with pytest.raises(ConfigError, match="No input"):
+        find_inputs("")
+
+
 def test_a_link_that_leads_nowhere_is_an_error(tmp_path):
     (tmp_path / "unmounted").symlink_to(tmp_path / "gone")
     with pytest.raises(FileError, match="unmounted"):

@@ -11,14 +11,15 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFile
 
-from megatok.data import remote
+from megatok.data import preprocess, remote
 from megatok.data.reading.input_files import Share
 from megatok.data.reading.listing import find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import read_batches
 from megatok.errors import FileError
-from tests.corpora import jsonl, sentences
+from tests.corpora import byte_texts, jsonl, sentences
 from tests.inputs import parquet, texts
+from tests.vocabularies import tokenizer
 
 TEXTS = sentences(5000)
 FILES = {
@@ -78,9 +79,14 @@ def test_a_read_goes_on_after_errors_and_dropped_connections(name, has_ranges, s
     assert texts(f"{server.url}/{name}", part_bytes=100_000) == TEXTS
 
 
-def test_a_page_of_links_is_a_folder(server):
-    assert texts(f"{server.url}/") == TEXTS * 2
+def test_a_glob_matches_the_links_of_a_page(server):
     assert texts(f"{server.url}/*.parquet") == TEXTS
+
+
+def test_forked_workers_read_from_a_server_that_keeps_connections_alive(server, tmp_path):
+    options = {"workers": 2, "part_bytes": 200_000}
+    summary = preprocess(f"{server.url}/", tmp_path / "o", tokenizer("bytes"), **options)
+    assert byte_texts(summary.prefixes[0]) == TEXTS * 2
 
 
 def test_a_stall_is_retried_and_then_an_error_that_blames_the_server(server, monkeypatch):
