@@ -23,22 +23,7 @@ def add_tokens(tokenizer: Tokenizer, config: TokenizerConfig) -> Tokenizer:
         raise ConfigError(
             f"Both add_tokens and add_special_tokens hold {_some(both)}. Give each token once."
         )
-    known = [token for token in (*ordinary, *special) if tokenizer.token_id(token) is not None]
-    markers = tokenizer.all_markers()
-    present = [token for token in known if token in markers]
-    taken = [token for token in known if token not in markers and _misleads(tokenizer, token)]
-    left_out = {*present, *taken}
-    if not config.rank:
-        if present:
-            logger.warning("The tokenizer has %s already: left as it is.", _some(present))
-        if taken:
-            logger.warning("Not adding %s: a token for other text is spelled so.", _some(taken))
-        if kept := [token for token in known if token not in left_out]:
-            logger.warning(
-                "The vocabulary holds %s already. No new id is needed, but each is now cut out of "
-                "any text that spells it, also within a word.",
-                _some(kept),
-            )
+    left_out = _needless(tokenizer, [*ordinary, *special], warns=not config.rank)
     ordinary = [token for token in ordinary if token not in left_out]
     special = [token for token in special if token not in left_out]
     if not (ordinary or special):
@@ -80,11 +65,31 @@ def _read_tokens(path: Path) -> list[str]:
     return tokens
 
 
-def _misleads(tokenizer: Tokenizer, token: str) -> bool:
-    """Whether the token spelled so stands for other text, as GPT-2's `é` does for one byte."""
-    token_id = tokenizer.token_id(token)
-    piece = None if token_id is None else tokenizer.piece(token_id)
-    return piece is not None and piece.opening.strip() != token.encode().strip()
+def _needless(tokenizer: Tokenizer, tokens: Sequence[str], *, warns: bool) -> set[str]:
+    """Those of `tokens` that are not to be added. All that may surprise the user is logged."""
+    ids = {token: each for token in tokens if (each := tokenizer.token_id(token)) is not None}
+    markers = tokenizer.all_markers()
+    present = [token for token in ids if token in markers]
+    words = [token for token in ids if token not in markers]
+    taken = [token for token in words if not _spells(tokenizer, ids[token], token)]
+    findings = {
+        "The tokenizer has %s already: left as it is.": present,
+        "Not adding %s: a token for other text is spelled so.": taken,
+        "The vocabulary holds %s already. No new id is needed, but each is now cut out of any "
+        "text that spells it, also within a word.": [each for each in words if each not in taken],
+        "Only text that spells %s exactly gets that token: its first character does not stand "
+        "for a space.": [each for each in tokens if each[0] in "\u2581Ġ" and each not in ids],
+    }
+    for message, found in findings.items():
+        if found and warns:
+            logger.warning(message, _some(found))
+    return {*present, *taken}
+
+
+def _spells(tokenizer: Tokenizer, token_id: int, text: str) -> bool:
+    """Whether an id stands for `text`. GPT-2's token `é` does not: it is a single byte."""
+    piece = tokenizer.piece(token_id)
+    return piece is not None and piece.opening.strip() == text.encode().strip()
 
 
 def _some(tokens: Sequence[str]) -> str:

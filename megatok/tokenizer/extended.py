@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, Self
 
-from megatok.errors import ConfigError, TokenizationError
+from megatok.errors import ConfigError, ExportError, TokenizationError
 from megatok.tokenizer.base import Tokenizer, Wrapper
 from megatok.tokenizer.core.decoding import Piece
 from megatok.tokenizer.core.description import Description
@@ -209,6 +209,12 @@ def _omit_dummy_prefix_after(tokens: Sequence[Definition], definition: Definitio
     if not tokens or steps[0]["type"] != "Prepend":
         return
     for token in tokens:
+        if token["content"].startswith((" ", steps[0]["prepend"])):
+            raise ExportError(
+                f"The added token {token['content']!r:.60} starts with a space, which a "
+                "tokenizer.json cannot tell from the one that SentencePiece puts before a text. "
+                "Add it without."
+            )
         token["normalized"] = True
     spellings = _any_of(sorted(token["content"] for token in tokens))
     pattern = {"Regex": rf"\A{steps[0]['prepend']}(?={spellings})"}

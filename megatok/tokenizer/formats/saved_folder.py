@@ -121,6 +121,8 @@ def read(read_file: Callable[[str], bytes], *, source: str) -> tuple[Index, dict
 
 def write(files: dict[str, bytes], folder: str | os.PathLike[str]) -> Path:
     """Write `files` into `folder`, and return its path."""
+    if "://" in os.fspath(folder):
+        raise FileError(f"Cannot save to the URL {folder}. Save to a path, and upload that folder.")
     folder = Path(os.path.expanduser(folder))  # noqa: PTH111 - which raises for an unknown user
     # AutoTokenizer would also read what the tokenizer that this one replaces has left here.
     if _CONFIG in files or is_saved_folder(folder):

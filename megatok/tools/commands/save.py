@@ -19,7 +19,7 @@ _EXAMPLES = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="where to save")
+    parser.add_argument("--output", required=True, metavar="DIR", help="where to save")
     add_json_flag(parser)
     add_tokenizer_args(parser)
 
@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     tokenizer = build_tokenizer(args)
     is_replacing = any(
-        existing_path(args.output / name) for name in (saved_folder.INDEX, "tokenizer_config.json")
+        existing_path(Path(args.output, name))
+        for name in (saved_folder.INDEX, "tokenizer_config.json")
     )
     folder = saved_folder.write(tokenizer.to_files(for_other_tools=True), args.output)
     if is_replacing:

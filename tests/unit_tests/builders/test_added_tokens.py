@@ -16,7 +16,7 @@ from megatok.builders.table import TYPES
 from megatok.locations import locate
 from megatok.tokenizer import CharacterTokenizer
 from tests.contract import Contract
-from tests.vocabularies import BERT, GPT2, LLAMA3_RANKS, MISTRAL_MODEL, OPTIONS, tokenizer
+from tests.vocabularies import BERT, GPT2, LLAMA3_RANKS, MISTRAL_MODEL, OPTIONS
 
 ADDED = {"add_tokens": ["ørsted"], "add_special_tokens": ["<tool>"]}
 BYTES = OPTIONS["bytes"]
@@ -142,12 +142,14 @@ def test_a_saved_folder_takes_more_tokens_and_the_same_ones_change_nothing(optio
     assert pickle.loads(pickle.dumps(second)).fingerprint == second.fingerprint
 
 
-def test_tokens_that_the_vocabulary_has_are_named(caplog):
-    tok = build_tokenizer(OPTIONS["gpt2-files"] | {"add_tokens": ["<|endoftext|>", "é", "cat"]})
+def test_tokens_that_may_not_do_what_was_meant_are_named(options_by_type, caplog):
+    options = OPTIONS["gpt2-files"] | options_by_type["GPT2BPETokenizer"]
+    tokens = ["<|endoftext|>", "é", "he", "Ġørsted"]
+    before, tok = build_tokenizer(options), build_tokenizer(options | {"add_tokens": tokens})
     text = "café<|endoftext|>"  # GPT-2's token é is the byte 0xE9, and not that letter
-    assert tok.tokenize(text) == tokenizer("gpt2-files").tokenize(text)
-    assert tok.vocab_size == 50257
-    for message, token in zip(caplog.messages, ["<|endoftext|>", "é", "cat"], strict=True):
+    assert tok.tokenize(text) == before.tokenize(text)
+    assert tok.vocab == {**before.vocab, "Ġørsted": before.vocab_size}
+    for message, token in zip(caplog.messages, tokens, strict=True):
         assert repr(token) in message
 
 

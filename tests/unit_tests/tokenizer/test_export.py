@@ -56,6 +56,11 @@ def test_sentencepiece_with_added_tokens_gives_the_same_ids_in_autotokenizer(nam
     assert (len(loaded), loaded.eos_token_id) == (tok.vocab_size, tok.eos)
 
 
+def test_a_token_that_would_be_taken_for_the_dummy_prefix_is_not_exported():
+    with pytest.raises(MegatokError, match="' ørsted' starts with a space"):
+        build_tokenizer(OPTIONS["mistral"] | {"add_tokens": [" ørsted"]}).to_huggingface()
+
+
 def test_where_no_setting_gives_the_same_ids_the_token_is_named(tmp_path, caplog):
     tok = SFTTokenizer(build_tokenizer(BYTES), "qwen2p0", special_tokens=["<|im_end|>", "<bos>"])
     loaded = stock(tok, tmp_path)
@@ -106,6 +111,12 @@ class TestSave:
         assert build_tokenizer({"tokenizer_model": tmp_path}).tokenize("ørsted") == [259]
         save(flags)
         assert "Replaced" in run.warnings
+
+    def test_a_url_is_not_taken_for_a_local_folder(self, run, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        flags = ["--output", "memory://a/b", "--tokenizer-type", "ByteLevelTokenizer"]
+        assert "URL" in run("save", *flags, fails=True)
+        assert list(tmp_path.iterdir()) == []
 
     @pytest.mark.parametrize(
         ("flags", "reason"),
