@@ -3,6 +3,7 @@
 Libraries that those modules import, but that these functions do not use, are mocked.
 """
 
+import os
 import runpy
 import sys
 from types import SimpleNamespace
@@ -16,16 +17,17 @@ def mock(*modules):
 
 
 def rl(args):
-    mock("wandb", "wandb.sdk", "torch.utils.tensorboard", "openai")
-    from megatron.rl.agent.api import Rollout
+    mock("wandb", "wandb.sdk", "torch.utils.tensorboard", "openai", "fastapi", "uvicorn", "httpx")
+    from megatron.rl.agent.api import TokenRollout
     from megatron.rl.rl_utils import prepare_trajectories
 
-    rollout = Rollout.model_construct(trajectory=["Hi there"], env_id="greeting")
+    turn = {"trajectory": [get_tokenizer().tokenize("Hi there")], "logprobs": [[0.0]]}
+    rollout = TokenRollout.model_construct(**turn, generation_mask=[[False, True]], env_id="hi")
     return prepare_trajectories([rollout], get_tokenizer(), 4, skip_bos_token=True)[0].tolist()
 
 
 def bert_embedding(args):
-    mock("h5py")
+    mock("h5py", "pretrain_bert")
     from tools.bert_embedding.dataset import BertEmbeddingDataset
     from tools.bert_embedding.embed import collate_batch
 
@@ -47,6 +49,7 @@ def add_flag(parser):
 
 
 if __name__ == "__main__":
+    sys.path.insert(0, os.environ["MEGATRON_LM"])
     if sys.argv[1] == "--mmdata":
         mock("torchvision", "torchvision.transforms")
         del sys.argv[:2]

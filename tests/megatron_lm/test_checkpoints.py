@@ -42,6 +42,12 @@ def test_a_resumed_job_continues_the_unbroken_one(flags, ranks, byte_data, tmp_p
     assert "are new" not in resumed.log
 
 
+def test_a_non_persistent_checkpoint_gets_the_tokenizer_too(byte_data, tmp_path):
+    flags = ["--non-persistent-ckpt-type", "global", "--non-persistent-save-interval", 1]
+    train(*as_flags(BYTES), "--data-path", byte_data, "--save", tmp_path, *flags)
+    assert saved_in(tmp_path / "non_persistent").fingerprint == build_tokenizer(BYTES).fingerprint
+
+
 def test_another_vocabulary_of_the_same_padded_size_stops_the_job(tmp_path):
     def flags(name):
         options = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": name}

@@ -134,6 +134,14 @@ class TestMasks:
         assert trained_letters(train(*flags, "--sft")) == set("TOLDY")
         assert "comes with a loss mask" in train(*flags, fails=True).error
 
+    def test_trace_names_the_tokens_of_the_packed_rows(self, chats, tmp_path, run):
+        job = train(*as_flags(SFT), "--sft", "--data-path", chats, "--data-cache-path", tmp_path)
+        lines = run("trace", tmp_path, "--samples", "0:8", "--json", *as_flags(SFT)).splitlines()
+        pad = build_tokenizer(SFT).pad
+        for sample, batch in zip(map(json.loads, lines), job.batches, strict=True):
+            ids = [each for document in sample["documents"] for each in document["ids"]]
+            assert ids == [each for each in batch["tokens"][0] if each != pad]
+
     def test_json_lines_go_to_megatrons_own_dataset(self, tmp_path):
         job = train(*as_flags(SFT), "--sft", "--data-path", write_chats(tmp_path / "chats.jsonl"))
         assert trained_letters(job) == set("TOLDY")

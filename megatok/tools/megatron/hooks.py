@@ -122,7 +122,8 @@ class Hooks:
             restore_options(found[0], args, self._flags)
         if getattr(self._flags, "padded_vocab_size", None) is None:
             size = found[0].padded_size
-            is_outgrown = size and args.tokenizer_type and self._built(args).vocab_size > size
+            has_own = args.tokenizer_type and not args.use_tokenizer_model_from_checkpoint_args
+            is_outgrown = size and has_own and self._built(args).vocab_size > size
             args.padded_vocab_size = None if is_outgrown else size
         return result
 
@@ -141,19 +142,19 @@ class Hooks:
         compat, reason = choose_compat(config, args)
         tokenizer = build_tokenizer(replace(config, megatron_compat=compat))
         self._tokenizer, self._config, self._data = tokenizer, config, None
-        if not config.rank:
-            logger.info(
-                "%r, megatron_compat %s (%s), fingerprint %s",
-                tokenizer,
-                tokenizer.context.megatron_compat,
-                reason,
-                tokenizer.fingerprint,
-            )
+        self._tell(
+            "%r, megatron_compat %s (%s), fingerprint %s",
+            tokenizer,
+            tokenizer.context.megatron_compat,
+            reason,
+            tokenizer.fingerprint,
+        )
+        if getattr(args, "tokenizer_keep_history_thinking", False):
+            self._tell("--tokenizer-keep-history-thinking is ignored: the chat template decides.")
         if getattr(args, "perform_rl_step", False) and tokenizer.pad < 0:
             pads = (*map(tokenizer.token_id, _ROLLOUT_PADS), tokenizer.eod, 0)
             tokenizer.pad = next(each for each in pads if each is not None)
-            if not config.rank:
-                logger.info("It has no pad token, so id %d fills up the rollouts.", tokenizer.pad)
+            self._tell("It has no pad token, so id %d fills up the rollouts.", tokenizer.pad)
         return tokenizer
 
     # The checks at start-up. Megatron builds its tokenizer too early for them: there is no group.
@@ -178,9 +179,9 @@ class Hooks:
     # The model.
 
     def _set_up(self, set_up: Function, *a: Any, **kw: Any) -> Any:
+        rows.check_flags(self._args)
         if not getattr(self._args, "train_only_new_rows", False):
             return set_up(*a, **kw)
-        rows.check_freezing(self._args)
         chunks, optimizer, *_ = result = set_up(*a, **kw)
         first_new = getattr(self._args, FIRST_NEW_ID, None)
         if first_new is None:

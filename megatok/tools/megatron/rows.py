@@ -61,8 +61,11 @@ def add_rows(chunks: Sequence[nn.Module], optimizer: Any, new: range) -> None:
         optimizer.reload_model_params()
 
 
-def check_freezing(args: Namespace) -> None:
-    _refuse_flags(args, _SHARD_ROWS + _HIDE_WEIGHTS, "--train-only-new-rows")
+def check_flags(args: Namespace) -> None:
+    if getattr(args, "train_only_new_rows", False):
+        _refuse_flags(args, _SHARD_ROWS + _HIDE_WEIGHTS, "--train-only-new-rows")
+    if getattr(args, "mask_padding_logits", False):
+        _refuse_flags(args, ["use_legacy_models"], "--mask-padding-logits")
 
 
 def freeze_rows(chunks: Sequence[nn.Module], optimizer: Any, count: int) -> None:
