@@ -8,7 +8,7 @@ from megatok.data.run.counting import read_texts
 from megatok.errors import ConfigError
 from megatok.tokenizer.character.counts import Order
 from megatok.tokenizer.character.tokenizer import CharacterTokenizer
-from megatok.tools.flags.corpus import add_corpus_args, corpus_options
+from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields
 
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
         byte_fallback=args.byte_fallback, parse_special=args.special_tokens_in_text == "parse"
     )
     with progress_display() as progress:
-        blocks = read_texts(args.input, progress=progress, **corpus_options(args))
+        blocks = read_texts(corpus_inputs(args), progress=progress, **corpus_options(args))
         tokenizer.train(
             chain.from_iterable(blocks),
             min_count=args.min_count,
