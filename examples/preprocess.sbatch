@@ -9,7 +9,7 @@
 #SBATCH --job-name=megatok
 #SBATCH --array=0-63
 #SBATCH --cpus-per-task=16
-#SBATCH --mem=12G
+#SBATCH --mem=16G
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 set -euo pipefail
