@@ -1,5 +1,6 @@
 """Records of conversations as samples with a loss mask."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,8 +33,10 @@ MAX_SPLIT_TURNS = 1000
 MAX_SPLIT_CHARACTERS = 1 << 26
 
 _BATCH_CHARACTERS = 1 << 18
-_LONG_TOKEN = 32  # characters. A text with more than that for each allowed id is worth a look.
-_SLACK = 64  # ids by which the end of a text's beginning may differ from the whole text's
+# A huge text is not encoded to its end.
+_CHARACTERS_PER_ID = 32  # far more than any real text has
+_SPARE_IDS = 64
+_END_OF_WORD = re.compile(r"[^\W\d](?=[ \n])")
 
 
 class _Draft(NamedTuple):
@@ -186,8 +189,8 @@ class ConversationSamples:
             )
 
         ends = _ends_of_trained_turns(messages) if self.split_turns else []
-        opening = self._opening(messages)
-        if opening and self._begins_too_long(encoder, render(opening, masks=False)):
+        first_turns = self._first_turns(messages)
+        if first_turns and self._overflows(encoder, render(first_turns, masks=False)):
             self._leave_out(notes)
             return _Draft(conversation, encoder, [], [], notes)
 
@@ -199,40 +202,49 @@ class ConversationSamples:
             notes.update(whole.notes)
         renderings = []
         for rendered in _split(messages, ends, render, notes) if ends else [whole]:
-            if self._is_huge(rendered) and self._begins_too_long(encoder, rendered):
-                self._leave_out(notes)
-            else:
+            if not self._is_huge(rendered) or not self._overflows(encoder, rendered):
                 renderings.append(rendered)
+            elif self.too_long == "cut":
+                renderings.append(self._beginning(rendered, at_word=True))
+            else:
+                self._leave_out(notes)
         return _Draft(conversation, encoder, renderings, sizes, notes)
 
-    @property
-    def _surely_too_long(self) -> int | None:
-        """If samples are not cut: the ids with which a text's beginning rules out the whole."""
-        return (
-            None if self.max_length is None or self.too_long == "cut" else self.max_length + _SLACK
-        )
+    # Input far past max_length should cost little more than input at it.
 
-    def _opening(self, messages: list[Any]) -> list[Any] | None:
+    def _first_turns(self, messages: list[Any]) -> list[Any] | None:
         """Of a conversation with more turns than a sample may have ids: just over that many.
 
         They end with a question, so that a template strips no less than it does from the whole.
         """
-        if self._surely_too_long is None or self.split_turns:
+        if self.max_length is None or self.too_long == "cut" or self.split_turns:
             return None
-        for index in range(self._surely_too_long, len(messages)):
+        for index in range(self.max_length + _SPARE_IDS, len(messages)):
             if _role(messages[index]) == "user":
                 return messages[: index + 1]
         return None
 
-    def _is_huge(self, rendered: Rendered) -> bool:
-        ids = self._surely_too_long
-        return ids is not None and len(rendered.text) > ids * _LONG_TOKEN
+    @property
+    def _enough_ids(self) -> int:
+        return (self.max_length or 0) + _SPARE_IDS
 
-    def _begins_too_long(self, encoder: ConversationEncoder, rendered: Rendered) -> bool:
-        ids = self._surely_too_long or 0
-        size = ids * _LONG_TOKEN
-        literal = [span for span in rendered.literal if span[1] <= size]
-        return len(encoder.tokenizer.encode_spans(rendered.text[:size], literal=literal).ids) > ids
+    def _is_huge(self, rendered: Rendered) -> bool:
+        is_long = len(rendered.text) > self._enough_ids * _CHARACTERS_PER_ID
+        return is_long and self.max_length is not None
+
+    def _overflows(self, encoder: ConversationEncoder, rendered: Rendered) -> bool:
+        """Whether the beginning alone has more ids than a sample may have."""
+        start = self._beginning(rendered, at_word=False)
+        ids = encoder.tokenizer.encode_spans(start.text, literal=start.literal).ids
+        return len(ids) > self._enough_ids
+
+    def _beginning(self, rendered: Rendered, *, at_word: bool) -> Rendered:
+        """`at_word` goes on to the end of a word, where a cut changes no id before it."""
+        size = self._enough_ids * _CHARACTERS_PER_ID
+        if at_word:
+            found = _END_OF_WORD.search(rendered.text, size)
+            size = found.end() if found else len(rendered.text)
+        return rendered.up_to(size)
 
     def _leave_out(self, notes: Counter[str], length: int | None = None) -> None:
         if self.too_long == "error":

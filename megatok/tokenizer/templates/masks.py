@@ -21,6 +21,16 @@ class Rendered(NamedTuple):
     media: list[Medium]
     notes: Counter[str]
 
+    def up_to(self, size: int) -> "Rendered":
+        """Only its first `size` characters."""
+        return Rendered(
+            self.text[:size],
+            [span for span in self.literal if span[1] <= size],
+            [(start, min(end, size)) for start, end in self.trained if start < size],
+            [medium for medium in self.media if medium.whole[1] <= size],
+            self.notes,
+        )
+
 
 class Tokens(NamedTuple):
     """A conversation as ids."""

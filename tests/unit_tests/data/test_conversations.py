@@ -188,6 +188,17 @@ def test_a_huge_conversation_is_refused_by_its_beginning(messages, monkeypatch):
     assert 0 < max(map(len, seen)) < 3000
 
 
+def test_a_huge_conversation_is_cut_without_encoding_the_rest():
+    tok, encoder = _with_engine("smollm2")
+    record = {"messages": turns(*["A few plain words."] * 2000)}
+    whole, usage = ConversationSamples().encode(tok, record), Counter()
+    (result,) = ConversationSamples(max_length=100).encode_records(tok, encoder, [record], usage)
+    ((ids, mask),) = result.samples
+    assert (ids.tolist(), mask.tolist()) == (whole.ids[:100].tolist(), whole.mask[:100].tolist())
+    assert result.notes == {"cut to max_length": 1}
+    assert 0 < usage.total() < 6000
+
+
 def test_a_huge_text_that_the_template_strips_does_not_make_a_sample_too_long():
     messages = turns("Q", f"<think>{'x' * 100_000}</think>A", "Q", "B")
     samples, _ = _samples(
