@@ -80,7 +80,7 @@ def encode_records(
 
     `usage` counts the bytes that the engine and the reference encode.
     """
-    if isinstance(kind, BatchFormat):
+    if isinstance(kind, BatchFormat) and not _overrides_samples(kind):
         return kind.encode_records(tokenizer, encoder, records, usage)
     results: list[RecordSamples | MegatokError] = []
     for record in records:
@@ -90,6 +90,16 @@ def encode_records(
         except MegatokError as error:
             results.append(error)
     return results
+
+
+def _overrides_samples(kind: SampleFormat) -> bool:
+    """Whether a user's subclass has its own `samples`, which batches would pass by."""
+    for each in type(kind).__mro__:
+        if "encode_records" in vars(each):
+            return False
+        if "samples" in vars(each):
+            return True
+    return False
 
 
 def content_of(kind: SampleFormat, record: Record) -> Any:

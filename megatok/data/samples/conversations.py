@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from megatok.checks import whole_number
 from megatok.data.samples.base import Record, RecordSamples, Sample, encode_rendered
 from megatok.data.samples.shapes import Conversation, paths_of, read_conversation
+from megatok.data.samples.turns import role_of
 from megatok.errors import ConfigError, MegatokError, RecordError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.tokenizers import ConversationTokenizer, EncodedConversation
@@ -220,7 +221,7 @@ class ConversationSamples:
         if self.max_length is None or self.too_long == "cut" or self.split_turns:
             return None
         for index in range(self.max_length + _SPARE_IDS, len(messages)):
-            if _role(messages[index]) == "user":
+            if role_of(messages[index]) == "user":
                 return messages[: index + 1]
         return None
 
@@ -314,7 +315,7 @@ def _ends_of_trained_turns(messages: list[Any]) -> list[int]:
     return [
         end
         for end, turn in enumerate(messages, 1)
-        if _role(turn) == "assistant" and turn.get("train", True)
+        if role_of(turn) == "assistant" and turn.get("train", True)
     ]
 
 
@@ -341,10 +342,6 @@ def _too_big_to_split(limit: str) -> RecordError:
         "Each sample of --split-turns repeats the turns before it, so there is a limit of "
         f"{limit}. Divide this conversation."
     )
-
-
-def _role(turn: Any) -> Any:
-    return turn.get("role") if isinstance(turn, dict) else None
 
 
 def _ends_with(token_id: int, ids: NDArray[np.int64], tokenizer: Codec) -> bool:

@@ -104,7 +104,7 @@ class ConversationTokenizer(ExtendedTokenizer):
         self._encoders: dict[str | None, ConversationEncoder] = {}
 
     def conversation_encoder(
-        self, template: str | None = None, *, tools: object = None, image_tokens: object = 1
+        self, template: str | None = None, *, tools: object = None, image_tokens: Any = 1
     ) -> ConversationEncoder:
         source = self.chosen_template(template, tools=tools)
         if (
@@ -112,7 +112,7 @@ class ConversationTokenizer(ExtendedTokenizer):
             and source not in (self.context.named_templates or {}).values()
         ):
             return super().conversation_encoder(source)
-        if source and "<start_of_image>" in source and not np.array_equal(image_tokens, 1):
+        if source and "<start_of_image>" in source and _takes_several(image_tokens):
             source = with_processor_markup(source, self.all_markers())
         if source not in self._encoders:
             self._encoders[source] = ConversationEncoder(
@@ -285,6 +285,11 @@ class ConversationTokenizer(ExtendedTokenizer):
                 "base's tokenizer.json does not. Use a base that does."
             )
         return super().huggingface_files()
+
+
+def _takes_several(image_tokens: Any) -> bool:
+    sizes = image_tokens if isinstance(image_tokens, list | tuple | np.ndarray) else [image_tokens]
+    return any(isinstance(size, int | np.integer) and size > 1 for size in sizes)
 
 
 class SFTTokenizer(ConversationTokenizer):

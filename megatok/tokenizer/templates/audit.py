@@ -42,37 +42,11 @@ def audit(
     Mostly every turn is found as it was given. If not, we render again with a label in each turn
     and call, and see where the labels land. With `masks`, each must lie where the mask expects it.
     """
-    text, altered = rendering.text, set()
-    calls, most_calls = 0, 0  # in the latest turn that is no result, and in any
-    latest = 0  # turns mostly come in order, and looking there first keeps this linear
-    for index, (start, end) in enumerate(_places(messages, rendering)):
-        message = messages[index]
-        content = message.get("content")
-        if message["role"] in TOOL_ROLES:
-            # A result may repeat what was said before, so only a later place counts.
-            found = text.find(content, max(start, latest), end) if type(content) is str else -1
-            if found < 0 or not content or not calls:
-                altered.add(index)
-            else:
-                latest = found + len(content)
-            continue
-        if calls := len(message.get("tool_calls", ())):
-            most_calls = max(most_calls, calls)
-            for call in message["tool_calls"]:
-                if text.find(function_of(call)["name"], start, end) < 0:
-                    altered.add(index)
-        if isinstance(content, MediaContent):
-            altered.add(index)
-        elif content := (content or "").strip():
-            if (found := text.find(content, max(start, latest), end)) >= 0:
-                latest = found + len(content)
-            elif text.find(content, start, end) < 0:
-                altered.add(index)
+    altered, most_calls = _not_found_as_given(messages, rendering)
     if not altered and (not most_calls or _writes_tools_in_place(renderer, min(most_calls, 2))):
         return []
-    second = render(
-        [_labelled(m, index, controls, index in altered) for index, m in enumerate(messages)]
-    )
+    labelled = [_labelled(each, i, controls, i in altered) for i, each in enumerate(messages)]
+    text, second = rendering.text, render(labelled)
     notes = list(_losses(messages, second, masks))
     if altered and (forged := _spelled(text, controls) - _spelled(second.text, controls)):
         raise TokenizationError(
@@ -80,6 +54,31 @@ def audit(
             "Remove that text from the conversation."
         )
     return notes
+
+
+def _not_found_as_given(messages: Sequence[Message], rendering: Rendering) -> tuple[set[int], int]:
+    """The turns whose text or calls are not where they belong, and the most calls in a turn."""
+    text, altered = rendering.text, set()
+    calls, most_calls = (), 0
+    latest = 0  # turns mostly come in order, and looking there first keeps this linear
+    for index, (start, end) in enumerate(_places(messages, rendering)):
+        message = messages[index]
+        content, is_result = message.get("content") or "", message["role"] in TOOL_ROLES
+        if not is_result and (calls := message.get("tool_calls", ())):
+            most_calls = max(most_calls, len(calls))
+            if any(text.find(function_of(call)["name"], start, end) < 0 for call in calls):
+                altered.add(index)
+        if not isinstance(content, str):
+            altered.add(index)
+            continue
+        content = content.strip()
+        if is_result and not (content and calls):  # only a label can show that it was written
+            altered.add(index)
+        elif (found := text.find(content, max(start, latest), end)) >= 0:
+            latest = found + len(content)
+        elif is_result or text.find(content, start, end) < 0:  # a result may repeat a question
+            altered.add(index)
+    return altered, most_calls
 
 
 def stripped_reasoning(

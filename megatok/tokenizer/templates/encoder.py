@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer.core.codec import Codec
-from megatok.tokenizer.core.markers import Spellings
+from megatok.tokenizer.core.markers import Span, Spellings
 from megatok.tokenizer.templates import media, probes
 from megatok.tokenizer.templates.audit import REASONING_STRIPPED, audit, stripped_reasoning
-from megatok.tokenizer.templates.disguise import Disguise, control_spellings
+from megatok.tokenizer.templates.disguise import ControlSpellings, Disguise, control_spellings
 from megatok.tokenizer.templates.formats import IMAGE
 from megatok.tokenizer.templates.forms import forms_of
 from megatok.tokenizer.templates.masks import Rendered, Tokens, tokens_of, touching
@@ -143,10 +143,14 @@ class ConversationEncoder:
         if stripped := stripped_reasoning(messages, rendering, turns):
             notes[REASONING_STRIPPED] = stripped
 
-        text, trained = rendering.text, []
+        text, trained = rendering.text, list[Span]()
         if masks:
             trained, appended = trained_spans(
-                *(self.renderer, messages, options, rendering, turns),
+                self.renderer,
+                messages,
+                options,
+                rendering,
+                turns,
                 prompt=prompt,
                 role_markers=self.role_markers,
             )
@@ -226,7 +230,7 @@ class ConversationEncoder:
         return media.content_for(Parts(texts, parts.kinds), markups)
 
     @cached_property
-    def _controls_in_parts(self) -> Any:
+    def _controls_in_parts(self) -> ControlSpellings:
         """Typed parts say where the images are, so their texts place none."""
         placeholders = {markup.placeholder for markup in self._markups.values()}
         if self._image_tags:
@@ -253,8 +257,9 @@ class ConversationEncoder:
         return markup
 
     def _check_added_tokens(self, messages: list[Message], notes: Counter[str]) -> None:
+        everything = repr(messages) if self._unprotected else ""
         for marker in self._unprotected:
-            if marker in str(messages):
+            if repr(marker)[1:-1] in everything:
                 raise TokenizationError(
                     f"A message spells {marker}, which marks turns in this template but is no "
                     "special token, and so cannot stay text. Remove it from the conversation."

@@ -184,7 +184,8 @@ def _in_form(call: Call, form: CallForm) -> Call:
                 "object. Mend them."
             ) from None
     if form.is_flat:
-        return {key: value for key, value in call.items() if key != "function"} | call["function"]
+        outer = {key: value for key, value in call.items() if key != "function"}
+        return {**outer, **call["function"]}
     return call
 
 

@@ -50,15 +50,18 @@ def tokens_of(
 ) -> Tokens:
     """`starts` and `ends` are the characters of each id. One that touches a span belongs to it."""
     text, mask = rendered.text, np.zeros(len(ids), np.bool_)
+
+    def only_its_space(index: int, start: int, end: int) -> bool:
+        """A header's token that has merely swallowed the space beside it stays a header."""
+        shared = text[max(start, starts.item(index)) : min(end, ends.item(index))]
+        return ids.item(index) in special_ids and shared.isspace()
+
     trained = [span for span in rendered.trained if span[0] < span[1]]
     for (start, end), (first, stop) in zip(trained, touching(trained, starts, ends), strict=True):
-        # A header's token that has merely swallowed the space beside it stays a header.
-        if first < stop and starts.item(first) < start and ids.item(first) in special_ids:  # noqa: SIM102
-            if text[start : ends.item(first)].isspace():
-                first += 1
-        if first < stop and ends.item(stop - 1) > end and ids.item(stop - 1) in special_ids:  # noqa: SIM102
-            if text[starts.item(stop - 1) : end].isspace():
-                stop -= 1
+        if first < stop and starts.item(first) < start and only_its_space(first, start, end):
+            first += 1
+        if first < stop and ends.item(stop - 1) > end and only_its_space(stop - 1, start, end):
+            stop -= 1
         mask[first:stop] = True
     media = [
         Medium(kind, *touching([placeholder, whole], starts, ends))

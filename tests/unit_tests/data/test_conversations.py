@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from megatok.data import ConversationSamples
 from megatok.data.samples import conversations
+from megatok.data.samples.base import encode_records
 from megatok.errors import ConfigError, MegatokError
 from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer
 from megatok.tokenizer.engines.encoder import Encoder, reference_share
@@ -307,6 +308,25 @@ def test_ordinary_conversations_do_not_reach_the_reference(vocabulary):
     ConversationSamples().encode_records(tok, encoder, records, usage)
     assert usage
     assert reference_share(usage) is None
+
+
+def test_a_subclass_with_its_own_samples_is_not_passed_by():
+    class Questions(ConversationSamples):
+        def samples(self, tokenizer, record, notes):
+            return super().samples(tokenizer, {"messages": turns(record["q"], record["a"])}, notes)
+
+    (result,) = encode_records(Questions(), PLAIN, None, [{"q": "Q", "a": "A"}])
+    assert result.samples[0].ids.tolist() == list(b"QA")
+
+
+def test_a_holdout_sees_one_content_in_every_shape():
+    content = ConversationSamples().content
+    sharegpt = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A", "weight": 1}]
+    expected = content({"messages": turns("Q", "A"), "id": 1})
+    assert (
+        content({"conversations": sharegpt}) == content({"prompt": "Q", "output": "A"}) == expected
+    )
+    assert content({"messages": turns("Q", "B"), "id": 1}) != expected
 
 
 def test_a_tokenizer_for_documents_is_refused():
