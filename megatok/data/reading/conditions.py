@@ -61,6 +61,7 @@ class Condition:
 
     def _like(self, constant: Constant, value: Any) -> Any:
         """`value` as the same kind of thing as `constant`."""
+        found: Constant
         if isinstance(constant, str):
             kind, found = "text", _as_text(value)
         elif isinstance(constant, bool):

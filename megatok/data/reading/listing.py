@@ -106,7 +106,7 @@ def _warn_of_repeats(files: Sequence[InputFile]) -> None:
 def _warn_of_mixed_splits(name: str, files: Sequence[InputFile]) -> None:
     paths = [str(file) for file in files]
     shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071
-    examples = {}
+    examples: dict[bool, str] = {}
     for path in paths:
         if split := _SPLIT.search(path[shared:].lower()):
             examples.setdefault(split[0].startswith("train"), path[shared:])

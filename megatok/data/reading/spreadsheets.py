@@ -67,8 +67,9 @@ class _Header:
 
 def cut_rows(chunks: Chunks, reading: Reading, input_format: str, name: str) -> Iterator[Rows]:
     head, chunks = streams.peek(chunks)
-    if not head.strip():
+    if not head.strip() and len(head) < streams.HEAD_BYTES:
         return
+    # The limit on a cell is the whole process's, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), _row_limit(reading)))
     header = _find_header(head.decode(errors="surrogateescape"), reading, input_format, name)
     columns = _columns(header.cells, reading, name)
@@ -88,11 +89,10 @@ def cut_rows(chunks: Chunks, reading: Reading, input_format: str, name: str) -> 
                 entries, size = [], 0
     except csv.Error as error:
         # Nothing tells where the next row starts, so this cannot be skipped as one bad record.
-        remedy = "tsv-unquoted" if header.dialect.separator == "\t" else "text"
-        raise FileError(
-            f"{name}, row {done + 1}: {error}. Check that row's quotes. If quotes have no "
-            f"meaning in this file, pass --input-format {remedy}."
-        ) from error
+        remedy = "A cell that holds a quote must be in quotes, with each of its own doubled."
+        if header.dialect.separator == "\t":
+            remedy += " If quotes have no meaning in this file, pass --input-format tsv-unquoted."
+        raise FileError(f"{name}, row {done + 1}: {error}. {remedy}") from error
     yield Rows(entries=entries, size=size)
 
 

@@ -126,7 +126,8 @@ def _members(new_decompressor: Callable[[], Any], chunks: Chunks) -> Chunks:
 
 
 def _gunzip(chunks: Chunks) -> Chunks:
-    with igzip.IGzipFile(fileobj=as_file(chunks)) as file:  # over twice as fast as zlib
+    """isal inflates about twice as fast as zlib."""
+    with igzip.IGzipFile(fileobj=as_file(chunks)) as file:  # type: ignore[no-untyped-call]
         yield from iter(partial(file.read, CHUNK_BYTES), b"")
 
 

@@ -87,7 +87,11 @@ def test_a_long_cell_is_read_whole(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [("1,one\n2,two\n", r"no header .* \['1', 'one'\]"), ("text,text\na,b\n", "2 columns named")],
+    [
+        ("1,one\n2,two\n", r"no header .* \['1', 'one'\]"),
+        ("text,text\na,b\n", "2 columns named"),
+        pytest.param("\n" * 70_000 + "text\na\n", "no header", id="too-far-down"),
+    ],
 )
 def test_a_header_that_does_not_tell_the_column_is_an_error(content, cause, tmp_path):
     with pytest.raises(FileError, match=cause):
