@@ -121,7 +121,8 @@ class Batch:
 
     def origins(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each record, the index of its extent, and its line or row, counted from 1."""
-        positions, starts = np.array(self.positions, np.int64), np.array(self.starts, np.int64)
+        starts, is_whole = np.array(self.starts, np.int64), len(self.positions) == self.starts[-1]
+        positions = np.arange(starts[-1]) if is_whole else np.array(self.positions, np.int64)
         which = np.searchsorted(starts, positions, side="right").astype(np.int64) - 1
         before = np.array([extent.before for extent in self.extents], np.int64)
         return which, positions - starts[which] + before[which] + 1
