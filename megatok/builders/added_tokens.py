@@ -13,7 +13,7 @@ from megatok.tokenizer.base import Tokenizer
 
 logger = logging.getLogger("megatok")
 
-OPTIONS = {"add_tokens", "add_tokens_file", "add_special_tokens", "add_special_tokens_file"}
+ADDING_OPTIONS = ("add_tokens", "add_tokens_file", "add_special_tokens", "add_special_tokens_file")
 
 
 def add_tokens(tokenizer: Tokenizer, config: TokenizerConfig) -> Tokenizer:

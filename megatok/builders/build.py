@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from megatok.builders import added_tokens
+from megatok.builders.added_tokens import ADDING_OPTIONS, add_tokens
 from megatok.builders.compat import compat_of
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.table import TYPES, type_named
@@ -32,7 +32,7 @@ _FOR_EVERY_TYPE = {
     "padded_vocab_size",
     "pad_vocab_size",
     "rank",
-    *added_tokens.OPTIONS,
+    *ADDING_OPTIONS,
 }
 _FOR_A_SAVED_TOKENIZER = {"tokenizer_model", "special_tokens_in_text", "metadata_path"}
 _LIKE_A_PATH = re.compile(r"[^{]*\.(jinja2?|j2|json|txt)|[\w.~-]*/[^{\s]+", re.IGNORECASE)
@@ -47,22 +47,24 @@ def build_tokenizer(args: object) -> Tokenizer:
     folder = saved_folder(config)
     if folder:
         config = replace(config, tokenizer_model=str(folder), tokenizer_revision=None)
-    is_saved = folder is not None and not _wraps_saved(config, folder)
-    if folder and is_saved:
-        tokenizer = _restore(config, folder, type_option="tokenizer_type")
-        subject, used = "A saved tokenizer", _FOR_A_SAVED_TOKENIZER
+    if folder and not _wraps_saved(config, folder):
+        tokenizer = add_tokens(_restore(config, folder, type_option="tokenizer_type"), config)
+        subject, used, warnings = "A saved tokenizer", _FOR_A_SAVED_TOKENIZER, []
     else:
-        tokenizer = _build(config, base_folder=folder)
+        tokenizer = add_tokens(_build(config, base_folder=folder), config)
         subject, used = str(config.tokenizer_type), _options_used(config, base_folder=folder)
-    tokenizer = added_tokens.add_tokens(tokenizer, config)
+        warnings = tokenizer.warnings()
+    if ignored := config.given() - used - _FOR_EVERY_TYPE:
+        warnings.append(f"{subject} does not use {', '.join(sorted(ignored))}: ignored.")
+    is_open = config.megatron_compat is None and not folder
+    if is_open and (change := compat_change(config, tokenizer)):
+        warnings.append(
+            f"Giving the ids of Megatron up to 0.16; later versions {change}. "
+            "Choose with --megatron-compat legacy or core."
+        )
     if not config.rank:
-        if not is_saved:
-            for warning in tokenizer.warnings():
-                logger.warning(warning)
-        if ignored := config.given() - used - _FOR_EVERY_TYPE:
-            logger.warning("%s does not use %s: ignored.", subject, ", ".join(sorted(ignored)))
-        if config.megatron_compat is None and not folder:
-            _warn_of_compat(config, tokenizer)
+        for warning in warnings:
+            logger.warning(warning)
     return apply_padding(tokenizer, args)
 
 
@@ -192,15 +194,6 @@ def _read_template(template: str | None) -> str | None:
     if path and path.is_file():
         return read_text(path)
     return read_text(Path(template)) if _LIKE_A_PATH.fullmatch(template) else template
-
-
-def _warn_of_compat(config: TokenizerConfig, tokenizer: Tokenizer) -> None:
-    if change := compat_change(config, tokenizer):
-        logger.warning(
-            "Giving the ids of Megatron up to 0.16; later versions %s. "
-            "Choose with --megatron-compat legacy or core.",
-            change,
-        )
 
 
 def compat_change(config: TokenizerConfig, tokenizer: Tokenizer) -> str | None:

@@ -22,10 +22,10 @@ _CORE_CASED_SENTINELS = 100
 
 
 def build_gpt2(config: TokenizerConfig) -> Tokenizer:
-    path = _fetch(config, "vocab_file", "vocab.json")
+    path = config.location("vocab_file").fetch(["vocab.json"])
     vocab = read_json(path, dict[str, int], remedy="Give a whole vocab.json.")
     _require(vocab, [_END_OF_TEXT], path)
-    merges = _read_merges(_fetch(config, "merge_file", "merges.txt"), vocab)
+    merges = _read_merges(config.location("merge_file").fetch(["merges.txt"]), vocab)
     end = vocab[_END_OF_TEXT]
     definition = tokenizer_json.define(
         {"type": "BPE", "vocab": vocab, "merges": merges},
@@ -68,7 +68,7 @@ def build_character(config: TokenizerConfig) -> Tokenizer:
 
 
 def _build_bert(config: TokenizerConfig, *, lower_case: bool) -> Tokenizer:
-    path = _fetch(config, "vocab_file", "vocab.txt")
+    path = config.location("vocab_file").fetch(["vocab.txt"])
     lines = read_text(path).rstrip("\n").split("\n")
     original = compat_of(config).original_bert
     vocab = {line.strip() if original else line: number for number, line in enumerate(lines)}
@@ -103,10 +103,6 @@ def _finish(
             roles={**roles, "eod": roles.get("eos")},
             parse_special=config.parses_special(auto=compat.parses_special),
         )
-
-
-def _fetch(config: TokenizerConfig, option: str, name: str) -> Path:
-    return config.location(option).fetch([name])
 
 
 def _require(vocab: dict[str, int], tokens: list[str], path: Path) -> None:

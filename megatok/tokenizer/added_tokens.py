@@ -43,13 +43,9 @@ class AddedTokens(ExtendedTokenizer):
         return own if own == self.base.special_tokens_in_text else "auto"
 
     def _arguments(self) -> dict[str, Any]:
-        return {
-            "base": self.base,
-            "tokens": list(self.markers),
-            "ordinary": sorted(self._ordinary),
-            "additional": self._own_additional,
-            "parse_special": self.parse_special,
-        }
+        arguments = super()._arguments() | {"additional": self._own_additional}
+        del arguments["roles"], arguments["reopen"]
+        return arguments
 
 
 def with_added_tokens(

@@ -36,7 +36,7 @@ def as_tokenizer(given: Any) -> Tokenizer:
     )
 
 
-def load_saved(folder: str | os.PathLike[str], *, trust_remote_code: bool = False) -> "Tokenizer":
+def load_saved(folder: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Tokenizer:
     return from_files(
         lambda name: read_bytes(Path(folder, name)),
         source=str(folder),
@@ -46,7 +46,7 @@ def load_saved(folder: str | os.PathLike[str], *, trust_remote_code: bool = Fals
 
 def from_files(
     read: Callable[[str], bytes], *, source: str, trust_remote_code: bool = False
-) -> "Tokenizer":
+) -> Tokenizer:
     """The tokenizer whose files `read` gives by name. `source` names them in errors."""
     index, files = saved_folder.read(read, source=source)
     # The settings are constructor arguments, and may be anything.

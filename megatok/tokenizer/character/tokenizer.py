@@ -279,7 +279,6 @@ class CharacterTokenizer(Tokenizer):
 
     def huggingface_files(self) -> dict[str, bytes]:
         config = {
-            "model_input_names": ["input_ids", "attention_mask"],
             "padding_side": self.padding_side,
             "model_max_length": self.model_max_length,
             "additional_special_tokens": self._additional,

@@ -79,6 +79,12 @@ def saved_type(folder: str | os.PathLike[str]) -> str | None:
     return read_index(folder).tokenizer.tokenizer_type
 
 
+def huggingface_config(folder: Path) -> dict[str, Any]:
+    """What a folder's tokenizer_config.json says, if it has one."""
+    path = existing_path(folder / _CONFIG)
+    return read_json(path, dict[str, Any]) if path else {}
+
+
 def signed(huggingface_files: dict[str, bytes]) -> dict[str, bytes]:
     """The same files, with the mark by which `find` knows our folders on the Hub."""
     config = json.loads(huggingface_files[_CONFIG]) | {"saved_by": "megatok"}

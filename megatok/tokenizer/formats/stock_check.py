@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from megatok.errors import ExportError, MegatokError
-from megatok.files import existing_path, read_json
+from megatok.files import existing_path
 from megatok.tokenizer.core.codec import Codec
+from megatok.tokenizer.formats.saved_folder import huggingface_config
 from megatok.tokenizer.formats.transformers_folder import load_exported
 
 logger = logging.getLogger("megatok")
@@ -60,7 +61,7 @@ def compare(tokenizer: Codec, folder: Path, prompt: Prompt) -> Comparison:
     differences = [each for each in (*texts, *prompts) if each]
 
     notes = []
-    settings = _settings(folder)
+    settings = huggingface_config(folder)
     written = settings.get("tokenizer_class", "")
     if differences and type(stock).__name__ not in (written, "TokenizersBackend"):
         notes.append(
@@ -84,7 +85,7 @@ def compare(tokenizer: Codec, folder: Path, prompt: Prompt) -> Comparison:
 
 def warn_of_differences(tokenizer: Codec, folder: Path, prompt: Prompt) -> None:
     """Compare only where there is cause to, since importing transformers takes seconds."""
-    settings = _settings(folder)
+    settings = huggingface_config(folder)
     splits_prompts = settings.get("split_special_tokens") and settings.get("chat_template")
     if not (splits_prompts or existing_path(folder / "config.json")):
         return
@@ -99,11 +100,6 @@ def warn_of_differences(tokenizer: Codec, folder: Path, prompt: Prompt) -> None:
             comparison.differences[0].text,
             " ".join(comparison.notes),
         )
-
-
-def _settings(folder: Path) -> dict[str, Any]:
-    path = existing_path(folder / "tokenizer_config.json")
-    return read_json(path, dict[str, Any]) if path else {}
 
 
 def _encoded_texts(tokenizer: Codec) -> Iterator[tuple[str, list[int]]]:

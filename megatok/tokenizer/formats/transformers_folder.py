@@ -140,8 +140,7 @@ def load_exported(folder: Path) -> Any:
     """AutoTokenizer's result for a folder into which we have just written `huggingface_files`."""
     from transformers import AutoTokenizer, PretrainedConfig
 
-    settings = existing_path(folder / "tokenizer_config.json")
-    has_code = settings is not None and "auto_map" in read_json(settings, dict[str, Any])
+    has_code = "auto_map" in saved_folder.huggingface_config(folder)
     # That code is ours, or runs in this process already. A model's code beside it is not to run.
     options = {"config": PretrainedConfig()} if has_code else {}
     with library_failure(ExportError, "transformers refuses this tokenizer"):
