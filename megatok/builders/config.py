@@ -80,7 +80,7 @@ class TokenizerConfig:
     )
     rank: int | None = _option(None, "only rank 0 logs", flags=[])
 
-    tiktoken_pattern: str | None = _option(None, "the split pattern: v1, v2, llama3 or a regex")
+    tiktoken_pattern: str | None = _option(None, "a regex, or a name such as v1, v2 or llama3")
     tiktoken_num_special_tokens: int = _option(1000, "the number of ids kept for special tokens")
     tiktoken_special_tokens: Sequence[str] | None = _option(None, "the names of the first of those")
 
