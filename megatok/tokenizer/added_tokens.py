@@ -52,23 +52,23 @@ def with_added_tokens(
     tokenizer: Tokenizer, ordinary: Sequence[str], special: Sequence[str], *, parse_special: bool
 ) -> Tokenizer:
     """`tokenizer` with these tokens after all of its own, in that order."""
-
-    def add_to(base: Tokenizer) -> Tokenizer:
-        return AddedTokens(
-            base,
-            tokens=[*ordinary, *special],
-            ordinary=ordinary,
-            additional=special,
-            parse_special=parse_special if special else base.parse_special,
-        )
-
     is_plain = type(tokenizer) in (ExtendedTokenizer, AddedTokens)
-    if isinstance(tokenizer, ExtendedTokenizer) and not is_plain:
-        # A wrapper for conversations or motion has methods of its own, so it stays outermost.
-        # It keeps its ids because it finds its tokens in the new base.
-        extended: Tokenizer = tokenizer.rebuilt_over(add_to(_base_with_its_tokens(tokenizer)))
-    else:
-        extended = add_to(tokenizer)
+    wrapper = tokenizer if isinstance(tokenizer, ExtendedTokenizer) and not is_plain else None
+    # A wrapper for conversations or motion has methods of its own, so it stays outermost. It
+    # keeps its ids because it finds its tokens in the new base.
+    base = _base_with_its_tokens(wrapper) if wrapper else tokenizer
+    extended: Tokenizer = AddedTokens(
+        base,
+        tokens=[*ordinary, *special],
+        ordinary=ordinary,
+        additional=special,
+        parse_special=parse_special if special else base.parse_special,
+    )
+    if wrapper:
+        parsed_before = wrapper.base.parse_special
+        if extended.parse_special != parsed_before:  # the wrapper takes its own rule from this
+            extended = AddedTokens(extended, tokens=[], ordinary=[], parse_special=parsed_before)
+        extended = wrapper.rebuilt_over(extended)
     extended.context = tokenizer.context
     return extended
 

@@ -130,6 +130,11 @@ def test_a_motion_tokenizer_stays_one():
     assert [each for each in example.labels if each >= 0] == [before.vocab_size, tok.eod]
 
 
+def test_a_wrappers_own_special_token_stays_text_where_it_was():
+    tok = build_tokenizer(MOTION | ADDED | {"motion_spelling": "raw"})
+    assert tok.tokenize("<PAD><tool>") == [*b"<PAD>", tok.vocab_size - 1]
+
+
 @pytest.mark.parametrize("options", [BYTES, SFT | TURNS, MOTION], ids=["bytes", "sft", "motion"])
 def test_a_saved_folder_takes_more_tokens_and_the_same_ones_change_nothing(options, tmp_path):
     first = build_tokenizer(options | ADDED)
