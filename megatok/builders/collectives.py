@@ -133,7 +133,8 @@ def ranks_by_value(values: Mapping[int, Key]) -> dict[Key, str]:
 def _name_ranks(ranks: list[int]) -> str:
     runs = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in as_ranges(ranks)]
     rest = f", ... ({len(ranks)} in all)" if len(runs) > _RUNS_SHOWN else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(runs[:_RUNS_SHOWN])}{rest}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {', '.join(runs[:_RUNS_SHOWN])}{rest}"
 
 
 def _describe(error: Exception) -> tuple[str, str]:

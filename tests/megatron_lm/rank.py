@@ -73,4 +73,5 @@ def record_batches():
 
 
 if __name__ == "__main__":  # `torchrun -m megatok`, but on the stand-in
+    log_each_steps_own_loss()
     sys.exit(cli.main())

@@ -8,7 +8,15 @@ import pytest
 
 from megatok import build_tokenizer
 from megatok.data import ConversationSamples, preprocess
-from tests.megatron_lm.inputs import BYTES, SFT, as_flags, tokenize_chats, write_chats, write_lines
+from tests.megatron_lm.inputs import (
+    BYTES,
+    CORPUS,
+    SFT,
+    as_flags,
+    tokenize_chats,
+    write_chats,
+    write_lines,
+)
 from tests.megatron_lm.jobs import GLOBAL_BATCH_SIZE, MEGATRON, train
 
 
@@ -73,6 +81,14 @@ def test_a_part_too_small_for_a_split_is_left_out_of_it(tmp_path):
     assert letter_shares(job).keys() == {"a", "b"}
     assert "validation loss" in job.log
     assert "no document for validation" in train(*flags, "--split", "999,1,0", fails=True).error
+
+
+def test_a_remote_folder_of_text_trains_as_a_local_one(byte_data, bucket, tmp_path):
+    options = {"append_eod": True, "workers": 1, "output_dir": f"{bucket}/web"}
+    preprocess([CORPUS], tokenizer=build_tokenizer(BYTES), **options)
+    flags = [*as_flags(BYTES), "--object-storage-cache-path", tmp_path, "--no-mmap-bin-files"]
+    remote = train(*flags, "--data-cache-path", tmp_path, "--data-path", f"{bucket}/web")
+    assert remote.batches == train(*flags, "--data-path", byte_data).batches
 
 
 def test_a_cache_that_stock_megatron_made_is_explained(tmp_path, byte_data):

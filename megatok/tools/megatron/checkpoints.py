@@ -62,8 +62,8 @@ class Checkpoint:
     def padded_size(self) -> int | None:
         return getattr(self.args, "padded_vocab_size", None)
 
-    def compat(self) -> str | None:
-        """Which of Megatron's tokenizer systems made it, if it says."""
+    def compat(self) -> Any:
+        """Which of Megatron's tokenizer systems made it: "legacy", "core", or None if unknown."""
         args = self.args
         if self.has_saved_folder:
             return saved_folder.read_index(self._files).megatron_compat

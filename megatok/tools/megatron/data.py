@@ -49,15 +49,25 @@ def open_tokenized(path: str) -> Dataset | None:
 
 def check_data(args: Namespace, tokenizer: Tokenizer) -> CheckedData:
     """Refuse data that the job would train wrongly on."""
-    allow_mismatch = getattr(args, "allow_tokenizer_mismatch", False)
-    is_sft = getattr(args, "sft", False)
-    paths = data_paths(args)
+    return check_paths(
+        data_paths(args),
+        tokenizer,
+        is_sft=getattr(args, "sft", False),
+        allow_mismatch=getattr(args, "allow_tokenizer_mismatch", False),
+    )
+
+
+def check_paths(
+    paths: list[str], tokenizer: Tokenizer, *, is_sft: bool, allow_mismatch: bool
+) -> CheckedData:
     opened = storage.overlapped(open_tokenized, paths, at=paths[0]) if paths else []
     contents: dict[str, str | None] = {}
     unchecked = []
     for path, dataset in zip(paths, opened, strict=True):
-        manifest = dataset and _checked_manifest(dataset, tokenizer, allow_mismatch=allow_mismatch)
-        contents[path] = dataset and _content(dataset, manifest)
+        manifest, contents[path] = None, None
+        if dataset:
+            manifest = _checked_manifest(dataset, tokenizer, allow_mismatch=allow_mismatch)
+            contents[path] = _content(dataset, manifest)
         if not manifest and (dataset or not is_sft):
             unchecked.append(path)
     if unchecked:

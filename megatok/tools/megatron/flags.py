@@ -1,8 +1,9 @@
 """The flags that `megatok launch` adds to a Megatron script."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 
 from megatok.builders.flags import add_tokenizer_args
+from megatok.tokenizer.formats import saved_folder
 
 JOB_FLAGS = {
     "--allow-tokenizer-mismatch": "go on if the data or the checkpoint has another tokenizer",
@@ -25,3 +26,11 @@ def add_launch_flags(parser: ArgumentParser) -> None:
     for flag, help in JOB_FLAGS.items():
         if not has_flag(parser, flag):
             group.add_argument(flag, action="store_true", help=help)
+
+
+def complete_saved_type(args: Namespace) -> None:
+    """The script would fill an unset type with its default, which a saved folder refuses."""
+    if args.tokenizer_model and args.tokenizer_type is None:
+        folder = saved_folder.find(args.tokenizer_model, revision=args.tokenizer_revision)
+        if folder:
+            args.tokenizer_model, args.tokenizer_type = str(folder), saved_folder.saved_type(folder)

@@ -15,7 +15,6 @@ from megatok.builders.distributed import check_agreement
 from megatok.data.samples.sft_dataset import MegatronPackedSFTDataset
 from megatok.errors import ConfigError, MissingDependencyError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.formats import saved_folder
 from megatok.tools.megatron import blends, packed, rows
 from megatok.tools.megatron.checkpoints import (
     CHECKPOINTING,
@@ -28,7 +27,7 @@ from megatok.tools.megatron.checkpoints import (
 )
 from megatok.tools.megatron.compat import LEGACY_BUILDER, choose_compat
 from megatok.tools.megatron.data import CheckedData, check_data
-from megatok.tools.megatron.flags import add_launch_flags, has_flag
+from megatok.tools.megatron.flags import add_launch_flags, complete_saved_type, has_flag
 from megatok.tools.megatron.installation import running_arguments
 from megatok.tools.megatron.patching import (
     Function,
@@ -102,12 +101,7 @@ class Hooks:
             multiprocessing.set_start_method("fork", force=True)
         add_launch_flags(parser)  # last, so that the script's flags win
         args, unknown = parse(parser, *a, **kw)
-        # The script would fill an unset type with its default, which a saved folder refuses.
-        is_open = args.tokenizer_model and args.tokenizer_type is None
-        if is_open and (
-            folder := saved_folder.find(args.tokenizer_model, revision=args.tokenizer_revision)
-        ):
-            args.tokenizer_model, args.tokenizer_type = str(folder), saved_folder.saved_type(folder)
+        complete_saved_type(args)
         packed.prepare_arguments(args)
         self._parsed, self._flags = args, copy.copy(args)
         return args, unknown

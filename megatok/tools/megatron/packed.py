@@ -21,7 +21,7 @@ def check_support(args: Namespace) -> None:
             f"{subject} does not keep the samples of a packed row apart. Upgrade it, or give --sft "
             "the conversations as JSON Lines."
         )
-    limits = {}
+    limits: dict[str, int] = {}
     if version < (0, 17):
         limits |= {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 2}
     if version < (0, 19):

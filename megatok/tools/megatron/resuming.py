@@ -78,12 +78,12 @@ def learned_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, args: Namespace) -
         logger.warning(
             "%s does not name its tokenizer. So this job's is not checked, and tokens that it adds "
             "get no rows. For both, save the checkpoint's tokenizer as %s/tokenizer.",
-            *[checkpoint.location] * 2,
+            checkpoint.location,
+            checkpoint.location,
         )
         return None
-    found = list(
-        differences(earlier, tokenizer, has_chatted=getattr(checkpoint.args, "sft", False))
-    )
+    has_chatted = getattr(checkpoint.args, "sft", False)
+    found = list(differences(earlier, tokenizer, has_chatted=has_chatted))
     rows = checkpoint.padded_size or earlier.vocab_size
     # Megatron's own conversation tokenizers leave their added tokens out of the size.
     if earlier.vocab_size > rows and not _conversation_tokenizer(earlier):
@@ -95,6 +95,8 @@ def learned_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, args: Namespace) -
             "--use-checkpoint-args.",
             args,
         )
+        if _changed_ids(earlier, tokenizer):  # it may be a converter's placeholder
+            return rows  # so that no row is overwritten that may have been trained
     return min(earlier.vocab_size, rows)
 
 
@@ -146,8 +148,7 @@ def _vocabulary_differences(earlier: Tokenizer, later: Tokenizer) -> list[str]:
     found = []
     if later.vocab_size < earlier.vocab_size:
         found.append(f"it had {earlier.vocab_size:,} ids, and now has {later.vocab_size:,}")
-    pairs = enumerate(zip(earlier.meanings(), later.meanings(), strict=False))
-    if changed := [token_id for token_id, (old, new) in pairs if old != new]:
+    if changed := _changed_ids(earlier, later):
         first = changed[0]
         found.append(
             f"the token of id {first} was {earlier.inv_vocab.get(first)!r}, and is now "
@@ -156,6 +157,11 @@ def _vocabulary_differences(earlier: Tokenizer, later: Tokenizer) -> list[str]:
     if earlier.eod is not None and earlier.eod != later.eod:
         found.append(f"eod was {earlier.eod}, and is now {later.eod}")
     return found
+
+
+def _changed_ids(earlier: Tokenizer, later: Tokenizer) -> list[int]:
+    pairs = enumerate(zip(earlier.meanings(), later.meanings(), strict=False))
+    return [token_id for token_id, (old, new) in pairs if old != new]
 
 
 def _encoding_differences(earlier: Tokenizer, later: Tokenizer) -> Iterator[str]:

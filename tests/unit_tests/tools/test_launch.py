@@ -9,7 +9,10 @@ import pytest
 
 from megatok import build_tokenizer
 from megatok.data import ConversationSamples, preprocess
+from megatok.data.store import storage
+from megatok.errors import ConfigError, MegatokError
 from megatok.tools import cli
+from megatok.tools.megatron.data import check_paths, open_tokenized
 from tests.command import megatok
 from tests.corpora import write
 from tests.distributed import run_ranks
@@ -192,6 +195,22 @@ def test_conversations_are_never_trained_on_without_their_mask(chats, byte_data,
     Path(f"{alone}.json").unlink()
     copied(mask, tmp_path, [".bin", ".idx"])
     assert "--sft" in launch(*flags, "--data-path", alone)["error"]
+
+
+def test_remote_data_is_checked_like_local_data(chats, bucket):
+    _, ids, mask = chats
+    for file in Path(ids).parent.glob("*_conversations_*"):
+        storage.write(f"{bucket}/{file.name}", file.read_bytes())
+    for prefix, problem in [(ids, "comes with a loss mask"), (mask, "is a loss mask")]:
+        paths = [f"{bucket}/{Path(prefix).name}"]
+        with pytest.raises(ConfigError, match=problem):
+            check_paths(paths, tokenizer("bytes"), is_sft=False, allow_mismatch=True)
+
+
+def test_ids_in_a_store_that_we_cannot_read_do_not_pass_as_text():
+    assert open_tokenized("unknown://profile/web_text_document") is None
+    with pytest.raises(MegatokError, match="unknown://"):
+        open_tokenized("unknown://profile/chats_conversations_ids")
 
 
 def test_a_script_deep_in_a_checkout_finds_its_megatron(tmp_path):

@@ -1,16 +1,19 @@
 """What a checkpoint says about its tokenizer, and which tokenizers may follow that one."""
 
+import json
 import shutil
 from argparse import Namespace
+from pathlib import Path
 
 import pytest
 
 from megatok import build_tokenizer
 from megatok.errors import MismatchError
-from megatok.tools.megatron.checkpoints import Checkpoint, write_tokenizer
+from megatok.tools.megatron.checkpoints import FIRST_NEW_ID, Checkpoint, write_tokenizer
 from megatok.tools.megatron.resuming import differences, learned_ids
 from tests.vocabularies import MISTRAL_MODEL, OPTIONS, tokenizer
 
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 JOB = Namespace(trust_remote_code=False)
 OVER_BYTES = {"base_tokenizer_type": "ByteLevelTokenizer"}
 MOTION = {"tokenizer_type": "MotionTokenizer", **OVER_BYTES, "motion_codebook_size": 8}
@@ -93,6 +96,23 @@ def test_files_that_no_longer_fit_the_checkpoints_rows_are_noticed(tmp_path):
     checkpoint = Checkpoint(str(tmp_path), Namespace(**LLAMA2, padded_vocab_size=1024))
     with pytest.raises(MismatchError, match="1,024 rows"):
         learned_ids(checkpoint, tokenizer("mistral-llama2"), JOB)
+
+
+def test_an_override_overwrites_no_row_that_may_have_been_trained(tmp_path):
+    placeholder = Namespace(tokenizer_type="NullTokenizer", vocab_size=10, padded_vocab_size=32000)
+    job = Namespace(**vars(JOB), allow_tokenizer_mismatch=True)
+    assert learned_ids(Checkpoint(str(tmp_path), placeholder), tokenizer("mistral"), job) == 32000
+
+
+def test_the_arguments_that_launch_stores_are_still_read(tmp_path, caplog):
+    stored = json.loads((FIXTURES / "checkpoint-1" / "arguments.json").read_text())
+    checkpoint = Checkpoint(str(tmp_path), Namespace(**stored))
+    assert checkpoint.compat() == "core"
+    assert (
+        learned_ids(checkpoint, build_tokenizer(MOTION), JOB) == build_tokenizer(MOTION).vocab_size
+    )
+    assert "Assuming" not in caplog.text  # the fingerprint tells
+    assert stored[FIRST_NEW_ID] == tokenizer("bytes").vocab_size
 
 
 def test_a_checkpoint_that_names_no_tokenizer_is_warned_about(tmp_path, caplog):
