@@ -52,7 +52,9 @@ def revealing_ranks() -> list[bytes]:
 
 def from_definition(definition: Definition, *, parse_special: bool = True) -> Tokenizer:
     content = tokenizer_json.encode(definition)
-    return HuggingFaceTokenizer(definition=content, roles={}, parse_special=parse_special)
+    added = {token["content"].lower(): token["id"] for token in definition["added_tokens"]}
+    roles = {"unk": added.get("<unk>", added.get("[unk]"))}
+    return HuggingFaceTokenizer(definition=content, roles=roles, parse_special=parse_special)
 
 
 def as_ranks(tokens: Sequence[bytes], pattern: str) -> Tokenizer:

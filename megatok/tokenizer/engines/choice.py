@@ -20,10 +20,8 @@ from megatok.tokenizer.formats.tokenizer_json import Definition
 SWEPT_VERSIONS = {"gigatoken": "0.10.0", "tokie": "0.1.4"}
 
 
-def route_for(description: Description | None) -> Route:
+def route_for(description: Description) -> Route:
     """Raises NoRouteError with the reason if there is none. No engine is loaded yet."""
-    if description is None:
-        raise NoRouteError("no engine knows this kind of tokenizer")
     match description.model:
         case RankTable() as table:
             return byte_level_routes.for_ranks(table)

@@ -24,8 +24,8 @@ class Cuts:
 
     def __init__(self, route: Route, description: Description) -> None:
         self._candidates = re.compile(route.cuts)
-        # The space at a cut is left out where the next stretch will get it back as its prefix.
-        self._gap = 1 if route.dummy_prefix is DummyPrefix.ALWAYS else 0
+        self.gap = 1 if route.dummy_prefix is DummyPrefix.ALWAYS else 0
+        """The space at a cut is left out if the next stretch will get it back as its prefix."""
         fragile = {*route.never_cut, *self._fragile_markers(route, description)}
         self._normalizes = route.normalizes
         self._fragile = Spellings(fragile)
@@ -43,7 +43,7 @@ class Cuts:
         stretches, start = [], 0
         while (end := self._next(text, start + size)) < len(text):
             stretches.append(Stretch(text[start:end]))
-            start = end + self._gap
+            start = end + self.gap
         return [*stretches, Stretch(text[start:])]
 
     def around(self, text: str, suspects: Sequence[Suspect]) -> list[Stretch]:
@@ -53,14 +53,14 @@ class Cuts:
             start, end, reason = suspects[place]
             if cut := self._previous(text, position, start):
                 stretches.append(Stretch(text[position:cut]))
-                position = cut + self._gap
+                position = cut + self.gap
             cut = self._next(text, end)
             while place < len(suspects) and suspects[place].start < cut + NEAR:
                 if suspects[place].end > cut:
                     cut = self._next(text, suspects[place].end)
                 place += 1
             stretches.append(Stretch(text[position:cut], reason))
-            position = cut + self._gap
+            position = cut + self.gap
         if position < len(text):
             stretches.append(Stretch(text[position:]))
         return stretches

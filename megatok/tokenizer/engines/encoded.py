@@ -1,13 +1,15 @@
 """The ids of many texts in flat arrays, so that no Python runs for each token."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+SpansRow = tuple[Array, Array, Array]
+"""One text's ids, and where each starts and ends."""
 
 
 class Encoded(NamedTuple):
@@ -17,13 +19,12 @@ class Encoded(NamedTuple):
     lengths: NDArray[np.int64]
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[int]]) -> "Encoded":
-        lengths = lengths_of(rows)
-        return cls(np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths)
-
-    @classmethod
-    def of_arrays(cls, rows: Sequence[Array]) -> "Encoded":
+    def of(cls, rows: Sequence[Array]) -> "Encoded":
         return cls(joined(rows), lengths_of(rows))
+
+    def row(self, index: int) -> Array:
+        start = self.lengths[:index].sum()
+        return self.ids[start : start + self.lengths[index]]
 
     def split(self) -> list[Array]:
         """A view for each text."""
@@ -64,11 +65,20 @@ class EncodedSpans(NamedTuple):
     starts: Array
     ends: Array
 
-    def split(self) -> list[tuple[Array, Array, Array]]:
+    @classmethod
+    def of(cls, rows: Sequence[SpansRow]) -> "EncodedSpans":
+        ids, starts, ends = (Encoded.of([row[place] for row in rows]) for place in range(3))
+        return cls(ids.ids, ids.lengths, starts.ids, ends.ids)
+
+    def row(self, index: int) -> SpansRow:
+        ids, starts, ends = (column.row(index) for column in self._columns())
+        return ids, starts, ends
+
+    def split(self) -> list[SpansRow]:
         """Views of the ids, starts and ends of each text."""
         return list(zip(*(column.split() for column in self._columns()), strict=True))
 
-    def replace_rows(self, rows: Mapping[int, tuple[Array, Array, Array]]) -> "EncodedSpans":
+    def replace_rows(self, rows: Mapping[int, SpansRow]) -> "EncodedSpans":
         ids, starts, ends = (
             column.replace_rows({index: row[place] for index, row in rows.items()})
             for place, column in enumerate(self._columns())

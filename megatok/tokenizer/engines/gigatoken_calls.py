@@ -37,7 +37,7 @@ def byte_fallback(model: bytes, stages: Definition, markers: Mapping[str, int]) 
     tokenizer = _from_json(model, stages, markers)
     # For this kind, a batch starts with an empty cache each time, and single texts share one.
     return Library(
-        lambda texts: Encoded.of_arrays(list(map(tokenizer.encode, texts))),
+        lambda texts: Encoded.of(list(map(tokenizer.encode, texts))),
         lambda: tokenizer.vocab,
     )
 

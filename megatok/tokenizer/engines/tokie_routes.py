@@ -165,6 +165,6 @@ def _load(definition: bytes) -> Callable[[list[str]], Encoded]:
     with temporary_file(definition) as path:
         tokenizer: Any = tokie.Tokenizer.from_json(path)  # its stubs lack the method below
     # Only this call gives an array. With several texts, it would start a thread for every core.
-    return lambda texts: Encoded.of_arrays(
+    return lambda texts: Encoded.of(
         [tokenizer.encode_batch_flat([text], False)[0] for text in texts]
     )

@@ -219,7 +219,8 @@ def wrapped(draw, tok):
 )
 def test_any_edit_leaves_the_ids_to_the_reference(edit, monkeypatch):
     monkeypatch.setattr("megatok.tokenizer.engines.probe.texts", lambda *_: [])  # it hides faults
-    monkeypatch.setattr("megatok.tokenizer.engines.encoder._AROUND_TOKEN", 2)
+    for size in ("_AROUND_TOKEN", "_AROUND_SUSPECT_IN_SPANS", "_LONG_FOR_REFERENCE"):
+        monkeypatch.setattr(f"megatok.tokenizer.engines.routing.{size}", 2)
     shares = []
     for seed in SEEDS:
         print("seed", seed)

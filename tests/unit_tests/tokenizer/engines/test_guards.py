@@ -123,6 +123,8 @@ def test_the_sample_covers_long_texts_and_conversations(tamper):
         encoder.Encoder(tok.describe(), tok).encode(["a river " * 5000])
     with pytest.raises(encoder.EngineMismatchError, match="river"):
         encoder.Encoder(tok.describe(), tok).encode_spans(["a river"], [[]])
+    with pytest.raises(encoder.EngineMismatchError, match="river"):
+        encoder.Encoder(tok.describe(), tok).encode_spans(["a river " * 5000], [[]])
 
 
 def test_surrogates_are_replaced_and_other_types_refused():

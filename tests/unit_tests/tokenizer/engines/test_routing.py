@@ -10,7 +10,7 @@ from megatok.tokenizer import MotionTokenizer, PrunedTokenizer
 from megatok.tokenizer.engines.encoder import BY_ENGINE, CONTROL_NOTE, reference_share
 from megatok.tokenizer.engines.engine import CHARACTERS
 from megatok.tokenizer.engines.suspects import CodePoints
-from tests.corpora import jsonl, write
+from tests.corpora import jsonl, sentences, write
 from tests.families import engine_share, engine_share_of_spans, unsampled
 from tests.vocabularies import tokenizer
 
@@ -60,9 +60,20 @@ def test_the_reference_alone_gets_a_long_document_in_stretches(name, monkeypatch
     assert max(map(len, seen)) < 70_000
 
 
+@pytest.mark.parametrize("name", ["gpt2", "mistral-specials", "t5", "bert"])
+def test_a_long_conversation_keeps_its_spans_in_stretches(name, monkeypatch):
+    monkeypatch.setattr("megatok.tokenizer.engines.routing._LONG_FOR_REFERENCE", 100)
+    tok = tokenizer(name)
+    control, words = tok.inv_vocab[tok.eod or tok.sep], " ".join(sentences(200))
+    texts, literals = [f"{words}{control} {words}{control}"], [[(len(words), len(words) + 1)]]
+    engine_share_of_spans(tok, texts, literals, unsampled(tok, refusal="asked for"))
+    share = engine_share_of_spans(tok, texts, literals)
+    assert share == 0 if name in ("t5", "bert") else 0.9 < share < 1
+
+
 def test_many_batches_and_long_texts_keep_their_order(monkeypatch):
-    monkeypatch.setattr("megatok.tokenizer.engines.encoder._BATCH", 100)
-    monkeypatch.setattr("megatok.tokenizer.engines.encoder._LONG_FOR_ENGINE", 300)
+    monkeypatch.setattr("megatok.tokenizer.engines.routing._BATCH", 100)
+    monkeypatch.setattr("megatok.tokenizer.engines.routing._LONG_FOR_ENGINE", 300)
     texts = ["", PLAIN, "", "short", f"{PLAIN}{NEW_LETTER}", "x" * 400, NEW_LETTER, ""]
     assert engine_share(tokenizer("gpt2"), texts) > 0.99
 
