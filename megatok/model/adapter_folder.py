@@ -17,7 +17,13 @@ from megatok.files import parse_json, write_atomically
 from megatok.model import peft_files
 from megatok.model.growth import added_ids, growth_of
 from megatok.model.tables import Model, Table, find_tables, transformers_model_in
-from megatok.model.trainable_rows import trained_ids, update_rows, update_tables
+from megatok.model.trainable_rows import (
+    altered_ids,
+    note_altered,
+    trained_ids,
+    update_rows,
+    update_tables,
+)
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats import saved_folder
 from megatok.tokenizer.formats.saved_folder import is_saved_folder
@@ -51,11 +57,12 @@ class SavedRows(NamedTuple):
         for table in peft_files.base_tables(model):
             table.write(_tensor(self.header.ids), self.tensors[table.name])
         update_rows(model)
+        note_altered(model, self.header.ids)
 
 
 def changed_ids(model: Model) -> list[int]:
     """The ids whose rows are new or trained, and so not the base model's."""
-    return sorted({*(trained_ids(model) or ()), *(added_ids(model) or ())})
+    return sorted(altered_ids(model).union(trained_ids(model) or (), added_ids(model) or ()))
 
 
 def embedding_option(model: Model) -> bool | str:

@@ -6,16 +6,16 @@ methods are extended: those with which `Trainer` writes a checkpoint and resumes
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from megatok.errors import MismatchError
 from megatok.model import adapter_folder, peft_files
-from megatok.model.growth import drop_padding, unpadded_size
+from megatok.model.growth import added_ids, drop_padding, unpadded_size
 from megatok.model.tables import Model, find_tables, peft_model_in, transformers_model_in
-from megatok.model.trainable_rows import attach_rows, release_rows
+from megatok.model.trainable_rows import attach_rows, release_rows, trained_ids
 from megatok.tokenizer.core.decoding import as_id_list
 
 logger = logging.getLogger("megatok")
@@ -70,19 +70,18 @@ def _save_pretrained(
     is_main_process: bool = True,
     **options: Any,
 ) -> None:
-    has_rows = bool(adapter_folder.changed_ids(model))
-    if has_rows and save_embedding_layers == "auto":
+    if save_embedding_layers == "auto":
         save_embedding_layers = adapter_folder.embedding_option(model)
     type(model).save_pretrained(
         model,
         save_directory,
-        safe_serialization=safe_serialization or has_rows,  # we read no pickle
+        safe_serialization=True,  # whatever was asked: we read no pickle
         selected_adapters=selected_adapters,
         save_embedding_layers=save_embedding_layers,
         is_main_process=is_main_process,
         **options,
     )
-    if has_rows and is_main_process:
+    if is_main_process:
         for name in model.peft_config if selected_adapters is None else selected_adapters:
             folder = peft_files.folder_of(name, Path(save_directory))
             adapter_folder.write_folder(model, folder, peft_saved_in=folder)
@@ -92,8 +91,7 @@ def _load_adapter(
     model: Any, model_id: str | os.PathLike[str], adapter_name: str, *args: Any, **options: Any
 ) -> Any:
     load = partial(type(model).load_adapter, model, model_id, adapter_name, *args, **options)
-    ids = adapter_folder.changed_ids(model)
-    if not ids or adapter_name not in model.peft_config:  # a further adapter brings no rows of ours
+    if adapter_name not in model.peft_config:  # a further adapter brings no rows of ours
         return load()
     folder = Path(model_id, options.get("subfolder") or "")
     if not adapter_folder.rows_path(model, folder).exists():
@@ -104,16 +102,32 @@ def _load_adapter(
         return result
 
     rows = adapter_folder.read_rows(model, folder)
-    if rows.header.ids != ids:
-        raise MismatchError(
-            f"{folder} holds the rows of {_described(rows.header.ids)}, but this model trains "
-            f"{_described(ids)}. Set the model up as it was then, or use megatok's load_adapter."
-        )
+    _check_same_rows(model, rows.header, folder)
     with peft_files.rows_passed_over(model):
         result = load()
     rows.write_into(model)
     return result
 
 
-def _described(ids: list[int]) -> str:
+def _check_same_rows(model: Model, header: adapter_folder.Header, folder: Path) -> None:
+    """Other new ids are other tokens, and other trained ids do not fit the optimizer's state."""
+    if header.ids[-1] >= (size := find_tables(model)[0].size):
+        raise MismatchError(
+            f"{folder} has a row for the id {header.ids[-1]}, but this model has only {size} rows. "
+            "Call grow_embeddings first."
+        )
+    saved_added = range(*header.added_ids) if header.added_ids else None
+    for kind, saved, own in (
+        ("new", saved_added, added_ids(model)),
+        ("trained", header.trained_ids, trained_ids(model)),
+    ):
+        if saved and own and saved != own:
+            raise MismatchError(
+                f"{folder} has the {kind} rows of {_described(saved)}, but this model those of "
+                f"{_described(own)}. Set the model up as it was then, or use "
+                "megatok.model.load_adapter."
+            )
+
+
+def _described(ids: Sequence[int]) -> str:
     return f"{len(ids)} ids from {ids[0]} to {ids[-1]}"

@@ -31,6 +31,7 @@ logger = logging.getLogger("megatok")
 
 _STATE = "_megatok_trained_rows"
 _MODEL_HOOKS = "_megatok_hooks"
+_ALTERED = "_megatok_altered_ids"
 _POSITIONS = "trained_positions"
 # Megatron's optimizer reads these to tell a shard from a copy, and to choose a learning rate.
 _MEGATRON_MARKS = (
@@ -50,6 +51,7 @@ def attach_rows(model: Model, ids: list[int]) -> None:
     release_rows(model)
     for table in tables:
         _attach(table, ids)
+    note_altered(model, ids)
     if (inner := transformers_model_in(model)) is None:
         return
     # Its own method makes a new head, which would silently stop learning.
@@ -84,6 +86,16 @@ def release_rows(model: Model) -> None:
 def trained_ids(model: Model) -> list[int] | None:
     """The ids that `train_only_rows` was last given."""
     return next((state.ids for _, state in _states(model)), None)
+
+
+def altered_ids(model: Model) -> set[int]:
+    """The ids whose rows were ever trained or loaded, also if they have been frozen again."""
+    table = find_tables(model)[0]
+    return {each for each in getattr(table.holders[0], _ALTERED, ()) if each < table.size}
+
+
+def note_altered(model: Model, ids: list[int]) -> None:
+    setattr(find_tables(model)[0].holders[0], _ALTERED, altered_ids(model).union(ids))
 
 
 def update_tables(model: Model) -> None:
@@ -137,7 +149,7 @@ def _check(table: Table, ids: list[int]) -> None:
     if getattr(table.values, "shared_embedding", False):
         raise ConfigError(
             "This embedding is tied to a head on another pipeline stage, and their rows would "
-            "drift apart. Use one pipeline stage, or --untie-embeddings-and-output-weights."
+            "drift apart. Untie them, or use megatok launch --train-only-new-rows."
         )
     if getattr(getattr(table.holders[0], "config", None), "defer_embedding_wgrad_compute", False):
         raise ConfigError(

@@ -42,6 +42,14 @@ def test_a_folder_with_a_map_loads_without_running_its_code(scripted, trust):
         tok.tokenize("bird")
 
 
+def test_its_hugging_face_form_takes_uneven_batches_and_gives_the_type_asked_for(scripted):
+    stock = build_tokenizer(PRUNED | {"tokenizer_model": scripted}).to_huggingface()
+    assert stock(["cats", "cat fish"]).input_ids == [[2], [2, 3]]
+    padded = stock(["cats", "cat fish"], padding=True, return_tensors="np").input_ids
+    assert padded.tolist() == [[2, 1], [2, 3]]
+    assert (stock.decode([3]), len(stock)) == ("fish", 4)
+
+
 def test_the_policy_covers_ids_past_the_end_of_the_list(scripted):
     tok = build_tokenizer(PRUNED | {"tokenizer_model": scripted, "pruned_unmapped": "shared"})
     assert tok.tokenize("bird dog") == [4, 0]

@@ -200,8 +200,26 @@ def test_loading_an_earlier_checkpoint_keeps_the_optimizers_parameters(base, tmp
 
 def test_a_checkpoint_of_other_rows_is_refused(base, tmp_path):
     by_steps(base).save_pretrained(tmp_path / "other")
-    with pytest.raises(MismatchError, match="15 ids from 5 to 272, but this model trains 14"):
+    with pytest.raises(MismatchError, match="15 ids from 5 to 272, but this model those of 14"):
         by_recipe(base).load_adapter(tmp_path / "other", "default")
+    ungrown = with_lora(loaded(base))
+    train_only_rows(ungrown, [5])
+    with pytest.raises(MismatchError, match="only 259 rows"):
+        ungrown.load_adapter(tmp_path / "other", "default")
+
+
+def test_rows_that_were_trained_in_an_earlier_stage_are_saved_too(base, tmp_path):
+    model = by_steps(base)  # which also trains the old row 5
+    train(model, IDS)
+    train_only_rows(model, NEW)
+    model.save_pretrained(tmp_path / "second")
+    assert loss(model) == loss_in_stock_peft(tmp_path / "second")
+
+    resumed = by_recipe(base)
+    resumed.load_adapter(tmp_path / "second", "default")
+    assert all(map(torch.equal, tables(resumed), tables(model)))
+    save_adapter(load_adapter(loaded(base), tmp_path / "second"), tmp_path / "third")
+    assert loss(load_adapter(loaded(base), tmp_path / "third")) == loss(model)
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
