@@ -5,7 +5,7 @@ import math
 import os
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -223,7 +223,7 @@ class MotionSamples:
     def _finished(
         self,
         writer: ExampleWriter,
-        empty: dict[Exchange, MotionExample | MegatokError],
+        empty: Mapping[Exchange, MotionExample | MegatokError],
         drafts: list[Draft],
         notes: Counter[str],
     ) -> RecordSamples | MegatokError:

@@ -132,8 +132,9 @@ def _caption_in(line: bytes) -> str:
 
 
 def _codes_in(content: bytes, name: str) -> Any:
+    read_array: Any = np.lib.format.read_array  # np.load would also open archives
     try:
-        array = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+        array = read_array(io.BytesIO(content), allow_pickle=False)
     except Exception as error:  # the header is parsed as Python, and may claim any size
         raise RecordError(
             f"{name} is no array of numbers: {first_line(error)} Save it with np.save, without "

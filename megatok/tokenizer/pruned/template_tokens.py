@@ -56,13 +56,8 @@ def _tokens_of(template: str, tokenizer: Tokenizer) -> set[int]:
     tool_lists = (None, [{"type": "function", "function": _TOOL}])
     for conversation, tools, prompt in product(_CONVERSATIONS, tool_lists, (False, True)):
         with suppress(MegatokError):  # few templates take them all
-            ids.update(
-                tokenizer.apply_chat_template(
-                    conversation,
-                    chat_template=template,
-                    tools=tools,
-                    add_generation_prompt=prompt,
-                    **FIXED_DATE,
-                )
-            )
+            options = {"tools": tools, "add_generation_prompt": prompt, **FIXED_DATE}
+            rendered = tokenizer.apply_chat_template(conversation, template, **options)
+            assert isinstance(rendered, list)
+            ids.update(rendered)
     return ids
