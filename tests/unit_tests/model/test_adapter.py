@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import safetensors.torch
 import torch
@@ -13,6 +15,7 @@ from tests.motion_models import (
     with_lora,
 )
 
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 ROWS = "megatok_rows.safetensors"
 TRAINED = [2, BYTES, BYTES + 3]  # an old row, and only some of the new ones
 BATCH = torch.tensor([[*TRAINED, BYTES + 5, 7]])
@@ -51,6 +54,16 @@ def test_the_adapter_and_the_new_rows_restore_the_model(tied, lora, tmp_path, ca
         tensors = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
         others = [len(values) for name, values in tensors.items() if "lora_" not in name]
         assert others == [1 + 14] * (1 if tied else 2)
+
+
+def test_a_stored_adapter_with_trainable_tokens_restores_its_model():
+    base, stored = tiny_llama(tied=False), FIXTURES / "trainable-tokens"
+    weights = safetensors.torch.load_file(FIXTURES / "release-1" / "adapter-base.safetensors")
+    base.load_state_dict(weights)
+    model = load_adapter(base, stored / "adapter", trainable=True).eval()
+    trained = safetensors.torch.load_file(stored / "logits.safetensors")["logits"]
+    torch.testing.assert_close(model(BATCH).logits, trained)
+    assert rows_moved_by_training(model, BATCH[0].tolist()) == [TRAINED, TRAINED]
 
 
 def test_the_first_and_last_pipeline_stage_can_share_a_folder(tmp_path):
