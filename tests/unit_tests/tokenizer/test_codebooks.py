@@ -9,6 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from megatok import build_tokenizer
+from megatok.data import ConversationSamples, preprocess
 from megatok.errors import ConfigError, TokenizationError
 from megatok.model import MotionSpanProcessor, grow_embeddings
 from megatok.tokenizer import MotionTokenizer, PrunedTokenizer, SFTTokenizer
@@ -192,3 +193,16 @@ def test_a_conversation_that_spells_no_real_code_is_refused(token):
         tok.tokenize_conversation(turns, True, False)
     with pytest.raises(TokenizationError, match=f"{token} is no token"):
         with_audio().motion_example("m2t", codes=[[0, 0]], text=f"like {token}")
+
+
+def test_such_a_conversation_is_a_bad_record(tmp_path):
+    answers = [f"<MOT_BEGIN><motion_{code}><MOT_END>" for code in (7, 99)]
+    records = [{"prompt": "wave", "completion": answer} for answer in answers]
+    (tmp_path / "chats.json").write_text(json.dumps(records))
+    tok, samples = SFTTokenizer(byte_motion(), "identity"), ConversationSamples()
+    options = {"samples": samples, "workers": 1, "on_bad_record": "skip"}
+    counts = (
+        preprocess(tmp_path / "chats.json", tmp_path / "out", tok, **options).manifests[0].counts
+    )
+    assert (counts.written, counts.skipped) == (1, 1)
+    assert "<motion_99> is no token" in (tmp_path / "out_conversations_ids.skipped").read_text()

@@ -138,7 +138,7 @@ def test_conversations_are_counted_as_the_model_sees_them(flags, prune, tmp_path
     path = tmp_path / "chats.json"
     path.write_text(json.dumps([{"messages": chat, "source": " tiger tiger"} for chat in chats]))
     flags = [*flags, "--tokenizer-model", GPT2, "--chat-template", TEMPLATE, "--conversations"]
-    report = prune(*flags, "--min-count", 2, corpus=path, engine="auto")
+    report = prune(*flags, "--min-count", 2, corpus=path)
 
     old, new = map(hf.AutoTokenizer.from_pretrained, (GPT2, tmp_path / "out"))
     rendered = new.apply_chat_template(chats, tokenize=False)
@@ -166,7 +166,7 @@ def test_a_models_own_ids_are_kept(prune, tmp_path):
         ([], "--target-size, --min-count"),
         (["--min-count", 0], "at least 1"),
         (["--target-size", 100], "take 257 ids"),
-        (["--min-count", 1, "--model", "/no/such/model"], "no folder /no/such/model"),
+        (["--min-count", 1, "--model", "/no/such/model"], "no file or folder /no/such/model"),
         (["--min-count", 1, "--keep-file", "missing.txt"], "missing.txt"),
     ],
 )
