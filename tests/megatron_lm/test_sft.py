@@ -11,10 +11,15 @@ from megatron.training.datasets.sft_dataset import SFTDataset, SFTDatasetConfig
 from megatok import build_tokenizer
 from megatok.data import ConversationSamples, preprocess
 from megatok.data.samples.sft_dataset import MegatronPackedSFTDataset
-from tests.chat_templates import turns
 from tests.vocabularies import SMOLLM2
 
-CONVERSATION = turns("Name a colour.", "Red.", "Another?", "Blue.", system="Be brief.")
+CONVERSATION = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Name a colour."},
+    {"role": "assistant", "content": "Red."},
+    {"role": "user", "content": "Another?"},
+    {"role": "assistant", "content": "Blue."},
+]
 LENGTH = 64
 
 
