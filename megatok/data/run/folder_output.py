@@ -15,8 +15,9 @@ from megatok.data.run.earlier import SIZE_LIMIT, Earlier
 from megatok.data.run.growth import part_input, plan_parts
 from megatok.data.run.job import DISTRUSTED, announce_redo, digest
 from megatok.data.run.plan import Assignment, bytes_in, default_part_bytes
-from megatok.data.run.request import Request, Summary
+from megatok.data.run.request import Request
 from megatok.data.run.schedule import Report, Scheduler, Tally
+from megatok.data.run.summary import Summary
 from megatok.data.run.worker import Worker, check_unchanged
 from megatok.data.store import storage
 from megatok.data.store.blend import MAX_DATASETS

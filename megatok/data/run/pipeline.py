@@ -9,9 +9,10 @@ from megatok.data.reading.options import MAX_DOCUMENT_BYTES, Reading, check_choi
 from megatok.data.run.file_output import write_files
 from megatok.data.run.folder_output import write_folder
 from megatok.data.run.job import Job, text_keys
-from megatok.data.run.request import Request, Summary
+from megatok.data.run.request import Request
 from megatok.data.run.schedule import choose_executor
 from megatok.data.run.sentences import Sentences
+from megatok.data.run.summary import Summary
 from megatok.data.samples.base import SampleFormat
 from megatok.data.store.names import check_output_prefix
 from megatok.data.store.storage import Location, as_location, identity

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from megatok.builders.build import build_tokenizer
 from megatok.builders.flags import add_tokenizer_args
 from megatok.data.run.pipeline import ENGINES, preprocess
-from megatok.data.run.request import Summary
 from megatok.data.run.schedule import EXECUTORS
+from megatok.data.run.summary import Summary
 from megatok.data.store.manifest import Counts, Manifest
 from megatok.errors import ConfigError
 from megatok.tools.flags import conversation as conversation_flags

@@ -21,7 +21,7 @@ import pytest
 
 from megatok import MegatokError, build_tokenizer
 from megatok.data import IndexedReader, MotionSamples, preprocess
-from megatok.data.run import file_output, worker
+from megatok.data.run import joining, worker
 from megatok.data.store.merge import merge
 from megatok.data.store.workspace import Workspace
 from megatok.tools.cli import main
@@ -50,7 +50,7 @@ class Command:
             sys.stdout = sys.stderr = (self.folder / "log").open("w", buffering=1)
             encode = worker.encode_batch
             worker.encode_batch = lambda *a: time.sleep(pause) or encode(*a)
-            file_output.CHECKPOINT_SECONDS = 0.01
+            joining.CHECKPOINT_SECONDS = 0.01
             prepare()
             sys.exit(main(["preprocess", *self.flags, "--workers", "2"]))
 
@@ -235,7 +235,7 @@ def stop_after_first_checkpoints(monkeypatch, **arguments):
 
     checkpoint, count = Workspace.checkpoint, itertools.count(1)
     with monkeypatch.context() as patch, pytest.raises(StopError):
-        patch.setattr(file_output, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(joining, "CHECKPOINT_SECONDS", 0)
         patch.setattr(Workspace, "checkpoint", stop)
         preprocess(**arguments)
     return arguments
@@ -326,6 +326,14 @@ def test_a_users_folder_with_the_name_of_the_workspace_is_left_alone(tmp_path):
     with pytest.raises(MegatokError, match=r"web\.partial .* Move it away"):
         preprocess(corpus, tmp_path / "web", tokenizer("bytes"))
     assert list(corpus.parent.iterdir()) == [corpus]
+
+
+def test_work_that_cannot_be_resumed_is_not_left_behind(tmp_path, small_pieces, monkeypatch):
+    piped = io.BytesIO(jsonl([*TEXTS[:100], None]).encode())
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(piped))
+    with pytest.raises(MegatokError, match="standard input, line 101"):
+        preprocess("-", tmp_path / "o", tokenizer("bytes"))
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_log_that_cannot_be_written_does_not_stop_the_run(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from megatok import MegatokError
 from megatok.data import ConversationSamples, IndexedReader, preprocess
 from megatok.data.store.merge import merge
 from megatok.tokenizer import SFTTokenizer
+from megatok.tokenizer.engines.encoder import Encoder, EngineMismatchError
 from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, write
 from tests.vocabularies import tokenizer
 
@@ -181,3 +182,48 @@ def test_output_goes_to_an_object_store(run, bucket, tmp_path):
     merge([f"{bucket}/out/web"], str(tmp_path / "whole"))
     expected = megatron_pair(tmp_path, tokenizer("bytes"), TEXTS[:100], append_eod=False)
     assert pair(tmp_path / "whole") == expected
+
+
+def test_one_file_goes_to_a_url_and_not_to_a_folder_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    corpus = write(tmp_path / "in.jsonl", jsonl(TEXTS[:3]))
+    preprocess(corpus, f"memory://{tmp_path.name}/web", tokenizer("bytes"))
+    assert byte_texts(f"memory://{tmp_path.name}/web_text_document") == TEXTS[:3]
+    assert list(tmp_path.iterdir()) == [corpus]
+
+
+@pytest.fixture
+def faulty_engine(monkeypatch):
+    """It gives wrong ids all along, and is caught only on the text "caught"."""
+
+    def encode(encoder, texts, **counters):
+        encoded = original(encoder, texts, **counters)
+        if encoder.name == "reference":
+            return encoded
+        if "caught" in texts:
+            raise EngineMismatchError("It differs.")
+        return encoded._replace(ids=encoded.ids ^ 1)
+
+    original = Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", encode)
+
+
+def test_a_mismatch_of_the_engine_drops_all_of_its_work(run, faulty_engine, tmp_path):
+    summary = run(write(tmp_path / "in.jsonl", jsonl([*TEXTS[:99], "caught"])))
+    assert (summary.engine, summary.manifests[0].engine) == ("reference", "reference")
+    assert byte_texts(summary.prefixes[0]) == [*TEXTS[:99], "caught"]
+
+
+def test_a_mismatch_in_one_shard_of_a_folder_condemns_the_others_parts(faulty_engine, tmp_path):
+    texts = ["caught", *TEXTS[:99]]
+    options = {"tokenizer": tokenizer("bytes"), "output_dir": tmp_path / "d"}
+    corpus = write(tmp_path / "in.jsonl", jsonl(texts))
+    runs = [preprocess(corpus, shard=(index, 2), **options) for index in (1, 0, 1)]
+    assert [each.missing_parts > 0 for each in runs] == [True, True, False]
+    assert byte_texts(tmp_path / "d") == texts
+
+
+def test_the_summary_says_how_much_the_reference_encoded(tmp_path):
+    corpus = write(tmp_path / "in.jsonl", jsonl(["plain", "\u088f" * 5]))  # new in Unicode 17
+    summary = preprocess(corpus, tmp_path / "o", tokenizer("gpt2"), workers=1)
+    assert "75" in summary.reference_share  # 15 bytes of 20
