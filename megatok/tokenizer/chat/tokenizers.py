@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Self, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -102,10 +102,6 @@ class ConversationTokenizer(ExtendedTokenizer):
         self._image_tags = image_tags if IMAGE in self.control_tokens() else None
         self._system_message = self._format.system_message if force_system_message else None
         self._encoders: dict[str | None, ConversationEncoder] = {}
-
-    def over(self, base: Tokenizer) -> Self:
-        """The same format and options over another vocabulary."""
-        return self._restore(self._arguments() | {"tokenizer": base}, trust_remote_code=False)
 
     def conversation_encoder(
         self, template: str | None = None, *, tools: object = None, image_tokens: Any = 1

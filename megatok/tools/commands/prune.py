@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
     pruned_total: int | None = total  # a corpus of kept tokens is split as before
     if covered < total:
         is_piped = any(file.size is None for file in files)
-        reader = base.over(pruned) if isinstance(base, ConversationTokenizer) else pruned
+        reader = base.rebuilt_over(pruned) if isinstance(base, ConversationTokenizer) else pruned
         pruned_total = None if is_piped else int(_count(files, reader, samples, args).sum())
     report: dict[str, Any] = {
         "vocab_size": {"before": base.vocab_size, "after": pruned.vocab_size},
