@@ -101,7 +101,7 @@ def _insert(ids: NDArray[Any], places: NDArray[Any], added: NDArray[Any]) -> NDA
     """`np.insert`, in the dtype of `added`. Between long documents, slices are twice as fast."""
     if len(places) * _LONG_DOCUMENT_IDS > len(ids):
         return np.insert(ids.astype(added.dtype), places, added)
-    slices = []
+    slices: list[NDArray[Any]] = []
     for number, (start, stop) in enumerate(pairwise([0, *places.tolist(), len(ids)])):
         slices += (ids[start:stop], added[number : number + 1])
     return np.concatenate(slices, dtype=added.dtype, casting="unsafe")

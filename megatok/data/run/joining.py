@@ -14,6 +14,7 @@ from megatok.data.run.job import DISTRUSTED, Job
 from megatok.data.run.plan import Assignment
 from megatok.data.store.manifest import Manifest, Shard
 from megatok.data.store.pairs import Pair, check_pair
+from megatok.data.store.staging import Spool
 from megatok.data.store.storage import absolute
 from megatok.data.store.workspace import Workspace
 from megatok.data.store.writer import CountLines, PairWriter
@@ -109,7 +110,7 @@ class Joiner:
         return [msgspec.structs.replace(manifest, shard=shard) for manifest in joined]
 
     def publish(self, manifests: Sequence[Manifest]) -> None:
-        files = {}
+        files: dict[str, Spool | None] = {}
         for pair, prefix, manifest in zip(self._pairs, self.prefixes, manifests, strict=True):
             files |= pair.finish(prefix, manifest)
         self._workspace.publish(files)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from megatok.data.reading.listing import Inputs
 from megatok.data.reading.options import MAX_DOCUMENT_BYTES, Reading, check_choice
@@ -66,7 +66,7 @@ def preprocess(
     check_choice("engine", engine, ENGINES)
     if follow_changes and output_dir is None:
         raise ConfigError("--follow-changes is for --output-dir. One file is always made anew.")
-    if append_eod and samples and "append_eod" in {field.name for field in fields(samples)}:
+    if append_eod and samples and hasattr(samples, "append_eod"):
         # The format appends it, since it decides whether that token is trained.
         samples, append_eod = replace(samples, append_eod=True), False  # type: ignore[type-var]
     job = Job(

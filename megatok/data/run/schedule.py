@@ -1,7 +1,7 @@
 """Handing parts to an executor, taking their results in order, and counting what is done."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -95,7 +95,7 @@ class Scheduler:
         *,
         is_done: Callable[[Assignment], bool] = lambda assignment: False,
         ahead: float = PARTS_AHEAD,
-    ) -> Iterator[tuple[Assignment, Value | None]]:
+    ) -> Generator[tuple[Assignment, Value | None], None, None]:
         """Each part once it is made, with its value, or with None if it was done already.
 
         Only `ahead` parts a worker are taken before their turn, which bounds memory and disk.

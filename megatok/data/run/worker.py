@@ -24,7 +24,7 @@ from megatok.data.samples.base import content_of
 from megatok.data.store.folder import DatasetFolder
 from megatok.data.store.manifest import Counts, Input, LineRange, Manifest, library_versions
 from megatok.data.store.sources import SourceRun
-from megatok.data.store.staging import Staging
+from megatok.data.store.staging import Spool, Staging
 from megatok.data.store.writer import PairWriter
 from megatok.errors import FileError, RecordError
 
@@ -137,10 +137,10 @@ class _PartWriter:
     def publish(self, folder: DatasetFolder, assignment: Assignment, checksums: list[str]) -> None:
         inputs = [Input(stored_name(file), file.size) for file, _ in assignment.shares]
         line_ranges = [
-            LineRange(stored_name(file), file.size, held.start, held.stop, lines)
+            LineRange(stored_name(file), file.size or 0, held.start, held.stop, lines)
             for (file, held), lines in self._lines.items()
         ]
-        files = {}
+        files: dict[str, Spool | None] = {}
         for number, output in enumerate(self._job.outputs):
             pair = self._pairs[number]
             manifest = Manifest(

@@ -6,8 +6,9 @@ import json
 import pyarrow.parquet
 import pytest
 
-from megatok import MegatokError
-from megatok.data import ConversationSamples, IndexedReader, preprocess
+from megatok import MegatokError, build_tokenizer
+from megatok.data import ConversationSamples, IndexedReader, MotionSamples, preprocess
+from megatok.data.store import storage
 from megatok.data.store.merge import merge
 from megatok.tokenizer import SFTTokenizer
 from megatok.tokenizer.engines.encoder import Encoder, EngineMismatchError
@@ -227,3 +228,34 @@ def test_the_summary_says_how_much_the_reference_encoded(tmp_path):
     corpus = write(tmp_path / "in.jsonl", jsonl(["plain", "\u088f" * 5]))  # new in Unicode 17
     summary = preprocess(corpus, tmp_path / "o", tokenizer("gpt2"), workers=1)
     assert "75" in summary.reference_share  # 15 bytes of 20
+
+
+def test_motion_records_of_one_clip_stay_on_one_side(run, tmp_path):
+    tokenizer("bytes").save_pretrained(tmp_path / "base")
+    options = {"tokenizer_type": "MotionTokenizer", "motion_codebook_size": 40}
+    tok = build_tokenizer(options | {"tokenizer_model": tmp_path / "base"})
+    records = [{"word": word, "motion_tokens": [n], "clip": n} for word in "ab" for n in range(40)]
+    summary = run(
+        write(tmp_path / "in.jsonl", lines(records)),
+        tokenizer=tok,
+        samples=MotionSamples(tasks=["t2m", "m2t"]),
+        keep_fields=["clip"],
+        holdout=0.5,
+        holdout_output=tmp_path / "held/o",
+    )
+    sides = [summary.prefixes[0], summary.held_out_prefixes[0]]
+    kept, held = ({fields["clip"] for *_, fields in sources(side)} for side in sides)
+    assert kept and held and kept.isdisjoint(held)
+    assert sum(len(IndexedReader(side).mask) for side in sides) == 2 * 80
+
+
+def test_a_folder_in_an_object_store_grows_with_a_corpus_there(bucket):
+    def upload_and_run(name, texts):
+        storage.write(f"{bucket}/in/{name}", gzip.compress(jsonl(texts).encode()))
+        return preprocess(f"{bucket}/in", tokenizer=tokenizer("bytes"), output_dir=f"{bucket}/d")
+
+    upload_and_run("a.jsonl.gz", ["one", "two"])
+    assert upload_and_run("b.jsonl.gz", ["three"]).resumed_records == 2
+    assert byte_texts(f"{bucket}/d") == ["one", "two", "three"]
+    with pytest.raises(MegatokError, match=r"a\.jsonl\.gz has changed"):
+        upload_and_run("a.jsonl.gz", ["one", "owt"])
