@@ -283,7 +283,7 @@ def main() -> None:
     add = parser.add_argument
     add("corpus", type=Path, help="the folder that make_corpus.py wrote")
     add("sections", nargs="*", help=f"of {', '.join(sections)} (default: all)")
-    add("--share", type=float, default=1 / 3, help="how much of the corpus to use (default: 1/3)")
+    add("--share", type=float, default=0.5, help="how much of the corpus to use (default: 0.5)")
     add("--repeats", type=int, default=1, help="take the median of so many runs (default: 1)")
     add("--chart", type=Path, help="draw the speeds of the section peers into this SVG file")
     args = parser.parse_args()

@@ -46,7 +46,10 @@ def measure(
         done = subprocess.run(command, input=order, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{tool} failed:\n{done.stderr}")
-    return Cost(*json.loads(done.stdout.splitlines()[-1]))
+    cost = Cost(*json.loads(done.stdout.splitlines()[-1]))
+    if cost.wall <= 0 and tool != "megatok_merge":  # of a merge, only the memory is shown
+        raise SystemExit(f"The time of {tool} is lost in the noise. Raise --share.")
+    return cost
 
 
 def _clocks() -> list[float]:
