@@ -3,7 +3,7 @@ import os
 
 from hypothesis import HealthCheck, settings
 
-from tests.corpora import small_pieces  # noqa: F401 - a fixture
+from tests.corpora import small_parts  # noqa: F401 - a fixture
 from tests.object_store import bucket  # noqa: F401 - a fixture
 from tests.stored_data import run  # noqa: F401 - a fixture
 

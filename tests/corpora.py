@@ -56,13 +56,9 @@ def megatron_pair(folder, tok, values, *, append_eod):
     return pair(f"{folder}/m")
 
 
-def use_small_parts(patch):
-    """Makes a small corpus span many parts, and a part several batches."""
-    patch.setattr(Reading, "of", partial(Reading.of, batch_bytes=700))
-    for module in (plan, folder_output):
-        patch.setattr(module, "default_part_bytes", lambda corpus_bytes: 4000)
-
-
 @pytest.fixture
-def small_pieces(monkeypatch):
-    use_small_parts(monkeypatch)
+def small_parts(monkeypatch):
+    """Makes a small corpus span many parts, and a part several batches."""
+    monkeypatch.setattr(Reading, "of", partial(Reading.of, batch_bytes=700))
+    for module in (plan, folder_output):
+        monkeypatch.setattr(module, "default_part_bytes", lambda corpus_bytes: 4000)

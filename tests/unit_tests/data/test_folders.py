@@ -19,7 +19,7 @@ from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, wri
 from tests.vocabularies import tokenizer
 
 TEXTS = sentences(300)
-pytestmark = pytest.mark.usefixtures("small_pieces")
+pytestmark = pytest.mark.usefixtures("small_parts")
 
 
 @pytest.fixture

@@ -111,12 +111,12 @@ def command_for(flag, folder):
 
 
 @pytest.fixture(params=["--output-prefix", "--output-dir"])
-def job(request, tmp_path, small_pieces):
+def job(request, tmp_path, small_parts):
     yield from command_for(request.param, tmp_path)
 
 
 @pytest.fixture
-def one_file(tmp_path, small_pieces):
+def one_file(tmp_path, small_parts):
     yield from command_for("--output-prefix", tmp_path)
 
 
@@ -242,7 +242,7 @@ def stop_after_first_checkpoints(monkeypatch, **arguments):
 
 
 @pytest.fixture
-def unfinished(tmp_path, small_pieces, monkeypatch):
+def unfinished(tmp_path, small_parts, monkeypatch):
     """The arguments of a run that was stopped after two parts."""
     return stop_after_first_checkpoints(
         monkeypatch,
@@ -258,7 +258,7 @@ def test_the_same_job_takes_up_its_work_with_any_number_of_workers(unfinished):
     assert byte_texts(summary.prefixes[0]) == TEXTS[:200]
 
 
-def test_a_lone_archive_resumes_in_its_middle(tmp_path, small_pieces, monkeypatch):
+def test_a_lone_archive_resumes_in_its_middle(tmp_path, small_parts, monkeypatch):
     corpus = write(tmp_path / "in.jsonl.gz", gzip.compress(jsonl(TEXTS[:600]).encode()))
     arguments = {"inputs": corpus, "output_prefix": tmp_path / "o", "tokenizer": tokenizer("bytes")}
     summary = preprocess(**stop_after_first_checkpoints(monkeypatch, **arguments))
@@ -282,7 +282,7 @@ def test_work_left_by_another_job_is_never_used(change, unfinished, caplog):
 
 
 def test_motion_samples_made_with_another_chat_template_are_not_used(
-    tmp_path, small_pieces, monkeypatch
+    tmp_path, small_parts, monkeypatch
 ):
     def speaking(name):
         template = "{% for m in messages %}" + name + " {{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -328,7 +328,7 @@ def test_a_users_folder_with_the_name_of_the_workspace_is_left_alone(tmp_path):
     assert list(corpus.parent.iterdir()) == [corpus]
 
 
-def test_work_that_cannot_be_resumed_is_not_left_behind(tmp_path, small_pieces, monkeypatch):
+def test_work_that_cannot_be_resumed_is_not_left_behind(tmp_path, small_parts, monkeypatch):
     piped = io.BytesIO(jsonl([*TEXTS[:100], None]).encode())
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(piped))
     with pytest.raises(MegatokError, match="standard input, line 101"):

@@ -16,7 +16,7 @@ from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, wri
 from tests.vocabularies import tokenizer
 
 TEXTS = sentences(200)
-pytestmark = pytest.mark.usefixtures("small_pieces")
+pytestmark = pytest.mark.usefixtures("small_parts")
 
 
 @pytest.fixture(params=["output_prefix", "output_dir"])

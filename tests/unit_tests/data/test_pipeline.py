@@ -50,7 +50,7 @@ ENGINES = {
 
 
 @pytest.mark.parametrize("name", ENGINES)
-def test_the_bytes_are_megatrons_on_either_engine(name, tmp_path, small_pieces):
+def test_the_bytes_are_megatrons_on_either_engine(name, tmp_path, small_parts):
     tok, corpus = tokenizer(name), write(tmp_path / "in.jsonl", jsonl(VALUES))
     expected = megatron_pair(tmp_path, tok, VALUES, append_eod=True)
     for engine, used in (("auto", ENGINES[name]), ("reference", "reference")):
@@ -80,7 +80,7 @@ def test_long_documents_are_laid_out_as_by_megatron(name, tmp_path):
 
 
 @pytest.mark.parametrize(("workers", "shards"), [(1, 1), (2, 3), (3, 12)])
-def test_workers_and_shards_do_not_change_the_bytes(workers, shards, tmp_path, small_pieces):
+def test_workers_and_shards_do_not_change_the_bytes(workers, shards, tmp_path, small_parts):
     import pyarrow.parquet
 
     texts = sentences(300)
@@ -196,7 +196,7 @@ def test_a_text_that_the_library_gives_up_on_is_a_named_bad_record(engine, tmp_p
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["ranges", "a lone archive"])
 def test_workers_stay_a_fixed_number_of_parts_ahead_of_the_joining(
-    pack, tmp_path, small_pieces, monkeypatch
+    pack, tmp_path, small_parts, monkeypatch
 ):
     submitted, leads = [], []
     submit, add_pair = LocalExecutor.submit, PairWriter.add_pair
@@ -211,7 +211,7 @@ def test_workers_stay_a_fixed_number_of_parts_ahead_of_the_joining(
     assert multiprocessing.active_children() == []
 
 
-def test_the_main_process_opens_none_of_many_archives(tmp_path, small_pieces, monkeypatch):
+def test_the_main_process_opens_none_of_many_archives(tmp_path, small_parts, monkeypatch):
     def open_in_a_worker(file):
         assert multiprocessing.parent_process() is not started_by
         return original(file)

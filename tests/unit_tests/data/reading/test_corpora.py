@@ -82,7 +82,7 @@ def test_every_form_gives_the_clean_documents(name, tmp_path):
     assert texts(write(tmp_path / name, FORMS[name]), part_bytes=1500, batch_bytes=700) == TEXTS
 
 
-def test_all_forms_go_through_one_run(tmp_path, small_pieces):
+def test_all_forms_go_through_one_run(tmp_path, small_parts):
     inputs = [write(tmp_path / name, content) for name, content in FORMS.items()]
     assert texts_in(inputs, tmp_path, workers=2, part_bytes=3000) == TEXTS * len(FORMS)
 
@@ -222,7 +222,7 @@ BAD_LINES = {
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize("line", BAD_LINES, ids=lambda line: line[:20])
-def test_a_bad_line_stops_the_run_or_is_listed(line, pack, tmp_path, small_pieces):
+def test_a_bad_line_stops_the_run_or_is_listed(line, pack, tmp_path, small_parts):
     content = jsonl(TEXTS[:40]) + "\n" + line + "\n" + jsonl(TEXTS[40:])
     corpus = write(tmp_path / "in.jsonl", pack(content.encode()))
     with pytest.raises(MegatokError, match=rf"in\.jsonl, line 42: .*{BAD_LINES[line]}"):

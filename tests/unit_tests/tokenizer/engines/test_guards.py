@@ -98,7 +98,7 @@ def test_an_engine_that_fails_the_probe_is_not_used(tamper, word):
 
 
 def test_an_engine_that_lies_later_is_caught_and_its_work_redone(
-    tamper, tmp_path, small_pieces, caplog
+    tamper, tmp_path, small_parts, caplog
 ):
     tamper(lie_about("river"))
     tok, texts = tokenizer("gpt2"), ["honest"] * 100 + sentences(100)
