@@ -31,11 +31,13 @@ class Earlier:
         if self.plan:
             missing = {part.name for part in folder.missing(self.plan)}
             self.finished = {part.name for part in self.plan.parts} - missing
+        self.ever_finished = self.finished | self.indexed
+        """Also those that the index lists, but whose files have been lost since."""
 
     @cached_property
     def parts(self) -> Sequence[Part]:
         """Those that bind this run. A first try that got no document written binds nobody."""
-        for name in sorted(self.finished):
+        for name in sorted(self.ever_finished):
             manifests = self.manifests(name)
             if self.plan and (not manifests or manifests[0].counts.documents):
                 return self.plan.parts

@@ -68,9 +68,9 @@ class _FolderRun:
             datasets=self._datasets,
             parts=[Part(each.name, list(map(part_input, each.shares))) for each in self._parts],
         )
-        known = _names([*main.parts, *self._plan.parts])
+        known = _names([*(main.plan.parts if main.plan else ()), *self._plan.parts])
         for holdout in holdouts:
-            if holdout.parts and holdout.finished.isdisjoint(known):
+            if holdout.parts and not holdout.finished.issubset(known):
                 raise MismatchError(
                     f"{holdout.folder.location} holds the held-out records of another corpus. "
                     "Give each output its own --holdout-output."

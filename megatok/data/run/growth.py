@@ -123,7 +123,7 @@ def _unchanged_groups(
 ) -> list[_Group]:
     kept, changes, dropped = [], [], []
     for group in _groups(earlier):
-        finished = [part.name for part in group.parts if part.name in earlier.finished]
+        finished = [part.name for part in group.parts if part.name in earlier.ever_finished]
         if removed := [key.name for key in group.keys if key not in current]:
             changes += [f"{name} is no longer among the inputs" for name in removed]
         elif not (changed := _changed_files(group, current, earlier)):

@@ -214,6 +214,32 @@ class TestGrowing:
         assert run(corpus, folder).made_parts == 1
         assert byte_texts(folder) == TEXTS
 
+    def test_lost_parts_still_bind_the_inputs_and_the_options(self, corpus, folder):
+        shutil.rmtree(folder / "parts")
+        with pytest.raises(MegatokError, match="other options"):
+            run(corpus, folder, append_eod=True)
+        write(corpus / "a.jsonl", jsonl(["less"]))
+        with pytest.raises(MegatokError, match=r"a\.jsonl has changed"):
+            run(corpus, folder)
+
+
+class TestAHoldoutFolder:
+    def test_a_run_over_some_of_the_inputs_does_not_shrink_it(self, corpus, tmp_path):
+        holdout = {"holdout": 0.5, "holdout_output": tmp_path / "valid"}
+        run(corpus, tmp_path / "all", **holdout)
+        with pytest.raises(MegatokError, match="its own --holdout-output"):
+            run(corpus / "a.jsonl", tmp_path / "some", **holdout)
+        assert sorted(byte_texts(tmp_path / "all") + byte_texts(tmp_path / "valid")) == sorted(
+            TEXTS
+        )
+
+    def test_it_grows_though_it_took_every_record_so_far(self, tmp_path):
+        holdout = {"holdout": 1 - 1e-9, "holdout_output": tmp_path / "valid"}
+        for name in ("b", "a"):
+            write(tmp_path / f"in/{name}.jsonl", jsonl([name]))
+            run(tmp_path / "in", tmp_path / "d", **holdout)
+        assert sorted(byte_texts(tmp_path / "valid")) == ["a", "b"]
+
 
 class TestAfterAFailure:
     @pytest.fixture
