@@ -3,7 +3,7 @@
 import io
 import logging
 import posixpath
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -37,6 +37,12 @@ def clip_inputs(
             raise ConfigError(f"{clip_list} is a pipe. {_GIVE_A_LIST}")
         beside = posixpath.join(posixpath.dirname(clip_list.location), "texts")
         found += _inputs_of(clip_list, _Folder(texts or beside, ".txt"), arrays, reading)
+    if repeats := [name for name, count in Counter(map(str, found)).items() if count > 1]:
+        logger.warning(
+            "%d file(s), such as %r, belong to several of the lists, and are read for each.",
+            len(repeats),
+            repeats[0],
+        )
     return found
 
 
