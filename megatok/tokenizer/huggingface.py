@@ -4,6 +4,7 @@ import re
 import struct
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import msgspec
@@ -79,21 +80,27 @@ class HuggingFaceTokenizer(Tokenizer):
         parsed = self._run(text, self.parse_special or literal is not None, place)
         if not literal:
             return parsed
-        # Keep the control tokens that may stay, and encode what lies between them as text.
-        whole, position = Encoding([], []), 0
-        kept = [
-            (token_id, span)
-            for token_id, span in zip(*parsed, strict=True)
-            if self._is_control(token_id, text, span) and not _hides(text, span, literal)
+        controls = [
+            index
+            for index, (token_id, span) in enumerate(zip(*parsed, strict=True))
+            if self._is_control(token_id, text, span)
         ]
-        for token_id, (start, end) in [*kept, (-1, (len(text), len(text)))]:
-            run = self._run(text[position:start], False, Place.LATER if position else place)
-            whole.ids.extend([*run.ids, token_id])
-            whole.spans.extend(
-                [*((position + a, position + b) for a, b in run.spans), (start, end)]
-            )
-            position = end
-        return Encoding(whole.ids[:-1], whole.spans[:-1])
+        hidden = {index for index in controls if _hides(text, parsed.spans[index], literal)}
+        kept = [index for index in controls if index not in hidden]
+        # Between two control tokens that stay, encode again if one there must be text.
+        whole, size = Encoding([], []), len(parsed.ids)
+        for before, after in pairwise([-1, *kept, size]):
+            first = before + 1
+            if not hidden.isdisjoint(range(first, after)):
+                start = parsed.spans[before][1] if first else 0
+                end = parsed.spans[after][0] if after < size else len(text)
+                run = self._run(text[start:end], False, Place.LATER if start else place)
+                whole.ids.extend(run.ids)
+                whole.spans.extend((start + a, start + b) for a, b in run.spans)
+                first = after
+            whole.ids.extend(parsed.ids[first : after + 1])
+            whole.spans.extend(parsed.spans[first : after + 1])
+        return whole
 
     def _is_control(self, token_id: int, text: str, span: Span) -> bool:
         if token_id == self.unk:  # it also stands for text that the model does not know

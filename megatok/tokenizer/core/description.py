@@ -40,6 +40,8 @@ class MarkerRule:
     """The text after it is encoded as a text of its own, dummy prefix and all."""
     normalized: bool = False
     """It is looked for after the others, in the normalised text."""
+    found_twice: bool = False
+    """A wrapper looks for it before that too."""
     lstrip: bool = False
     rstrip: bool = False
     """It swallows the whitespace on that side."""
@@ -76,13 +78,14 @@ class Description:
         self, spellings: Iterable[str], *, parsed: Collection[str], restart_text: bool
     ) -> "Description":
         """With markers that are found before all others. Those in `parsed` are, in documents."""
-        rule, rules = MarkerRule(restarts_text=restart_text), self.all_rules()
+        rules = self.all_rules()
         for spelling in spellings:
-            # In a document, one that is passed over here is found by the rule that it had.
-            if spelling in self.markers and spelling not in parsed and rules[spelling] != rule:
-                rules[spelling] = MarkerRule(needs_reference=True)
-            else:
-                rules[spelling] = rule
+            # Where it stays text here, it may still be found by the rule that it had.
+            old = rules.get(spelling, MarkerRule())
+            is_found_below = spelling in self.markers and spelling not in parsed
+            if is_found_below and old.restarts_text != restart_text:
+                old = replace(old, needs_reference=True)
+            rules[spelling] = replace(old, restarts_text=restart_text, found_twice=old.normalized)
         return replace(self, markers=self.markers.union(parsed), rules=rules)
 
     def leaving_to_reference(self, spellings: Iterable[str]) -> "Description":

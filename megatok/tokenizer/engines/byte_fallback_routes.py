@@ -157,14 +157,16 @@ def _route(
     tokens: Mapping[str, int],
     merges: list[tuple[str, str]],
     *,
-    distrusted: Iterable[str] = (),
+    distrusted: Collection[str] = (),
     splits_words: bool = False,
     **fields: Any,
 ) -> Route:
     if any(token not in _BYTES for token in filter(_LIKE_A_BYTE.fullmatch, tokens)):
         raise NoRouteError("it has a token that gigatoken would take for a byte")
+    if SPACE_MARK not in tokens or SPACE_MARK in distrusted:
+        raise NoRouteError("it has no token for the space")
     # Without a token for a byte, gigatoken drops it where the reference has an unknown token.
-    needed = {*_BYTES, SPACE_MARK, *(part for pair in merges for part in pair)}
+    needed = {*_BYTES, *(part for pair in merges for part in pair)}
     vocab, model_ids = with_stand_ins(tokens, needed - tokens.keys())
     for token in distrusted:
         model_ids[vocab[token]] = DISTRUSTED

@@ -26,7 +26,11 @@ class Cuts:
         self._candidates = re.compile(route.cuts)
         self.gap = 1 if route.dummy_prefix is DummyPrefix.ALWAYS else 0
         """The space at a cut is left out if the next stretch will get it back as its prefix."""
-        fragile = {*route.never_cut, *self._fragile_markers(route, description)}
+        fragile = {
+            *route.never_cut,
+            *route.suspect_spellings,
+            *self._fragile_markers(route, description),
+        }
         self._normalizes = route.normalizes
         self._fragile = Spellings(fragile)
         self._reach = max(map(len, fragile), default=0) + 1

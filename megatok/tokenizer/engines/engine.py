@@ -39,7 +39,8 @@ class ProcessLock:
 
 
 class Engine:
-    """
+    """A route's library, loaded with a tokenizer's markers. Threads and forks may share it.
+
     Args:
         parsed: The markers that get their ids.
         marker_ids: Those ids. A pruned vocabulary may lack some.
@@ -55,14 +56,14 @@ class Engine:
         self.route = route
         self._markers = markers = Markers(description, route, parsed)
         sets, characters = markers.changed_by_nfc()
-        self.code_points = CodePoints([*route.suspect_sets, *sets], characters)
+        self._code_points = CodePoints([*route.suspect_sets, *sets], characters)
 
         # The engine numbers markers after the model's tokens, and one table maps all its ids.
         found, size = markers.found_by_engine, len(route.model_ids)
         self._to_find = {**route.own_markers, **{name: size + n for n, name in enumerate(found)}}
         model_ids = np.array(route.model_ids, np.int32)
         if description.id_map is not None:
-            # The last entry serves DISTRUSTED, and the ids past the map's end.
+            # The last entry serves the ids past the map's end, and DISTRUSTED, which is -1.
             id_map = np.array([*description.id_map, DISTRUSTED], np.int32)
             model_ids = id_map[np.minimum(model_ids, len(id_map) - 1)]
         added = np.array([marker_ids.get(name, DISTRUSTED) for name in found], np.int32)
@@ -76,7 +77,7 @@ class Engine:
 
     def suspects(self, texts: Sequence[str]) -> dict[int, list[Suspect]]:
         """For the index of each text that has any, its suspects in order."""
-        finds = {CHARACTERS: self.code_points.find(texts), MARKERS: self._markers.suspects(texts)}
+        finds = {CHARACTERS: self._code_points.find(texts), MARKERS: self._markers.suspects(texts)}
         if self.route.suspect_pattern:
             finds[SPLITS] = matches(self.route.suspect_pattern, texts)
         found = defaultdict(list)

@@ -48,7 +48,10 @@ class Markers:
         """One marker of each pair that one pass and several passes could resolve differently."""
         plain = self._rules.keys() - self._normalized
         own = self._route.own_markers.keys() - self._rules.keys()
+        twice = {name for name, rule in self._rules.items() if rule.found_twice}
         return {
+            *(outer for outer, inner in _overlaps(twice, self._rules) if outer != inner),
+            *(inner for outer, inner in _overlaps(self._normalized, twice) if outer != inner),
             *(outer for outer, _ in _overlaps(literal, self._rules)),
             *(inner for _, inner in _overlaps(self._normalized, plain)),
             *(inner for _, inner in _overlaps(own, self._rules)),

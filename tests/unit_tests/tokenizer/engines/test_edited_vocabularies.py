@@ -81,6 +81,8 @@ def with_added_tokens(draw, definition, *, may_normalize=True):
         token_id = vocab.setdefault(spelling, max(vocab.values()) + 1)
         token = tokenizer_json.added_token(spelling, token_id, special=sometimes(draw, 0.5))
         token |= {flag: sometimes(draw, 0.1) for flag in ("lstrip", "rstrip", "single_word")}
+        if spelling.isspace():  # tokenizers panics if two of these swallow each other
+            token["lstrip"] = False
         token["normalized"] = may_normalize and sometimes(draw)
         definition["added_tokens"].append(token)
     return from_definition(definition, parse_special=sometimes(draw, 0.6))
@@ -162,7 +164,7 @@ def bare_sentencepiece():
 
 def sentencepiece(draw):
     letters = LETTERS.replace(" ", SPACE)
-    tokens = [*map("".join, trained(draw, letters)), *draw.sample(letters, draw.choice([8, 10]))]
+    tokens = [*map("".join, trained(draw, letters)), SPACE, *draw.sample(letters, 8)]
     pieces = {token: (-rank, Kind.NORMAL) for rank, token in enumerate(tokens)}
     if sometimes(draw):
         pieces |= {SPACE * count: (-1e9, Kind.NORMAL) for count in draw.sample(range(2, 9), 5)}
