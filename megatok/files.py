@@ -115,6 +115,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatok")
 
 
+def output_path(location: str | os.PathLike[str]) -> Path:
+    """Where to write, with `~` expanded. `Path` would take s3://bucket for a local folder "s3:"."""
+    if "://" in os.fspath(location):
+        raise FileError(f"Cannot save to the URL {location}. Save to a path, and upload that.")
+    return Path(os.path.expanduser(location))  # noqa: PTH111 - which raises for an unknown user
+
+
 def existing_path(location: str | os.PathLike[str]) -> Path | None:
     """`location` with `~` expanded, if something is there. Unlike pathlib, this never raises."""
     path = os.path.expanduser(location)  # noqa: PTH111

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatok.errors import ConfigError, import_extra
+from megatok.files import output_path
 from megatok.model import adapter_folder, peft_files
 from megatok.model.checkpoints import train_only_rows
 from megatok.model.growth import enlarge, growth_of, note_added_ids, note_growth
@@ -22,11 +23,12 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
     The tokenizer that `grow_embeddings` was given is saved too. Under tensor parallelism every rank
     must call this, and the first one writes.
     """
+    folder = output_path(folder)
     if not adapter_folder.changed_ids(model):
         raise ConfigError("No row of this model is new or trained. Call train_only_rows first.")
     _warn_of_unsaved(model)
     if (peft_model := peft_model_in(model)) is None:
-        adapter_folder.write_folder(model, Path(folder), peft_saved_in=None)
+        adapter_folder.write_folder(model, folder, peft_saved_in=None)
     else:
         name = peft_model.active_adapter
         with tempfile.TemporaryDirectory() as scratch:
@@ -37,8 +39,8 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
                 save_embedding_layers=adapter_folder.embedding_option(model),
             )
             saved_in = peft_files.folder_of(name, Path(scratch))
-            adapter_folder.write_folder(model, Path(folder), peft_saved_in=saved_in)
-    _warn_of_missing_tokenizer(model, Path(folder))
+            adapter_folder.write_folder(model, folder, peft_saved_in=saved_in)
+    _warn_of_missing_tokenizer(model, folder)
 
 
 def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: bool = False) -> Any:
@@ -47,6 +49,7 @@ def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: boo
     `folder` is one of `save_adapter`'s, or a `Trainer` checkpoint. With `trainable`, the adapter
     and the rows that were being trained go on learning.
     """
+    folder = os.path.expanduser(folder)  # noqa: PTH111 - PEFT takes a str
     rows = adapter_folder.read_rows(model, Path(folder))
     header, table, before = rows.header, find_tables(model)[0], growth_of(model)
     peft = import_extra("peft", extra="lora") if header.peft_sha256 else None
@@ -64,7 +67,6 @@ def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: boo
             tokenizer=before.tokenizer if before else None,
         )
     if peft:
-        folder = os.fspath(folder)
         config = peft_files.config_without_rows(peft, model, folder)
         with peft_files.rows_passed_over(model):
             model = peft.PeftModel.from_pretrained(

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from megatok.checks import MAX_VOCAB_SIZE, has_surrogates, whole_number
 from megatok.errors import ConfigError, FileError
-from megatok.files import write_atomically
+from megatok.files import output_path, write_atomically
 from megatok.locations import locate
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.character import files as character_files
@@ -294,7 +294,7 @@ class CharacterTokenizer(Tokenizer):
     ) -> tuple[str]:
         """Write the vocabulary alone. `save_pretrained` also keeps the options."""
         prefix = f"{filename_prefix}-" if filename_prefix else ""
-        path = Path(save_directory, prefix + character_files.VOCABULARY)
+        path = output_path(save_directory) / (prefix + character_files.VOCABULARY)
         with write_atomically(path) as file:
             file.write(self._arguments()["vocab"])
         return (str(path),)

@@ -12,7 +12,14 @@ from typing import Any
 import msgspec
 
 from megatok.errors import FileError
-from megatok.files import existing_path, parse_json, read_bytes, read_json, write_atomically
+from megatok.files import (
+    existing_path,
+    output_path,
+    parse_json,
+    read_bytes,
+    read_json,
+    write_atomically,
+)
 from megatok.locations import locate
 
 FORMAT = 1
@@ -127,9 +134,7 @@ def read(read_file: Callable[[str], bytes], *, source: str) -> tuple[Index, dict
 
 def write(files: dict[str, bytes], folder: str | os.PathLike[str]) -> Path:
     """Write `files` into `folder`, and return its path."""
-    if "://" in os.fspath(folder):
-        raise FileError(f"Cannot save to the URL {folder}. Save to a path, and upload that folder.")
-    folder = Path(os.path.expanduser(folder))  # noqa: PTH111 - which raises for an unknown user
+    folder = output_path(folder)
     # AutoTokenizer would also read what the tokenizer that this one replaces has left here.
     if _CONFIG in files or is_saved_folder(folder):
         stale = [folder / name for name in (_DEFINITION, _CONFIG, *_CONFIG_ADDITIONS)]

@@ -2,10 +2,9 @@
 
 import argparse
 import math
-from pathlib import Path
 
 from megatok.data.store.blend import data_args, plan_blend
-from megatok.files import write_atomically
+from megatok.files import output_path, write_atomically
 from megatok.tools.flags.dataset import add_mismatch_flag
 from megatok.tools.terminal import print_fields
 
@@ -26,7 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the tokens to train on, such as 300B, for the epochs (default: as many as there are)",
     )
     parser.add_argument(
-        "--output", type=Path, default="blend.txt", help="the file to write (default: blend.txt)"
+        "--output",
+        type=output_path,
+        default="blend.txt",
+        help="the file to write (default: blend.txt)",
     )
     add_mismatch_flag(parser)
 

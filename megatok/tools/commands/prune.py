@@ -18,7 +18,7 @@ from megatok.data.run.counting import count_ids
 from megatok.data.run.pipeline import ENGINES
 from megatok.data.samples.base import SampleFormat
 from megatok.errors import ConfigError
-from megatok.files import read_text, write_atomically
+from megatok.files import output_path, read_text, write_atomically
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.tokenizers import ConversationTokenizer, SFTTokenizer
 from megatok.tokenizer.pruned import id_map
@@ -32,7 +32,7 @@ from megatok.tools.terminal import print_fields, print_json
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("pruning")
     add = group.add_argument
-    add("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    add("--output", type=output_path, required=True, metavar="DIR", help="a new or empty folder")
     add("--target-size", type=int, metavar="N", help="keep this many ids, the most frequent first")
     add("--min-count", type=int, metavar="N", help="keep the tokens that occur this often")
     add(

@@ -3,7 +3,6 @@
 import argparse
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,7 +10,7 @@ import msgspec
 from megatok.checks import whole_number
 from megatok.data.synthetic.batches import Batches
 from megatok.data.synthetic.tasks import TASKS
-from megatok.files import write_atomically
+from megatok.files import output_path, write_atomically
 from megatok.tokenizer.symbolic import NULL, SymbolicTokenizer
 from megatok.tools.terminal import print_fields, print_json
 
@@ -50,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
         for sample in samples:
             print_json(sample)
     else:
-        with write_atomically(Path(args.output)) as file:
+        with write_atomically(output_path(args.output)) as file:
             file.writelines(msgspec.json.encode(sample) + b"\n" for sample in samples)
         print_fields(
             [("samples", args.samples), ("vocabulary", len(symbols)), ("written to", args.output)]

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from megatok.tools.cli import main
 
 BYTES = ["--tokenizer-type", "ByteLevelTokenizer"]
@@ -26,3 +28,19 @@ def test_a_text_that_starts_with_an_at_sign_stays_text(tmp_path, monkeypatch, ca
     (tmp_path / "a").write_text("other")
     assert main(["encode", "@a", "--json", *BYTES]) == 0
     assert json.loads(capsys.readouterr().out)["ids"] == [64, 97]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["save", *BYTES],
+        ["prune", "--input", "corpus.jsonl", "--min-count", "1", *BYTES],
+        ["synth", "--task", "var-copy"],
+        ["blend", "web"],
+    ],
+)
+def test_a_url_is_not_taken_for_a_local_folder(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main([*command, "--output", "memory://bucket/out"]) == 1
+    assert "Cannot save to the URL memory://bucket/out" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
