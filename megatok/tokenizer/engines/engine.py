@@ -172,7 +172,8 @@ def _joined_places(texts: list[str], places: list[list[int]]) -> Array:
     """Where the spaces that were put at each text's `places` lie, once all texts are joined."""
     lengths = lengths_of(texts)
     firsts = (lengths.cumsum() - lengths).repeat(lengths_of(places))
-    return firsts + list(chain.from_iterable(places)) + np.arange(len(firsts))
+    spaces: Array = firsts + list(chain.from_iterable(places)) + np.arange(len(firsts))
+    return spaces
 
 
 def _resident_bytes() -> int:

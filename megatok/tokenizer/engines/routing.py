@@ -133,14 +133,15 @@ class Router:
         reasons |= dict.fromkeys(self._with_literal_controls(encoded, literals), SPELLED_CONTROLS)
         reasons |= dict.fromkeys(unusable, TOKENS)
 
+        def rows_of(stretches: list[str], literals: Literals) -> list[SpansRow]:
+            return self.spans(stretches, literals, referred).split()
+
         def spans_of(text: str, literal: Sequence[Span], reason: str) -> SpansRow:
             stretches = self._cuts.every(text, _AROUND_SUSPECT_IN_SPANS)
             if len(stretches) == 1:
                 referred[reason] += len(text.encode())
                 return self._reference.uncut_spans(text, literal)
-            return _spans_by_stretch(
-                self._cuts, stretches, literal, lambda *both: self.spans(*both, referred).split()
-            )
+            return _spans_by_stretch(self._cuts, stretches, literal, rows_of)
 
         rows = {n: spans_of(texts[n], literals[n], reason) for n, reason in reasons.items()}
         return encoded.replace_rows(rows)

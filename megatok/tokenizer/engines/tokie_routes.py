@@ -107,7 +107,8 @@ def _for_unigram(definition: Definition) -> Route:
         is_control = model_ids[place] in added and (len(token) > 1 or not is_unknown[place])
         if is_control or not survives(score):
             model_ids[place], is_unknown[place] = DISTRUSTED, False
-    plain = {"added_tokens": [], "post_processor": None, "truncation": None, "padding": None}
+    plain: Definition = {"added_tokens": [], "post_processor": None}
+    plain |= {"truncation": None, "padding": None}
     content = tokenizer_json.encode(
         definition | plain | {"model": model | {"vocab": vocab, "unk_id": _DOUBT}}
     )

@@ -6,7 +6,7 @@ import pytest
 
 from megatok.data import preprocess
 from megatok.errors import TokenizationError
-from megatok.tokenizer import MotionTokenizer, PrunedTokenizer
+from megatok.tokenizer import MotionTokenizer, MultimodalTokenizer, PrunedTokenizer
 from megatok.tokenizer.engines.encoder import BY_ENGINE, CONTROL_NOTE, reference_share
 from megatok.tokenizer.engines.engine import CHARACTERS
 from megatok.tokenizer.engines.suspects import CodePoints
@@ -108,6 +108,19 @@ def test_motion_tokens_and_their_spans_come_from_the_engine(name):
     assert engine_share(tok, [text], guarded) == 1
     assert engine_share_of_spans(tok, [text, text], [[], [(0, 20)]], guarded) == 1
     assert engine_share_of_spans(tok, [text, text], [[], [(0, len(text))]], guarded) == 0.5
+
+
+def test_an_image_in_a_document_gets_its_tags():
+    tok = MultimodalTokenizer(
+        tokenizer("smollm2"),
+        prompt_format="chatml",
+        special_tokens=["<image>"],
+        image_tag_type="nvlm",
+        special_tokens_in_text="parse",
+    )
+    texts = [f"{PLAIN}<image> {PLAIN}"]
+    assert "<Image><image></Image>" in tok.detokenize(unsampled(tok).encode(texts).ids)
+    assert 0.95 < engine_share(tok, texts) < 1
 
 
 def test_suspect_code_points_are_traced_to_their_places():
