@@ -13,7 +13,7 @@ import numpy as np
 from numpy.random import Generator
 
 from megatok.checks import whole_number
-from megatok.data.synthetic.batches import Batch, Batches, Split
+from megatok.data.synthetic.batches import Arrays, Batches, Split
 from megatok.data.synthetic.ragged import Ragged
 from megatok.data.synthetic.scores import Accuracy, score
 from megatok.data.synthetic.spelling import borrowed_ids, short_forms
@@ -117,7 +117,7 @@ class Tokenizer:
                 f"{error.args[0]!r:.60} is not among the tokens of TO_TOKEN. Give a list of those."
             ) from None
 
-    def _present(self, batch: Batch, *, strings: bool) -> dict[str, Any]:
+    def _present(self, batch: Arrays, *, strings: bool) -> dict[str, Any]:
         """A batch of `symbolic`'s ids as tensors of this tokenizer's."""
         names = ("input", "output") if strings else ()
         spelled = {name: self._tokens.take(batch[f"{name}_ids"]).tolist() for name in names}

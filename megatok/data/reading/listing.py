@@ -17,8 +17,8 @@ from megatok.errors import ConfigError, FileError, MegatokError, first_line
 
 logger = logging.getLogger("megatok")
 
-Input = str | os.PathLike[str] | InputFile
-Inputs = Input | Iterable[Input]
+_GivenInput = str | os.PathLike[str] | InputFile
+Inputs = _GivenInput | Iterable[_GivenInput]
 
 _THREAD_SAFE_URLS = ("s3://", "gs://", "gcs://", "az://", "abfs://", "http://", "https://")
 _SPLIT = re.compile(r"(?<![a-z])(train|training|test|val|valid|validation|dev|eval)(?![a-z])")
@@ -42,7 +42,7 @@ def find_inputs(inputs: Inputs, *, input_format: str = "auto") -> list[InputFile
     return files
 
 
-def _files_of(given: Input, *, input_format: str) -> list[InputFile]:
+def _files_of(given: _GivenInput, *, input_format: str) -> list[InputFile]:
     if isinstance(given, InputFile):
         return [given]
     name = os.fspath(given)

@@ -15,7 +15,7 @@ from megatok.data.run.sentences import Sentences
 from megatok.data.run.summary import Summary
 from megatok.data.samples.base import SampleFormat
 from megatok.data.store.names import check_output_prefix
-from megatok.data.store.storage import Location, as_location, identity
+from megatok.data.store.storage import PathOrUrl, as_location, identity
 from megatok.data.store.writer import Progress
 from megatok.errors import ConfigError
 from megatok.tokenizer.base import Tokenizer
@@ -25,10 +25,10 @@ ENGINES = ("auto", "reference")
 
 def preprocess(
     inputs: Inputs,
-    output_prefix: Location | None = None,
+    output_prefix: PathOrUrl | None = None,
     tokenizer: Tokenizer | None = None,
     *,
-    output_dir: Location | None = None,
+    output_dir: PathOrUrl | None = None,
     json_keys: Sequence[str] = ("text",),
     append_eod: bool = False,
     split_sentences: bool = False,
@@ -41,7 +41,7 @@ def preprocess(
     where: Sequence[str] = (),
     keep_fields: Sequence[str] = (),
     holdout: float | None = None,
-    holdout_output: Location | None = None,
+    holdout_output: PathOrUrl | None = None,
     on_bad_record: str = "error",
     max_bad_fraction: float | None = None,
     max_document_bytes: int = MAX_DOCUMENT_BYTES,
@@ -104,7 +104,7 @@ def preprocess(
 
 
 def _locations(
-    prefix: Location | None, folder: Location | None, holdout: Location | None
+    prefix: PathOrUrl | None, folder: PathOrUrl | None, holdout: PathOrUrl | None
 ) -> list[str]:
     if (prefix is None) == (folder is None):
         raise ConfigError(

@@ -1,20 +1,19 @@
 """Records that become ids with a loss mask, such as conversations."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatok.data.reading.batches import Record
 from megatok.errors import MegatokError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:
     from megatok.tokenizer.engines.encoder import Encoder
     from megatok.tokenizer.templates.masks import Rendered, Tokens
-
-Record = Mapping[str, Any]
 
 
 class Sample(NamedTuple):

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatok.checks import whole_number
-from megatok.data.samples.base import Record, RecordSamples, Sample, encode_rendered
-from megatok.data.samples.shapes import Conversation, paths_of, read_conversation
+from megatok.data.reading.batches import Record
+from megatok.data.samples.base import RecordSamples, Sample, encode_rendered
+from megatok.data.samples.shapes import ConversationRecord, paths_of, read_conversation
 from megatok.data.samples.turns import role_of
 from megatok.errors import ConfigError, MegatokError, RecordError
 from megatok.tokenizer.base import Tokenizer
@@ -43,7 +44,7 @@ _END_OF_WORD = re.compile(r"[^\W\d](?=[ \n])")
 class _Draft(NamedTuple):
     """A record whose samples are rendered but not yet encoded."""
 
-    conversation: Conversation
+    conversation: ConversationRecord
     encoder: ConversationEncoder
     renderings: list[Rendered]
     sizes: list[int]

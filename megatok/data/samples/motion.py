@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from megatok.checks import whole_number
+from megatok.data.reading.batches import Record
 from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.options import Reading
 from megatok.data.samples import motion_records
-from megatok.data.samples.base import Record, RecordSamples, Sample, encode_rendered
+from megatok.data.samples.base import RecordSamples, Sample, encode_rendered
 from megatok.data.samples.conversations import TOO_LONG
 from megatok.data.samples.motion_clips import clip_inputs
 from megatok.data.samples.motion_records import Caption

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from megatok.data.samples.base import Record
+from megatok.data.reading.batches import Record
 from megatok.errors import RecordError
 from megatok.tokenizer.motion.codebook import in_frames
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
-from megatok.data.samples.base import Record
+from megatok.data.reading.batches import Record
 from megatok.data.samples.stored_values import as_list, parsed, present
 from megatok.data.samples.turns import (
     messages_in,
@@ -34,7 +34,7 @@ _COMMON_FIELDS = (
 )
 
 
-class Conversation(NamedTuple):
+class ConversationRecord(NamedTuple):
     """A record in OpenAI's shape. The tokenizer checks the turns themselves."""
 
     messages: list[Any]
@@ -47,7 +47,7 @@ class Conversation(NamedTuple):
     notes: Counter[str]
 
 
-def read_conversation(record: Record) -> Conversation:
+def read_conversation(record: Record) -> ConversationRecord:
     fields = {key.lower(): value for key, value in record.items() if value is not None}
     notes = Counter[str]()
     turns_field = next((name for name in _TURNS_FIELDS if fields.get(name, "") != ""), None)
@@ -76,10 +76,12 @@ def read_conversation(record: Record) -> Conversation:
         raise RecordError(
             f"chat_template_kwargs is {options!r:.60}. Give an object, or its JSON text."
         )
-    return Conversation(messages, tools, present(options), media, fields.get("image_tokens"), notes)
+    return ConversationRecord(
+        messages, tools, present(options), media, fields.get("image_tokens"), notes
+    )
 
 
-def paths_of(conversation: Conversation, kind: str) -> list[str | None]:
+def paths_of(conversation: ConversationRecord, kind: str) -> list[str | None]:
     """The path of each image or video, from the record's list or else from its turns' parts."""
     if kind in conversation.media:
         return conversation.media[kind]

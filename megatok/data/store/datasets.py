@@ -58,7 +58,7 @@ class Dataset:
         return "mask" if ids and _is_pair(ids) else "text"
 
 
-def open_dataset(name: storage.Location) -> Dataset:
+def open_dataset(name: storage.PathOrUrl) -> Dataset:
     """The one dataset that a name stands for."""
     dataset, *others = find_datasets([name], lone_shards=True)
     if others:
@@ -69,7 +69,7 @@ def open_dataset(name: storage.Location) -> Dataset:
 
 
 def find_datasets(
-    given: Sequence[storage.Location], *, lone_shards: bool = False, unlike: bool = False
+    given: Sequence[storage.PathOrUrl], *, lone_shards: bool = False, unlike: bool = False
 ) -> list[Dataset]:
     """The datasets in the order named, and those of each plain folder or glob sorted.
 

@@ -161,7 +161,7 @@ class Manifest(msgspec.Struct, kw_only=True):
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 
-def read_manifest(prefix: storage.Location) -> Manifest | None:
+def read_manifest(prefix: storage.PathOrUrl) -> Manifest | None:
     """None for a pair without one, as Megatron's own tools write."""
     file = f"{storage.as_location(prefix)}.json"
     content = storage.read_start(file, _USUAL_BYTES)
@@ -228,7 +228,7 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-def check_fit(manifest: Manifest, tokenizer: Tokenizer, prefix: storage.Location) -> None:
+def check_fit(manifest: Manifest, tokenizer: Tokenizer, prefix: storage.PathOrUrl) -> None:
     """Raise unless every id in the data means the same to `tokenizer`, and so does eod."""
     made_by, ours = manifest.tokenizer, TokenizerRecord.of(tokenizer)
     if ours.vocab_size > made_by.vocab_size:  # ids that it appends do no harm

@@ -18,8 +18,8 @@ logger = logging.getLogger("megatok")
 
 
 def merge(
-    names: Sequence[storage.Location],
-    output_prefix: storage.Location,
+    names: Sequence[storage.PathOrUrl],
+    output_prefix: storage.PathOrUrl,
     *,
     multimodal: bool = False,
     allow_tokenizer_mismatch: bool = False,

@@ -28,7 +28,7 @@ class IndexedReader:
     Sequences, documents and tokens are numbered through all its parts, as if they were merged.
     """
 
-    def __init__(self, prefix: storage.Location | Dataset) -> None:
+    def __init__(self, prefix: storage.PathOrUrl | Dataset) -> None:
         self.dataset = prefix if isinstance(prefix, Dataset) else open_dataset(prefix)
         self.prefix = self.dataset.name
         pairs = self.dataset.pairs

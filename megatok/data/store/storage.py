@@ -24,7 +24,7 @@ from megatok.files import write_atomically
 T = TypeVar("T")
 R = TypeVar("R")
 
-Location = str | os.PathLike[str]
+PathOrUrl = str | os.PathLike[str]
 
 _LOCAL_BLOCK_BYTES, _REMOTE_BLOCK_BYTES = 1 << 20, 16 << 20
 _REQUESTS_AT_ONCE = 32
@@ -32,7 +32,7 @@ _WILDCARD = re.compile(r"[*?[]")
 _mappings: WeakValueDictionary[tuple[int, int, int], mmap.mmap] = WeakValueDictionary()
 
 
-def as_location(given: Location) -> str:
+def as_location(given: PathOrUrl) -> str:
     """A user's path or URL, in the form that the other functions take."""
     return os.path.expanduser(os.fspath(given).removeprefix("file://"))  # noqa: PTH111
 

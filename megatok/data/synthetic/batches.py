@@ -16,7 +16,7 @@ from megatok.tokenizer.symbolic import BOS, EOS
 
 Split = Literal["train", "eval"]
 _SPLITS = ("train", "eval")
-Batch = dict[str, NDArray[np.int64]]
+Arrays = dict[str, NDArray[np.int64]]
 
 MAX_POSITIONS = 1 << 26  # the six arrays of such a batch take 3 GiB
 
@@ -58,11 +58,11 @@ class Batches:
             return 2
         return 1 if self.separators else 0
 
-    def at(self, index: int) -> Batch:
+    def at(self, index: int) -> Arrays:
         key = (_SPLITS.index(self.split), whole_number("The index of a batch", index))
         return self.draw(np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key)))
 
-    def draw(self, rng: Generator) -> Batch:
+    def draw(self, rng: Generator) -> Arrays:
         """Arrays of `batch_size` by `sequence_length`.
 
         `segment_ids` count a row's samples from 1 and are 0 on padding. `position_ids` start

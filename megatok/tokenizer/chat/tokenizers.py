@@ -32,12 +32,12 @@ from megatok.tokenizer.templates.formats import (
 from megatok.tokenizer.templates.masks import Tokens, expanded
 
 Conversation = Sequence[Mapping[str, Any]]
-IdArray = NDArray[np.int64]
+Int64Array = NDArray[np.int64]
 SpecialTokensInText = Literal["auto", "parse", "literal"]
 
 
 class EncodedConversation(NamedTuple):
-    ids: IdArray
+    ids: Int64Array
     mask: NDArray[np.bool_]
     """Whether each id is trained. It is not shifted."""
     images: list[Span]
@@ -178,7 +178,7 @@ class ConversationTokenizer(ExtendedTokenizer):
         return_target: Literal[True],
         add_generation_prompt: bool,
         **options: Any,
-    ) -> tuple[IdArray, IdArray]: ...
+    ) -> tuple[Int64Array, Int64Array]: ...
 
     @overload
     def tokenize_conversation(
@@ -187,7 +187,7 @@ class ConversationTokenizer(ExtendedTokenizer):
         return_target: Literal[False],
         add_generation_prompt: bool,
         **options: Any,
-    ) -> IdArray: ...
+    ) -> Int64Array: ...
 
     def tokenize_conversation(
         self,
@@ -195,7 +195,7 @@ class ConversationTokenizer(ExtendedTokenizer):
         return_target: bool,
         add_generation_prompt: bool,
         **options: Any,
-    ) -> IdArray | tuple[IdArray, IdArray]:
+    ) -> Int64Array | tuple[Int64Array, Int64Array]:
         """Ids, or ids and unshifted targets that are -100 where nothing is trained.
 
         `options` are those of `encode_conversation`.
