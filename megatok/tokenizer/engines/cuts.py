@@ -28,7 +28,7 @@ class Cuts:
         """The space at a cut is left out if the next stretch will get it back as its prefix."""
         fragile = {
             *route.never_cut,
-            *route.suspect_spellings,
+            *(set(route.suspect_spellings) - description.all_rules().keys()),  # markers come next
             *self._fragile_markers(route, description),
         }
         self._normalizes = route.normalizes
