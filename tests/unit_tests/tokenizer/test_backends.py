@@ -152,7 +152,7 @@ def test_a_tekken_file_gives_the_ids_of_its_makers():
 def test_a_pattern_that_would_drop_text_is_refused():
     options = OPTIONS["llama3"] | {"vocab_size": 2000}
     for pattern in ("v3", "(", r"\p{L}*|\P{L}"):  # the last also matches an empty text
-        with pytest.raises(MegatokError, match="v1, v2, llama3"):
+        with pytest.raises(MegatokError, match=r"none of v1, v2, .*llama3"):
             build_tokenizer(options | {"tiktoken_pattern": pattern})
     tok = build_tokenizer(options | {"tiktoken_pattern": r"[^§\s]+|\s"})
     ranks = {token: rank for token, rank in tok.vocab.items() if isinstance(token, bytes)}

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from megatok import MegatokError, build_tokenizer
 from megatok.tokenizer import CharacterTokenizer
 from tests.contract import ANY_TEXT, Contract
-from tests.vocabularies import BERT, GPT2
+from tests.vocabularies import GPT2
 
 SPECIALS = {"[UNK]": 0, "[PAD]": 1, "[BOS]": 2, "[EOS]": 3, "[SEP]": 4}
 CORPUS = ["Hello, wide world! 0123\r\n", "Мир 🦊 <s>[]"]
@@ -314,7 +314,7 @@ def test_a_folder_that_cannot_be_loaded_raises(tmp_path, name, content):
         CharacterTokenizer.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("model", [GPT2, BERT])
+@pytest.mark.parametrize("model", [GPT2, "distilbert/distilbert-base-uncased"])
 def test_another_kind_of_tokenizer_on_the_hub_is_refused(model):
     with pytest.raises(MegatokError, match="Load it as a HuggingFaceTokenizer"):
         CharacterTokenizer.from_pretrained(model)
