@@ -17,6 +17,7 @@ from tests.stored_data import rows
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 RELEASE_1 = FORMAT_1.with_name("release-1")
 FOLDERS_1 = FORMAT_1.with_name("folders-1")
+ADDED_1 = FORMAT_1.with_name("added-1")
 
 # A text, its ids and eod, worked out from each vocabulary by the rules of its type.
 TOKENIZERS = {
@@ -49,6 +50,17 @@ def test_a_stored_tokenizer_opens_with_its_ids_and_fingerprint(name):
     text, ids, eod = TOKENIZERS[name]
     tok, index = stored(name), json.loads((FORMAT_1 / name / "megatok.json").read_text())
     assert (tok.tokenize(text), tok.eod, tok.fingerprint) == (ids, eod, index["fingerprint"])
+
+
+# Both are over the 259 ids of bytes. The codebook has two markers, and levels of 4 and 2 codes.
+@pytest.mark.parametrize(
+    ("name", "text", "ids"),
+    [("tokens", "café!<a>", [259, 33, 260]), ("codebook", "<on><audio_5><off>", [259, 266, 260])],
+)
+def test_a_stored_tokenizer_opens_with_what_was_added_to_it(name, text, ids):
+    tok = build_tokenizer({"tokenizer_model": ADDED_1 / name})
+    index = json.loads((ADDED_1 / name / "megatok.json").read_text())
+    assert (tok.tokenize(text), tok.fingerprint) == (ids, index["fingerprint"])
 
 
 def unpickled(name):
