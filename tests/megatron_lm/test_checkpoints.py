@@ -76,7 +76,8 @@ def test_a_checkpoint_is_checked_without_its_tokenizer_folder(byte_checkpoint, b
 
 class TestConversations:
     @pytest.fixture(scope="class")
-    def trained(self, tmp_path_factory):
+    @classmethod
+    def trained(cls, tmp_path_factory):
         """The flags for a job's data and checkpoints, and its losses."""
         folder = tmp_path_factory.mktemp("sft")
         flags = ["--sft", "--data-path", tokenize_chats(folder / "chats", build_tokenizer(SFT))]
@@ -112,7 +113,8 @@ class TestACheckpointOfStockMegatron:
     """Its SentencePieceTokenizer has 32,000 ids and eod 2. Our default has 32,005 and 32002."""
 
     @pytest.fixture(scope="class")
-    def stock(self, tmp_path_factory):
+    @classmethod
+    def stock(cls, tmp_path_factory):
         """The folder of its checkpoints, its data, and its losses."""
         folder = tmp_path_factory.mktemp("stock")
         compat = "core" if MEGATRON >= (0, 17) else "legacy"

@@ -75,6 +75,20 @@ def test_trace_names_the_tokens_that_a_blend_of_folders_gave(tmp_path, run):
                 assert text in json.loads(line)["text"]
 
 
+def test_a_job_that_resumes_on_a_grown_folder_says_so(tmp_path):
+    folder = text_folder(tmp_path / "web", a=30)
+    flags = [*as_flags(BYTES), "--data-path", folder, "--save", tmp_path / "saved"]
+    train(*flags)
+    write_lines(folder.parent / "b.jsonl", [{"text": "b" * 60}] * 5)
+    sources, tok = sorted(folder.parent.glob("*.jsonl")), build_tokenizer(BYTES)
+    preprocess(sources, tokenizer=tok, output_dir=folder, append_eod=True, workers=1)
+
+    anew = train(*flags[:-2], "--pretrained-checkpoint", tmp_path / "saved", steps=1)
+    resumed = train(*flags, "--load", tmp_path / "saved", steps=3)
+    assert "The data has changed" not in anew.log
+    assert "had 30 texts in 1 part(s), and now has 35 in 2" in resumed.log
+
+
 def test_a_part_too_small_for_a_split_is_left_out_of_it(tmp_path):
     flags = [*as_flags(BYTES), "--data-path", text_folder(tmp_path / "web", a=40, b=2)]
     job = train(*flags, "--split", "9,1,0", "--eval-iters", 1, steps=10)
@@ -103,11 +117,13 @@ def test_a_cache_that_stock_megatron_made_is_explained(tmp_path, byte_data):
 
 class TestMasks:
     @pytest.fixture(scope="class")
-    def chats(self, tmp_path_factory):
+    @classmethod
+    def chats(cls, tmp_path_factory):
         return tokenize_chats(tmp_path_factory.mktemp("chats") / "chats", build_tokenizer(SFT))
 
     @pytest.fixture(scope="class")
-    def alone(self, chats):
+    @classmethod
+    def alone(cls, chats):
         return train(*as_flags(SFT), "--sft", "--data-path", chats, "--mask-padding-logits")
 
     def test_only_the_answers_are_trained(self, alone):

@@ -24,6 +24,7 @@ CHECKPOINTING = "megatron.training.checkpointing"
 FINGERPRINT = "megatok_fingerprint"
 COMPAT = "megatok_compat"
 FIRST_NEW_ID = "megatok_first_new_id"
+DATA_SIZE = "megatok_data_size"
 
 _FOLDER = "tokenizer"
 _TRACKER = "latest_checkpointed_iteration.txt"

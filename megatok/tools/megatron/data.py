@@ -21,6 +21,11 @@ class CheckedData(NamedTuple):
     sizes: dict[str, int]
     """For each prefix, how many things `--split` divides: records if masked, else sequences."""
 
+    @property
+    def size(self) -> list[int]:
+        """The number of prefixes, and of those things in all. Moving the data keeps both."""
+        return [len(self.sizes), sum(self.sizes.values())]
+
 
 def data_paths(args: Namespace) -> list[str]:
     """Every path that the arguments name, in any of Megatron's five ways."""

@@ -19,6 +19,7 @@ from megatok.tools.megatron import blends, packed, rows
 from megatok.tools.megatron.checkpoints import (
     CHECKPOINTING,
     COMPAT,
+    DATA_SIZE,
     FINGERPRINT,
     FIRST_NEW_ID,
     Checkpoint,
@@ -38,7 +39,7 @@ from megatok.tools.megatron.patching import (
     wrap_everywhere,
     wrapped,
 )
-from megatok.tools.megatron.resuming import learned_ids, restore_options
+from megatok.tools.megatron.resuming import learned_ids, restore_options, warn_of_other_data
 
 logger = logging.getLogger("megatok")
 
@@ -198,10 +199,11 @@ class Hooks:
         tokenizer, args = self._tokenizer, self._args
         if tokenizer is None:
             return load(*a, **kw)
-        new = range(0)
+        new, loaded = range(0), None
 
         def examine(checkpoint: Checkpoint) -> None:
-            nonlocal new
+            nonlocal new, loaded
+            loaded = checkpoint
             known = Ranks().from_first(lambda: learned_ids(checkpoint, tokenizer, args))
             new = range(known or tokenizer.vocab_size, tokenizer.vocab_size)
             if new:
@@ -211,7 +213,9 @@ class Hooks:
                 setattr(args, FIRST_NEW_ID, getattr(checkpoint.args, FIRST_NEW_ID))
 
         with watching_loads(examine):
-            result = load(*a, **kw)
+            iteration, *_ = result = load(*a, **kw)
+        if loaded and iteration and self._data and Ranks().is_first:
+            warn_of_other_data(loaded, self._data)
         if new:
             call = named_arguments(load, *a, **kw)
             rows.add_rows(call["ddp_model"], call["optimizer"], new)
@@ -242,6 +246,8 @@ class Hooks:
             return save(*a, **kw)
         setattr(self._args, FINGERPRINT, self._tokenizer.fingerprint)
         setattr(self._args, COMPAT, self._tokenizer.context.megatron_compat)
+        if self._data:
+            setattr(self._args, DATA_SIZE, self._data.size)
         call = named_arguments(save, *a, **kw)
         is_local = (
             call.get("non_persistent_ckpt") and self._args.non_persistent_ckpt_type == "local"

@@ -1,4 +1,4 @@
-"""Holding a job's tokenizer against that of the checkpoint which it loads."""
+"""Holding a job's tokenizer and data against those of the checkpoint which it loads."""
 
 import logging
 from argparse import Namespace
@@ -11,7 +11,8 @@ from megatok.builders.config import OPTION_TYPES, TokenizerConfig
 from megatok.errors import MegatokError, MismatchError, TokenizationError
 from megatok.tokenizer.base import Tokenizer, Wrapper
 from megatok.tokenizer.chat.tokenizers import ConversationTokenizer
-from megatok.tools.megatron.checkpoints import FINGERPRINT, Checkpoint
+from megatok.tools.megatron.checkpoints import DATA_SIZE, FINGERPRINT, Checkpoint
+from megatok.tools.megatron.data import CheckedData
 
 logger = logging.getLogger("megatok")
 
@@ -109,6 +110,21 @@ def differences(earlier: Tokenizer, later: Tokenizer, *, has_chatted: bool) -> I
         yield from _vocabulary_differences(earlier, later) or _encoding_differences(earlier, later)
     if has_chatted or _conversation_tokenizer(earlier):
         yield from _format_differences(earlier, later)
+
+
+def warn_of_other_data(checkpoint: Checkpoint, data: CheckedData) -> None:
+    """For a job that resumes. Megatron skips as many samples as it had seen, in today's order."""
+    earlier = getattr(checkpoint.args, DATA_SIZE, data.size)
+    if earlier != data.size:
+        logger.warning(
+            "The data has changed since %s: it had %d texts in %d part(s), and now has %d in "
+            "%d. So its samples come in another order, and this epoch may repeat some and miss "
+            "others. To keep a growing folder's parts fixed for a run, list them with 'megatok "
+            "blend'.",
+            checkpoint.location,
+            *reversed(earlier),
+            *reversed(data.size),
+        )
 
 
 def _refuse(message: str, args: Namespace) -> None:
