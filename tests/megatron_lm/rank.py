@@ -37,14 +37,14 @@ def run(command, environment, report):
         os.dup2(log.fileno(), 2)
     batches = record_batches()
     log_each_steps_own_loss()
-    if command[0] == "launch":
-        status = cli.main(command)
-    else:
-        sys.argv, status = command, 0
+    try:
+        if command[0] == "launch":
+            sys.exit(cli.main(command))
+        sys.argv = command
         sys.path.insert(0, str(Path(command[0]).parent))
         runpy.run_path(command[0], run_name="__main__")
-    Path(f"{report}.batches").write_bytes(pickle.dumps(batches))
-    sys.exit(status)
+    finally:  # Megatron too may end the process, as with --exit-interval
+        Path(f"{report}.batches").write_bytes(pickle.dumps(batches))
 
 
 def log_each_steps_own_loss():

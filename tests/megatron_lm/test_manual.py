@@ -1,8 +1,11 @@
-"""The jobs of docs/training.md run as written, with a tiny model for $MODEL."""
+"""The pages of the manual that train run as written, with a tiny model for $MODEL."""
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from string import Template
 
@@ -14,31 +17,48 @@ ROOT = Path(__file__).parents[2]
 MODEL = f"{TINY_GPT} {ON_CPUS} --seq-length 256 --max-position-embeddings 256 --train-iters 2"
 TORCHRUN = re.compile(r"torchrun --nproc-per-node (\d) (-m megatok launch )?pretrain_gpt.py (.*)")
 
-
-def commands():
-    page = (ROOT / "docs" / "training.md").read_text()
-    blocks = re.findall(r"^```sh\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
-    jobs = "".join(block for block in blocks if "pretrain_gpt.py" in block)
-    return jobs.replace("\\\n", "").splitlines()
+pytestmark = pytest.mark.skipif(MEGATRON < (0, 20), reason="older versions cannot do all of it")
 
 
-@pytest.mark.skipif(MEGATRON < (0, 20), reason="the page uses what only newer versions can do")
-def test_the_jobs_of_the_manual_run_in_order(run, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def in_a_clone(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    variables, steps = {"MODEL": " ".join([*MODEL.split(), "--split 1,0,0"])}, []
-    for line in commands():
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+
+
+def commands(page):
+    text = (ROOT / "docs" / page).read_text()
+    blocks = re.findall(r"^```sh\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    script = "".join(block for block in blocks if "megatok " in block)
+    return script.replace("\\\n", "").splitlines()
+
+
+def follow(page):
+    """The page's jobs, and what its other commands printed, by their first two words."""
+    variables, jobs, printed = {"MODEL": " ".join([*MODEL.split(), "--split 1,0,0"])}, [], {}
+    for line in commands(page):
         command = Template(line).substitute(variables)
-        first, *words = shlex.split(command)
+        words = shlex.split(command)
         if job := TORCHRUN.fullmatch(command):
             flags = shlex.split(job[3])
-            steps += run_script(SCRIPT, *flags, ranks=int(job[1]), launch=bool(job[2])).losses
-        elif first == "megatok":
-            run(*words)
-        elif first == "echo":
-            text, _, file = words
-            Path(file).write_text(f"{text}\n")
-        else:
-            name, value = first.split("=", 1)
+            jobs.append(run_script(SCRIPT, *flags, ranks=int(job[1]), launch=bool(job[2])))
+        elif "=" in words[0]:
+            name, value = words[0].split("=", 1)
             variables[name] = value
-    assert steps == [1, 2, 1, 2, 3, 1, 2, 1, 2]
+        else:
+            printed[" ".join(words[:2])] = subprocess.check_output(command, shell=True, text=True)
+    return jobs, printed
+
+
+def test_the_jobs_of_the_training_page_run_in_order():
+    jobs, _ = follow("training.md")
+    assert [list(job.losses) for job in jobs] == [[1, 2], [1, 2], [3], [1, 2], [1, 2]]
+
+
+def test_the_walk_through_goes_from_raw_text_to_a_fine_tuned_model():
+    jobs, printed = follow("walkthrough.md")
+    assert [list(job.losses) for job in jobs] == [[1, 2], [3, 4], [1, 2]]
+    traced = printed["megatok trace"]
+    assert re.findall(r"^sample (\d+)", traced, re.MULTILINE) == ["8", "9", "10", "11"]
+    assert '"url": "https://example.org/' in traced

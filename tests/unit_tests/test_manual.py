@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -20,8 +21,8 @@ def examples(page, language="python"):
 
 
 def commands(page):
-    """The blocks that call megatok, but not those that need a Megatron-LM checkout."""
-    blocks = (block for block in examples(page, "sh") if "pretrain_gpt.py" not in block)
+    """The blocks that call megatok, up to the first job. tests/megatron_lm runs the jobs."""
+    blocks = takewhile(lambda block: "pretrain_gpt.py" not in block, examples(page, "sh"))
     return "".join(block for block in blocks if re.search(r"^ *megatok ", block, re.MULTILINE))
 
 
