@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MEGATRON := .venv-megatron
-CORPUS ?= out/corpus
+CORPUS ?= out/benchmark-corpus
+BENCHMARKS := "preprocess $(CORPUS) --chart docs/speed.svg" "families $(CORPUS)" "verbs $(CORPUS)" \
+	"conversations $(CORPUS)" single_call motion small_vocabularies
 
 # Most of what is installed is never imported, so Python compiles what is, once.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
@@ -33,8 +35,11 @@ test-install:
 test-megatron: $(MEGATRON)/.megatok
 	$(MEGATRON)/bin/python -m pytest -q tests/megatron_lm
 
+# Every figure of docs/benchmarks.md, and the chart. A missed limit fails it, once all have run.
 benchmark: $(VENV)/.benchmarks $(CORPUS)/code.jsonl
-	$(BIN)/python -m benchmarks.preprocess $(CORPUS)
+	@status=0; for each in $(BENCHMARKS); do \
+		printf '\n# %s\n\n' "$$each"; $(BIN)/python -m benchmarks.$$each || status=1; \
+	done; exit $$status
 
 $(CORPUS)/code.jsonl:
 	$(PYTHON) benchmarks/make_corpus.py $(CORPUS)

@@ -13,5 +13,6 @@ torch=$(sed -n 's/^torch==//p' "$scratch/lowest.txt")
 micromamba create --yes --quiet --prefix "$scratch/env" --override-channels -c conda-forge \
     python=3.11 "pytorch-cpu==$torch" pip
 "$scratch/env/bin/python" -m pip install --quiet --constraint "$scratch/lowest.txt" -e ".[dev]"
+"$scratch/env/bin/python" -m pip install --quiet --no-deps qwen-agent==0.0.34
 # Or a wheel that is imported before torch would load the system's older libstdc++.
 LD_PRELOAD="$scratch/env/lib/libstdc++.so.6" "$scratch/env/bin/python" -m pytest -q "$@"
