@@ -1,6 +1,7 @@
 """The `megatok` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import gc
 import importlib
 import logging
 import os
@@ -30,12 +31,16 @@ COMMANDS = {
     "synth": "print or write samples of the synthetic tasks",
 }
 _TAKE_ANY_TEXT = ("encode", "launch")  # a text, or another program's arguments
+# Vocabularies and batches of records are many small objects, none of them garbage.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else list(argv)
     # transformers advises installing torch, which tokenizers do not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if argv[:1] != ["launch"]:  # that process is Megatron's
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         args = _parser(chosen=argv[0] if argv else None).parse_args(_with_flag_files(argv))
         with _logging_to_stderr():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from datetime import date, time
+from itertools import repeat
 from typing import Any
 
 from megatok.data.reading.batches import Batch, Record, not_utf8
@@ -23,7 +24,7 @@ def value_at(record: Record, field: str) -> Any:
 
 def texts_of(batch: Batch, keys: Sequence[str]) -> list[list[Any]]:
     """For each key, every record's text or list of texts. A record that lacks one becomes bad."""
-    columns = [[record.get(key) for record in batch.records] for key in keys]
+    columns = [list(map(dict.get, batch.records, repeat(key))) for key in keys]
     if all(set(map(type, column)) <= {str} for column in columns):
         return columns
 

@@ -72,7 +72,7 @@ class Source:
         return f"{self.file}, {self.unit} {self.number}{after}"
 
 
-class _StoredRun(msgspec.Struct):
+class _StoredRun(msgspec.Struct, omit_defaults=True):
     file: str
     steps: list[int]
     """The first number, then each one's distance from the last. Nearly all are 1, and compress."""
@@ -88,20 +88,20 @@ def encode_block(runs: Sequence[SourceRun]) -> bytes:
             run.file,
             np.diff(run.numbers, prepend=0).tolist(),
             run.unit,
-            run.fields,
+            _spelled(run.fields) if run.fields else None,
             run.start,
             run.file_bytes if run.start else None,
         )
         for run in runs
         if len(run.numbers)
     ]
-    # Unlike msgspec, json keeps a lone surrogate, as in a file name that is not UTF-8.
-    line = json.dumps(stored, separators=(",", ":"), default=_without_defaults) + "\n"
-    return zstd.compress(line.encode(), options={zstd.CompressionParameter.checksum_flag: 1})
+    line = msgspec.json.encode(stored) + b"\n"
+    return zstd.compress(line, options={zstd.CompressionParameter.checksum_flag: 1})
 
 
-def _without_defaults(run: _StoredRun) -> dict[str, Any]:
-    return {name: value for name, value in msgspec.structs.asdict(run).items() if value}
+def _spelled(fields: list[dict[str, Any]]) -> Any:
+    """Users' values may hold a lone surrogate, which json keeps and msgspec refuses."""
+    return msgspec.Raw(json.dumps(fields, separators=(",", ":")))
 
 
 def encode_table(rows: Iterable[bytes], blocks: int) -> Iterator[bytes]:

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import filterfalse
 
 import numpy as np
 
@@ -230,8 +231,9 @@ class Encoder:
 
 def _count_bytes(usage: Counter[str] | None, texts: Sequence[str], referred: Counter[str]) -> None:
     if usage is not None:
-        # The engine has left its UTF-8 in each string, so this only copies.
-        size = sum([len(text) if text.isascii() else len(text.encode()) for text in texts])
+        # The engine has left its UTF-8 in each string, so encoding only copies.
+        beyond_ascii = filterfalse(str.isascii, texts)
+        size = sum(map(len, texts)) + sum(len(text.encode()) - len(text) for text in beyond_ascii)
         usage.update(referred)
         usage[BY_ENGINE] += size - referred.total()
 

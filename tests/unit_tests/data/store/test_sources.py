@@ -11,6 +11,7 @@ import pytest
 
 from megatok.data import IndexedReader
 from megatok.data.store.merge import merge
+from megatok.data.store.sources import SourceRun, encode_block
 from megatok.errors import FileError
 from tests.corpora import write
 from tests.stored_data import BYTES, EOD, by_megatron, encode, overwrite, write_records
@@ -140,6 +141,12 @@ def test_the_record_is_small_and_any_zstd_reader_opens_it(tmp_path):
     runs = [run for line in zstd.open(io.BytesIO(content)) for run in json.loads(line)]
     assert {run["file"] for run in runs} == {str(corpus)}
     assert sum(len(run["steps"]) for run in runs) == 20_000
+
+
+def test_a_kept_value_may_hold_a_lone_surrogate():
+    run = SourceRun("chats.jsonl", "line", [3], [{"images": ["\ud800.png"]}])
+    [stored] = json.loads(zstd.decompress(encode_block([run])))
+    assert stored == {"file": run.file, "steps": [3], "unit": "line", "fields": run.fields}
 
 
 def test_every_file_belongs_to_a_pair_as_megatrons_merge_tool_demands(corpus, tmp_path):
