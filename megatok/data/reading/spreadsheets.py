@@ -38,7 +38,9 @@ class _Dialect:
     @classmethod
     def of(cls, head: str, separator: str, input_format: str) -> "_Dialect":
         header, _, rest = head.partition("\n")
-        spaced, first_row = f"{separator} ", rest.partition("\n")[0]
+        spaced = f"{separator} "
+        # A quoted cell tells nothing: many readers need its quote right after the separator.
+        first_row = re.sub(f'{re.escape(separator)}"[^"]*"?', "", rest.partition("\n")[0])
         is_spaced = header.count(spaced) == header.count(separator) > 0
         is_spaced &= first_row.find(spaced) == first_row.find(separator) >= 0
         return cls(separator, input_format != "tsv-unquoted", is_spaced)

@@ -52,6 +52,11 @@ def test_every_form_gives_the_cells_as_text(name, tmp_path, caplog):
     assert ("above the header" in caplog.text) == name.startswith("title")
 
 
+def test_a_typed_file_may_leave_out_the_space_before_a_quote(tmp_path):
+    corpus = write(tmp_path / "typed.csv", 'id, text, score\n1,"a, b", 0.5\n2, c, 1\n')
+    assert texts(corpus) == ["a, b", "c"]
+
+
 @given(
     cells=st.lists(st.text("a,;|\t\"'\r\n é\\", min_size=1), max_size=8),
     separator=st.sampled_from(",;\t|"),
