@@ -154,6 +154,7 @@ def main() -> None:
 
     embedding = join_shards(from_all_ranks(model.embedding.word_embeddings.weight), tok.layout)
     say(f"embedding without padding: {tuple(embedding.shape)}")
+    torch.distributed.barrier()  # so that no rank leaves while another is still in a collective
     torch.distributed.destroy_process_group()
 
 

@@ -10,6 +10,6 @@ if [ ! -x "$env/bin/python" ]; then
 fi
 # Megatron imports these without declaring them.
 undeclared="triton omegaconf datasets psutil six"
-for_tests="hypothesis llama-models mistral-common pytest pytest-timeout moto[s3] flask-cors s3fs"
+for_tests="hypothesis llama-models mistral-common pytest pytest-timeout moto[s3] flask-cors s3fs>=2025.5.1"
 set -f  # moto[s3] is no file pattern
 "$env/bin/python" -m pip install --quiet --no-compile --upgrade megatron-core $undeclared $for_tests

@@ -79,6 +79,8 @@ def test_a_pickled_tokenizer_opens_with_its_ids_type_and_padding(name):
 # The first is ByT5's, which counts bytes from 3 and appends 1. The second is tests.letters'.
 @pytest.mark.parametrize(("name", "ids"), [("foreign", [102, 100, 1]), ("opaque", [2, 0])])
 def test_a_pickled_wrapper_of_another_librarys_object_opens(name, ids):
+    if name == "foreign":  # it holds files that transformers 5 wrote, and version 4 cannot read
+        pytest.importorskip("transformers", minversion="5")
     assert unpickled(name).tokenize("ca") == ids
 
 

@@ -36,7 +36,8 @@ Most runs need four flags:
   --tokenizer-model  a tokenizer that megatok saved; for any other, add --tokenizer-type,
                      as in --tokenizer-type HuggingFaceTokenizer
 
-After an interruption, or when new files have come, run the same command again."""
+After an interruption, or when new files have come, run the same command again.
+@FILE stands for the flags in that file."""
 _SAMPLE_FLAGS = (conversation_flags, motion_flags)
 _PASSED_ON = """
     output_dir append_eod split_sentences keep_newlines lang keep_fields part_bytes follow_changes

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from itertools import groupby
 
 import datasets
+import pyarrow
 import pytest
 
 from megatok.data import ConversationSamples, IndexedReader, preprocess
@@ -187,6 +188,10 @@ def _expected(tok, messages, tools):
     return text, [said for said, is_trained in zip(answers, flags, strict=True) if is_trained]
 
 
+@pytest.mark.skipif(
+    pyarrow.array([{"b": 0, "a": 0}]).type[0].name == "a",
+    reason="an older pyarrow sorts an object's fields as it writes them, which loses their order",
+)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_random_conversations_give_one_result_in_every_shape_and_file(shape, tmp_path):
     tok, draw = trl_chat("qwen2_5"), random.Random(shape)
