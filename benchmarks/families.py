@@ -14,6 +14,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +26,7 @@ from tests.vocabularies import tokenizer
 
 CORPORA = ("prose", "multi", "code")
 MAX_BYTE_LEVEL, MAX_BYTE_FALLBACK, MAX_WEB_LIKE = 2, 4, 1.3
+ON_TOKIE = {"BERT": "bert", "T5": "t5", "XLM-R": "xlmr"}
 ODDITIES = {
     "a new emoji": "\U0001fae9",
     "a new letter": "\u088f",
@@ -77,13 +79,13 @@ def job_seconds(corpus: Path, tok: Tokenizer) -> float:
     return seconds
 
 
-def compare(label: str, job: tuple[Path, Tokenizer], clean: Path, limit: float) -> bool:
+def compare(label: str, job: tuple[Path, Tokenizer], clean: Path, limit: float | None) -> bool:
     """Print a row. The job takes turns with GPT-2 on clean text, so that a slow spell hits both."""
     turns = [(job_seconds(*job), job_seconds(clean, tokenizer("gpt2"))) for _ in range(TURNS)]
     seconds, ratio = map(statistics.median, zip(*((a, a / b) for a, b in turns), strict=True))
     speed = job[0].stat().st_size / seconds / 1e6
-    print(f"| {label} | {speed:.0f} | {ratio:.2f} | {limit} |", flush=True)
-    return ratio <= limit
+    print(f"| {label} | {speed:.0f} | {ratio:.2f} | {limit or ''} |", flush=True)
+    return limit is None or ratio <= limit
 
 
 def main() -> None:
@@ -100,6 +102,7 @@ def main() -> None:
         kinds = [
             (byte_level_families(), MAX_BYTE_LEVEL),
             (BYTE_FALLBACK_FAMILIES, MAX_BYTE_FALLBACK),
+            ({label: partial(tokenizer, name) for label, name in ON_TOKIE.items()}, None),
         ]
         for families, limit in kinds:
             for name, build in families.items():
