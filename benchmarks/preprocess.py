@@ -22,7 +22,7 @@ from typing import Any
 import pyarrow.parquet
 
 from benchmarks import peers as tools
-from benchmarks.processes import Cost, measure
+from benchmarks.processes import Cost, measure, median_of
 from megatok.data.store.datasets import open_dataset
 from tests.families import byte_level_families
 
@@ -100,7 +100,10 @@ class Bench:
         byte_level_families()[VOCABULARIES[vocabulary]]().save_pretrained(self.scratch / vocabulary)
         return self.scratch / vocabulary
 
-    def cost(
+    def cost(self, *arguments: Any, **options: Any) -> Cost:
+        return median_of(self.once(*arguments, **options) for _ in range(self.repeats))
+
+    def once(
         self,
         tool: str,
         inputs: list[str],
@@ -108,19 +111,10 @@ class Bench:
         few: list[str] | None = None,
         **options: Any,
     ) -> Cost:
-        """The median of each figure."""
         if few is None:
             suffix = next((each for each in FORMATS if inputs[0].endswith(each)), "jsonl")
             few = [self.write(f"few.{suffix}", [FORMATS[suffix](b'{"text": "A few."}\n' * 3)])]
-        arguments = (tool, self.saved(vocabulary), few, inputs, self.scratch / "out")
-        costs = [measure(*arguments, **options) for _ in range(self.repeats)]
-        return Cost(*map(statistics.median, zip(*costs, strict=True)))
-
-    def datatrove(self, suffix: str, vocabulary: str = "GPT-2") -> tuple[Cost, float]:
-        """Its cost, and its speed in MB/s of the JSON Lines."""
-        cost = self.cost("datatrove", self.files(suffix)[:DATATROVE_FILES], vocabulary)
-        plain = self.files("jsonl")[:DATATROVE_FILES]
-        return cost, megabytes_in(plain) / cost.wall
+        return measure(tool, self.saved(vocabulary), few, inputs, self.scratch / "out", **options)
 
     def limited(self, what: str, figure: float, limit: float) -> str:
         if figure > limit:
@@ -139,14 +133,17 @@ def row(*cells: object) -> None:
 
 def peers(bench: Bench) -> None:
     row("vocabulary", "tool", "MB/s", "start-up, s", "largest process, MB")
+    inputs = dict.fromkeys(PEERS, bench.files("jsonl"))
+    inputs["datatrove"] = inputs["datatrove"][:DATATROVE_FILES]
     for vocabulary in VOCABULARIES:
+        # The tools take turns, so that a slow spell hits them all.
+        turns = [
+            {tool: bench.once(tool, inputs[tool], vocabulary) for tool in PEERS}
+            for _ in range(bench.repeats)
+        ]
         for tool, label in PEERS.items():
-            if tool == "datatrove":
-                cost, speed = bench.datatrove("jsonl", vocabulary)
-            else:
-                cost = bench.cost(tool, bench.files("jsonl"), vocabulary)
-                speed = bench.megabytes / cost.wall
-            bench.speeds[vocabulary, tool] = speed
+            cost = median_of(turn[tool] for turn in turns)
+            speed = bench.speeds[vocabulary, tool] = megabytes_in(inputs[tool]) / cost.wall
             row(vocabulary, label, speed, cost.start_up, round(cost.megabytes))
 
 
@@ -168,8 +165,8 @@ def overhead(bench: Bench) -> None:
     row("output", "CPU seconds", "the engine's on ready texts", "ratio")
     for tool, label in (("megatok_folder", "a folder"), ("megatok_file", "one file")):
         turns = [
-            (bench.cost(tool, bench.files("jsonl"), workers=1).cpu, engine_seconds())
-            for _ in range(3)
+            (bench.once(tool, bench.files("jsonl"), workers=1).cpu, engine_seconds())
+            for _ in range(bench.repeats)
         ]
         ours, engine = map(statistics.median, zip(*turns, strict=True))
         what = f"The job's time over the engine's, for {label},"
@@ -190,7 +187,8 @@ def formats(bench: Bench) -> None:
                 bench.limited(f"A worker's MB {what}", cost.worker_megabytes, MAX_WORKER_MEGABYTES),
             )
         if suffix != "jsonl":  # that is under `peers`
-            cost, speed = bench.datatrove(suffix)
+            cost = bench.cost("datatrove", bench.files(suffix)[:DATATROVE_FILES])
+            speed = megabytes_in(bench.files("jsonl")[:DATATROVE_FILES]) / cost.wall
             row(suffix, "datatrove", speed, "", round(cost.megabytes))
 
 
@@ -284,7 +282,7 @@ def main() -> None:
     add("corpus", type=Path, help="the folder that make_corpus.py wrote")
     add("sections", nargs="*", help=f"of {', '.join(sections)} (default: all)")
     add("--share", type=float, default=0.5, help="how much of the corpus to use (default: 0.5)")
-    add("--repeats", type=int, default=1, help="take the median of so many runs (default: 1)")
+    add("--repeats", type=int, default=3, help="take the median of so many runs (default: 3)")
     add("--chart", type=Path, help="draw the speeds of the section peers into this SVG file")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

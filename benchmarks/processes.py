@@ -5,12 +5,16 @@ import os
 import re
 import resource
 import shutil
+import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 from benchmarks import peers
 from tests.ray_cluster import cluster_of, run_isolated
@@ -31,6 +35,10 @@ class Cost(NamedTuple):
     @property
     def megabytes(self) -> float:
         return max(self.main_megabytes, self.worker_megabytes)
+
+
+def median_of(costs: Iterable[Cost]) -> Cost:
+    return Cost(*map(statistics.median, zip(*costs, strict=True)))
 
 
 def measure(
@@ -58,23 +66,42 @@ def _clocks() -> list[float]:
     return [time.perf_counter(), own + workers.ru_utime + workers.ru_stime, own]
 
 
+def _timed(call: Callable[[], object]) -> list[float]:
+    before = _clocks()
+    call()
+    return _less(_clocks(), before)
+
+
+def _timed_without_loading(call: Callable[[], object]) -> list[float]:
+    """megatok's time to load an engine varies by more than all else that its main process does."""
+    from megatok.data.run.job import Job
+
+    loads, prepare = [], Job.prepare
+    with mock.patch.object(Job, "prepare", lambda job: loads.append(_timed(lambda: prepare(job)))):
+        times = _timed(call)
+    return reduce(_less, loads, times)
+
+
+def _less(times: list[float], others: list[float]) -> list[float]:
+    return [mine - other for mine, other in zip(times, others, strict=True)]
+
+
 def _measure_here(
     tool: str, tokenizer: str, few: list[str], inputs: list[str], output: str, options: Any
 ) -> Cost:
-    def call(files: list[str]) -> list[float]:
+    def call(files: list[str], timer: Callable[..., list[float]]) -> list[float]:
         shutil.rmtree(output, ignore_errors=True)
         Path(output).mkdir()
-        before = _clocks()
-        getattr(peers, tool)(tokenizer, files, output, **options)
-        return [now - then for now, then in zip(_clocks(), before, strict=True)]
+        return timer(lambda: getattr(peers, tool)(tokenizer, files, output, **options))
 
+    timer = _timed_without_loading if tool.startswith("megatok") else _timed
     with cluster_of(peers.WORKERS) if options.get("executor") == "ray" else nullcontext():
-        first, fixed, whole = call(few), call(few), call(inputs)
+        first, fixed, whole = call(few, _timed), call(few, timer), call(inputs, timer)
     # getrusage would count the memory of the process that started this one.
     own_peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     peaks = [int(own_peak), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss]
-    work = (total - start_up for total, start_up in zip(whole, fixed, strict=True))
-    return Cost(first[0], *work, *(kibibytes * 1024 / 1e6 for kibibytes in peaks))
+    megabytes = (kibibytes * 1024 / 1e6 for kibibytes in peaks)
+    return Cost(first[0], *_less(whole, fixed), *megabytes)
 
 
 if __name__ == "__main__":
