@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from megatok.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from megatok.data.records.conversations import ConversationSamples
+    from megatok.data.records.motion import MotionSamples
+    from megatok.data.rows.sft_dataset import PackedSFTDataset
     from megatok.data.run.pipeline import preprocess
-    from megatok.data.samples.conversations import ConversationSamples
-    from megatok.data.samples.motion import MotionSamples
-    from megatok.data.samples.sft_dataset import PackedSFTDataset
     from megatok.data.store.reader import IndexedReader
 
 __all__ = [

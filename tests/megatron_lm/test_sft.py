@@ -10,7 +10,7 @@ from megatron.training.datasets.sft_dataset import SFTDataset, SFTDatasetConfig
 
 from megatok import build_tokenizer
 from megatok.data import ConversationSamples, preprocess
-from megatok.data.samples.sft_dataset import MegatronPackedSFTDataset
+from megatok.data.rows.sft_dataset import MegatronPackedSFTDataset
 from tests.vocabularies import SMOLLM2
 
 CONVERSATION = [

@@ -15,12 +15,12 @@ from megatok.data.reading.input_files import Share
 from megatok.data.reading.listing import Inputs, find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import read_batches
+from megatok.data.records.base import SampleFormat
 from megatok.data.run.documents import encode_batch
 from megatok.data.run.job import DISTRUSTED, Job, announce_redo, text_keys
 from megatok.data.run.plan import Assignment, parts_in_order, total_bytes
 from megatok.data.run.schedule import Report, Scheduler, Tally, choose_executor
 from megatok.data.run.worker import check_none_bad
-from megatok.data.samples.base import SampleFormat
 from megatok.data.store.writer import Progress
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.engines.encoder import EngineMismatchError

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from megatok.data.reading.batches import Batch, Record
 from megatok.data.reading.fields import texts_of
+from megatok.data.records.base import RecordSamples, SampleFormat, encode_records
 from megatok.data.run.job import Job
-from megatok.data.samples.base import RecordSamples, SampleFormat, encode_records
 from megatok.data.store.indexed import MASK_DTYPE, Documents, dtype_for
 from megatok.errors import MegatokError, RecordError, TokenizationError
 from megatok.tokenizer.base import Tokenizer

@@ -14,8 +14,8 @@ import numpy as np
 from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.listing import Inputs, find_inputs
 from megatok.data.reading.options import Reading
+from megatok.data.records.base import SampleFormat
 from megatok.data.run.sentences import Sentences
-from megatok.data.samples.base import SampleFormat
 from megatok.data.store import names
 from megatok.data.store.indexed import MASK_DTYPE, dtype_for
 from megatok.data.store.manifest import Manifest, Policy, TokenizerRecord, library_versions

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from megatok.data.reading.listing import Inputs
 from megatok.data.reading.options import MAX_DOCUMENT_BYTES, Reading, check_choice
+from megatok.data.records.base import SampleFormat
 from megatok.data.run.file_output import write_files
 from megatok.data.run.folder_output import write_folder
 from megatok.data.run.job import Job, text_keys
@@ -13,7 +14,6 @@ from megatok.data.run.request import Request
 from megatok.data.run.schedule import choose_executor
 from megatok.data.run.sentences import Sentences
 from megatok.data.run.summary import Summary
-from megatok.data.samples.base import SampleFormat
 from megatok.data.store.names import check_output_prefix
 from megatok.data.store.storage import PathOrUrl, as_location, identity
 from megatok.data.store.writer import Progress

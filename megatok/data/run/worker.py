@@ -16,11 +16,11 @@ from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import lines_before
 from megatok.data.reading.selection import hold_out, text_content
+from megatok.data.records.base import content_of
 from megatok.data.run.documents import encode_batch
 from megatok.data.run.job import Job
 from megatok.data.run.plan import Assignment
 from megatok.data.run.schedule import Report, Tally
-from megatok.data.samples.base import content_of
 from megatok.data.store.folder import DatasetFolder
 from megatok.data.store.manifest import Counts, Input, LineRange, Manifest, library_versions
 from megatok.data.store.sources import SourceRun

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from megatok.builders.flags import add_tokenizer_args
 from megatok.checks import whole_number
-from megatok.data.samples.packing import pack
+from megatok.data.rows.packing import pack
 from megatok.data.store.datasets import Dataset
 from megatok.data.store.manifest import check_fit
 from megatok.data.store.reader import IndexedReader

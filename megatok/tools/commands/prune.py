@@ -14,9 +14,9 @@ from megatok.builders.flags import add_tokenizer_args
 from megatok.checks import whole_number
 from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.listing import find_inputs
+from megatok.data.records.base import SampleFormat
 from megatok.data.run.counting import count_ids
 from megatok.data.run.pipeline import ENGINES
-from megatok.data.samples.base import SampleFormat
 from megatok.errors import ConfigError
 from megatok.files import output_path, read_text, write_atomically
 from megatok.tokenizer.base import Tokenizer

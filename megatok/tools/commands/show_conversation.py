@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatok.data.reading.json_values import values_in
-from megatok.data.samples.conversations import ConversationSamples
+from megatok.data.records.conversations import ConversationSamples
 from megatok.errors import MegatokError, RecordError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.tokenizers import EncodedConversation

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from megatok.errors import ConfigError
 
 if TYPE_CHECKING:
-    from megatok.data.samples.base import SampleFormat
+    from megatok.data.records.base import SampleFormat
 
 _OPTIONS = ("too_long", "last_turn_only", "split_turns", "template_options", "image_tokens")
 
@@ -70,7 +70,7 @@ def sample_format(args: argparse.Namespace) -> "SampleFormat | None":
     if "too_long" in given and args.max_length is None:
         raise ConfigError("--too-long has no effect without --max-length. Add that, or drop it.")
 
-    from megatok.data.samples.conversations import ConversationSamples
+    from megatok.data.records.conversations import ConversationSamples
 
     return ConversationSamples(max_length=args.max_length, **given)
 

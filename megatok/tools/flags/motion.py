@@ -7,7 +7,7 @@ from megatok.errors import ConfigError
 from megatok.tokenizer.motion.spelling import FRAME_RATE, MASK_RATE, TASK_TOKENS
 
 if TYPE_CHECKING:
-    from megatok.data.samples.base import SampleFormat
+    from megatok.data.records.base import SampleFormat
 
 # The end of each flag's name, and the field of MotionSamples that it sets.
 _FIELDS = {
@@ -80,7 +80,7 @@ def sample_format(args: argparse.Namespace) -> "SampleFormat | None":
             raise ConfigError(f"{flag} has no effect without --motion. Add that, or drop the flag.")
         return None
 
-    from megatok.data.samples.motion import MotionSamples
+    from megatok.data.records.motion import MotionSamples
 
     options = {_FIELDS[name]: value for name, value in given.items()}
     return MotionSamples(max_length=args.max_length, **options)

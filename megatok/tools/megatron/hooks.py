@@ -12,7 +12,7 @@ from megatok.builders.build import apply_padding, build_tokenizer
 from megatok.builders.collectives import Ranks
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.distributed import check_agreement
-from megatok.data.samples.sft_dataset import MegatronPackedSFTDataset
+from megatok.data.rows.sft_dataset import MegatronPackedSFTDataset
 from megatok.errors import ConfigError, MissingDependencyError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tools.megatron import blends, packed, rows

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatok.data import ConversationSamples
-from megatok.data.samples import conversations
-from megatok.data.samples.base import encode_records
+from megatok.data.records import conversations
+from megatok.data.records.base import encode_records
 from megatok.errors import ConfigError, MegatokError
 from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer
 from megatok.tokenizer.engines.encoder import Encoder, reference_share

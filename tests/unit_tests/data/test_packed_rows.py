@@ -19,7 +19,7 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 
 from megatok.data import ConversationSamples, IndexedReader, PackedSFTDataset, preprocess
-from megatok.data.samples.sft_dataset import MegatronPackedSFTDataset
+from megatok.data.rows.sft_dataset import MegatronPackedSFTDataset
 from megatok.errors import ConfigError, FileError, MismatchError
 from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer

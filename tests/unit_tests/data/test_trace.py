@@ -13,7 +13,7 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
 from megatok import build_tokenizer
 from megatok.data import IndexedReader
-from megatok.data.samples.sft_dataset import MegatronPackedSFTDataset
+from megatok.data.rows.sft_dataset import MegatronPackedSFTDataset
 from tests.corpora import jsonl, sentences, write
 from tests.stored_data import BYTES, EOD, encode, encode_chats, write_records
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from megatok.checks import whole_number
 from megatok.data.reading.batches import Record
-from megatok.data.samples.base import RecordSamples, Sample, encode_rendered
-from megatok.data.samples.shapes import ConversationRecord, paths_of, read_conversation
-from megatok.data.samples.turns import role_of
+from megatok.data.records.base import RecordSamples, Sample, encode_rendered
+from megatok.data.records.shapes import ConversationRecord, paths_of, read_conversation
+from megatok.data.records.turns import role_of
 from megatok.errors import ConfigError, MegatokError, RecordError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.tokenizers import ConversationTokenizer, EncodedConversation

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megatok.checks import whole_number
-from megatok.data.samples.packing import pack
-from megatok.data.samples.transformers_rows import check_samples_apart, model_inputs
+from megatok.data.rows.packing import pack
+from megatok.data.rows.transformers_rows import check_samples_apart, model_inputs
 from megatok.data.store.manifest import check_fit
 from megatok.data.store.reader import IndexedReader
 from megatok.data.store.sources import Source

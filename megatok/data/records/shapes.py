@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from megatok.data.reading.batches import Record
-from megatok.data.samples.stored_values import as_list, parsed, present
-from megatok.data.samples.turns import (
+from megatok.data.records.stored_values import as_list, parsed, present
+from megatok.data.records.turns import (
     messages_in,
     role_of,
     tools_in,

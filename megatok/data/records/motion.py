@@ -15,11 +15,11 @@ from megatok.checks import whole_number
 from megatok.data.reading.batches import Record
 from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.options import Reading
-from megatok.data.samples import motion_records
-from megatok.data.samples.base import RecordSamples, Sample, encode_rendered
-from megatok.data.samples.conversations import TOO_LONG
-from megatok.data.samples.motion_clips import clip_inputs
-from megatok.data.samples.motion_records import Caption
+from megatok.data.records import motion_records
+from megatok.data.records.base import RecordSamples, Sample, encode_rendered
+from megatok.data.records.conversations import TOO_LONG
+from megatok.data.records.motion_clips import clip_inputs
+from megatok.data.records.motion_records import Caption
 from megatok.errors import ConfigError, MegatokError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import IGNORE_INDEX

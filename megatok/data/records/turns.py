@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from megatok.data.samples.stored_values import as_list, at, parsed, present, without_nulls
+from megatok.data.records.stored_values import as_list, at, parsed, present, without_nulls
 from megatok.errors import RecordError, TokenizationError
 from megatok.tokenizer.templates.calls import calls_in, wrapped_tool
 from megatok.tokenizer.templates.messages import Message, with_train_flag

@@ -15,7 +15,7 @@ from megatok.data.reading.batches import not_utf8
 from megatok.data.reading.input_files import InputFile, bundle
 from megatok.data.reading.listing import find_inputs
 from megatok.data.reading.options import Reading
-from megatok.data.samples.motion_records import CODES_KEY, timed_caption
+from megatok.data.records.motion_records import CODES_KEY, timed_caption
 from megatok.errors import ConfigError, FileError, RecordError, first_line
 
 logger = logging.getLogger("megatok")

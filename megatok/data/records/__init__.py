@@ -1,0 +1,1 @@
+"""What a record means: conversations and motion, as ids with a loss mask."""

@@ -1,0 +1,1 @@
+"""What a trainer takes: the rows that stored samples are packed into."""

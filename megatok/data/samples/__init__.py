@@ -1,1 +1,0 @@
-"""Records that become ids with a loss mask, and the rows that a model trains on."""
