@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from megatok import build_tokenizer
-from megatok.files import cache_folder, write_atomically
+from megatok.io.files import cache_folder, write_atomically
 
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

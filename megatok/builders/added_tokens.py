@@ -7,7 +7,7 @@ from pathlib import Path
 from megatok.builders.config import TokenizerConfig
 from megatok.checks import has_surrogates
 from megatok.errors import ConfigError, FileError
-from megatok.files import read_json, read_text
+from megatok.io.files import read_json, read_text
 from megatok.tokenizer.added_tokens import with_added_tokens
 from megatok.tokenizer.base import Tokenizer
 

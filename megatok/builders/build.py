@@ -12,7 +12,7 @@ from megatok.builders.compat import compat_of
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.table import TYPES, type_named
 from megatok.errors import ConfigError
-from megatok.files import existing_path, read_text
+from megatok.io.files import existing_path, read_text
 from megatok.tokenizer.base import Tokenizer, Wrapper
 from megatok.tokenizer.core.layout import Padding
 from megatok.tokenizer.formats.saved_folder import find, read_index, saved_type

@@ -13,7 +13,7 @@ import msgspec
 
 from megatok.checks import whole_number
 from megatok.errors import ConfigError
-from megatok.locations import Location, locate
+from megatok.io.locations import Location, locate
 
 logger = logging.getLogger("megatok")
 

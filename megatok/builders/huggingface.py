@@ -5,8 +5,8 @@ from typing import Any
 
 from megatok.builders.compat import compat_of
 from megatok.builders.config import TokenizerConfig
-from megatok.files import naming, read_text
-from megatok.locations import locate
+from megatok.io.files import naming, read_text
+from megatok.io.locations import locate
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer
 from megatok.tokenizer.formats.transformers_folder import load_definition, load_transformers

@@ -10,8 +10,8 @@ import msgspec
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.huggingface import adopt_as_configured
 from megatok.errors import ConfigError, FileError, library_failure
-from megatok.files import read_json, read_text
-from megatok.locations import Location, locate
+from megatok.io.files import read_json, read_text
+from megatok.io.locations import Location, locate
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.pruned import export as pruned_export
 from megatok.tokenizer.pruned import id_map

@@ -3,7 +3,7 @@
 from megatok.builders.compat import compat_of
 from megatok.builders.config import TokenizerConfig
 from megatok.errors import ConfigError
-from megatok.files import naming, read_bytes
+from megatok.io.files import naming, read_bytes
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer, sentinels
 from megatok.tokenizer.sentencepiece import SentencePieceTokenizer

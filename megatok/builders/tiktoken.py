@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from megatok.builders.compat import LEGACY, compat_of
 from megatok.builders.config import TokenizerConfig
 from megatok.errors import ConfigError
-from megatok.files import read_text
+from megatok.io.files import read_text
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.engines.families import PATTERNS
 from megatok.tokenizer.formats.rank_files import RankFile, read_rank_file

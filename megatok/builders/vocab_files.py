@@ -9,7 +9,7 @@ from megatok.builders.compat import compat_of
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.huggingface import with_special_tokens
 from megatok.errors import ConfigError, FileError
-from megatok.files import naming, read_json, read_text
+from megatok.io.files import naming, read_json, read_text
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer, sentinels
 from megatok.tokenizer.formats import tokenizer_json, wordpiece

@@ -31,7 +31,7 @@ from numpy.typing import NDArray
 
 from megatok.data.store.reader import IndexedReader
 from megatok.errors import ConfigError, FileError, MismatchError, library_failure
-from megatok.files import parse_json, read_bytes
+from megatok.io.files import parse_json, read_bytes
 
 logger = logging.getLogger("megatok")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatok.errors import ConfigError, import_extra
-from megatok.files import output_path
+from megatok.io.files import output_path
 from megatok.model import adapter_folder, peft_files
 from megatok.model.checkpoints import train_only_rows
 from megatok.model.growth import enlarge, growth_of, note_added_ids, note_growth

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megatok.errors import ExportError, FileError, MegatokError, MismatchError, first_line
-from megatok.files import parse_json, write_atomically
+from megatok.io.files import parse_json, write_atomically
 from megatok.model import peft_files
 from megatok.model.growth import added_ids, growth_of
 from megatok.model.tables import Model, Table, find_tables, transformers_model_in

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatok.errors import FileError, library_failure
-from megatok.locations import locate
+from megatok.io.locations import locate
 
 logger = logging.getLogger("megatok")
 

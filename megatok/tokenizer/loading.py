@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from megatok.errors import ConfigError, FileError, library_failure
-from megatok.files import read_bytes
+from megatok.io.files import read_bytes
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.foreign import PROBES, ForeignTokenizer, OpaqueTokenizer
 from megatok.tokenizer.formats import saved_folder, tokenizer_json

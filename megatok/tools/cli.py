@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from megatok.errors import FileError, MegatokError, library_failure
-from megatok.files import existing_path, read_text
+from megatok.io.files import existing_path, read_text
 
 COMMANDS = {
     "preprocess": "turn a corpus into Megatron's .bin and .idx files",

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from megatok import MegatokError, build_tokenizer, locations
+from megatok import MegatokError, build_tokenizer
+from megatok.io import locations
 from tests.vocabularies import MISTRAL_MODEL, OPTIONS, tokenizer
 
 CONTENT = Path(MISTRAL_MODEL).read_bytes()

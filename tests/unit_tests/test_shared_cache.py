@@ -13,7 +13,7 @@ import pytest
 CONTENT = bytes(range(256)) * (16 << 10)
 FETCH = """
 import hashlib, sys
-from megatok.locations import locate
+from megatok.io.locations import locate
 print("ready", flush=True)
 print(hashlib.sha256(locate(sys.argv[1]).fetch().read_bytes()).hexdigest())
 """

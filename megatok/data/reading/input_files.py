@@ -12,9 +12,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
-from megatok.data import remote
-from megatok.data.remote import Status, without_secrets
 from megatok.errors import FileError, MegatokError, RecordError, RunError, first_line
+from megatok.io import remote
+from megatok.io.remote import Status
+from megatok.io.urls import is_remote, without_secrets
 
 STDIN = "-"
 _SAMPLES, _SAMPLE_BYTES = 16, 1 << 12
@@ -38,7 +39,7 @@ class InputFile:
 
     @property
     def is_remote(self) -> bool:
-        return remote.is_remote(self.location)
+        return is_remote(self.location)
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:

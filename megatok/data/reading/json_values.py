@@ -8,7 +8,7 @@ from typing import Any
 
 from megatok.data.reading.streams import Chunks
 from megatok.errors import FileError
-from megatok.files import read_text
+from megatok.io.files import read_text
 
 _STRUCTURE = re.compile(rb'["\[\]{},]')
 _STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)

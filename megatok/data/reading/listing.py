@@ -8,12 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from megatok.data import remote
-from megatok.data.reading.folders import ARCHIVE_SUFFIXES, data_files
+from megatok.data.reading.data_files import ARCHIVE_SUFFIXES, data_files
 from megatok.data.reading.input_files import STDIN, InputFile
 from megatok.data.reading.trees import LISTING_THREADS, Disk, Site, Store, Tree, http_file
-from megatok.data.remote import without_secrets
 from megatok.errors import ConfigError, FileError, MegatokError, first_line
+from megatok.io.urls import is_http, is_remote, without_secrets
 
 logger = logging.getLogger("megatok")
 
@@ -64,7 +63,7 @@ def _files_of(given: _GivenInput, *, input_format: str) -> list[InputFile]:
 
 def _expand(name: str, input_format: str) -> list[InputFile]:
     address = name.partition("?")[0]
-    if remote.is_http(name) and "*" not in address and not address.endswith("/"):
+    if is_http(name) and "*" not in address and not address.endswith("/"):
         return [http_file(name)]
     tree, folder, pattern = _locate(name)
     paths: list[str] = []
@@ -76,10 +75,10 @@ def _expand(name: str, input_format: str) -> list[InputFile]:
 def _locate(name: str) -> tuple[Tree, str, str]:
     """The file system, a folder that is taken as it is, and the pattern below it."""
     name = name if "::" in name else name.removeprefix("file://")
-    if not remote.is_remote(name):
+    if not is_remote(name):
         path = Path(name).expanduser()
         return Disk(), path.anchor or str(Path.cwd()), "/".join(path.relative_to(path.anchor).parts)
-    if remote.is_http(name):
+    if is_http(name):
         scheme, _, host, pattern = name.split("/", 3)
         return Site(name), f"{scheme}//{host}", pattern.rstrip("/")
     store = Store(name)

@@ -11,7 +11,7 @@ import msgspec
 
 from megatok.data.reading import selection, streams
 from megatok.data.reading.batches import BadRecord, Batch, Extent, Segment, too_long
-from megatok.data.reading.folders import ARCHIVE_SUFFIXES, format_by_name
+from megatok.data.reading.data_files import ARCHIVE_SUFFIXES, format_by_name
 from megatok.data.reading.input_files import Bundle, InputFile, Share
 from megatok.data.reading.json_records import Lines, cut_lines, cut_values, line_range
 from megatok.data.reading.options import Reading

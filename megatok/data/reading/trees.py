@@ -14,9 +14,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from megatok.data import remote
 from megatok.data.reading.input_files import InputFile, local_status
-from megatok.data.remote import Status
+from megatok.io import remote
+from megatok.io.remote import Status
 
 LISTING_THREADS = 16
 _WILDCARD = re.compile(r"[*?[]")

@@ -16,7 +16,7 @@ from megatok.data.store.manifest import check_fit
 from megatok.data.store.reader import IndexedReader
 from megatok.data.store.sources import Source
 from megatok.errors import ConfigError, FileError, import_extra
-from megatok.files import write_atomically
+from megatok.io.files import write_atomically
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import IGNORE_INDEX
 

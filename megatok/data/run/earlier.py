@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from megatok.data.store import storage
 from megatok.data.store.folder import DatasetFolder, Part
 from megatok.data.store.manifest import Manifest
 from megatok.data.store.names import PLAN_FILE
 from megatok.errors import FileError, MismatchError
+from megatok.io import storage
 
 SIZE_LIMIT = "max_document_bytes"
 """The one option in a plan that a later run may raise, since a run that it stops says to."""

@@ -19,11 +19,11 @@ from megatok.data.run.request import Request
 from megatok.data.run.schedule import Report, Scheduler, Tally
 from megatok.data.run.summary import Summary
 from megatok.data.run.worker import Worker, check_unchanged
-from megatok.data.store import storage
 from megatok.data.store.blend import MAX_DATASETS
 from megatok.data.store.folder import DatasetFolder, Part, Plan, is_dataset_folder
 from megatok.data.store.manifest import Manifest, join_manifests
 from megatok.errors import ConfigError, MismatchError, RunError
+from megatok.io import storage
 from megatok.tokenizer.engines.encoder import EngineMismatchError
 
 logger = logging.getLogger("megatok")

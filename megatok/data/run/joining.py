@@ -15,11 +15,11 @@ from megatok.data.run.plan import Assignment
 from megatok.data.store.manifest import Manifest, Shard
 from megatok.data.store.pairs import Pair, check_pair
 from megatok.data.store.staging import Spool
-from megatok.data.store.storage import absolute
 from megatok.data.store.workspace import Workspace
 from megatok.data.store.writer import CountLines, PairWriter
 from megatok.errors import FileError, MismatchError
-from megatok.files import write_atomically
+from megatok.io.files import write_atomically
+from megatok.io.storage import absolute
 
 logger = logging.getLogger("megatok")
 

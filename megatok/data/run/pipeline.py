@@ -15,9 +15,9 @@ from megatok.data.run.schedule import choose_executor
 from megatok.data.run.sentences import Sentences
 from megatok.data.run.summary import Summary
 from megatok.data.store.names import check_output_prefix
-from megatok.data.store.storage import PathOrUrl, as_location, identity
 from megatok.data.store.writer import Progress
 from megatok.errors import ConfigError
+from megatok.io.storage import PathOrUrl, as_location, identity
 from megatok.tokenizer.base import Tokenizer
 
 ENGINES = ("auto", "reference")

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
-from megatok.data.remote import is_remote
 from megatok.data.run.job import Job
 from megatok.data.run.schedule import Scheduler
 from megatok.data.store.manifest import Manifest
+from megatok.io.urls import is_remote
 from megatok.tokenizer.engines.encoder import reference_share
 
 

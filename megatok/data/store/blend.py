@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megatok.data.remote import is_remote
-from megatok.data.store import storage
 from megatok.data.store.combining import check_together
 from megatok.data.store.datasets import Dataset, find_datasets
 from megatok.data.store.pairs import Pair
 from megatok.errors import ConfigError
+from megatok.io import storage
+from megatok.io.urls import is_remote
 
 logger = logging.getLogger("megatok")
 

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Iterator, Sequence
 
-from megatok.data.store import names, storage
+from megatok.data.store import names
 from megatok.data.store.datasets import Dataset
 from megatok.data.store.manifest import Policy, differences
 from megatok.errors import MismatchError
+from megatok.io import storage
 
 logger = logging.getLogger("megatok")
 

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from megatok.data.store import names, storage
+from megatok.data.store import names
 from megatok.data.store.folder import DatasetFolder, folder_holding, is_dataset_folder
 from megatok.data.store.manifest import Manifest
 from megatok.data.store.pairs import Pair
 from megatok.errors import FileError, MismatchError
+from megatok.io import storage
 
 logger = logging.getLogger("megatok")
 

@@ -19,8 +19,6 @@ from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
-from megatok.data.remote import is_remote
-from megatok.data.store import storage
 from megatok.data.store.manifest import Manifest, join_manifests
 from megatok.data.store.names import INDEX_FILE, PARTS_FOLDER, PLAN_FILE, SUFFIXES, prefix_of
 from megatok.data.store.pairs import Listing, Pair
@@ -28,7 +26,9 @@ from megatok.data.store.sources import LineCounter
 from megatok.data.store.staging import Staging, writing_to
 from megatok.data.store.writer import skipped_lines
 from megatok.errors import FileError
-from megatok.files import parse_json
+from megatok.io import storage
+from megatok.io.files import parse_json
+from megatok.io.urls import is_remote
 
 logger = logging.getLogger("megatok")
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from megatok.data.remote import is_remote
-from megatok.data.store import storage
 from megatok.errors import FileError
+from megatok.io import storage
+from megatok.io.urls import is_remote
 
 MAX_SEQUENCES = 2**31 - 1  # Megatron's sample index holds sequence numbers as int32
 MASK_DTYPE = np.dtype(np.uint8)

@@ -11,9 +11,9 @@ from typing import Any, BinaryIO, Protocol
 
 import msgspec
 
-from megatok.data.store import storage
 from megatok.errors import FileError, MismatchError
-from megatok.files import parse_json
+from megatok.io import storage
+from megatok.io.files import parse_json
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core import fingerprint
 

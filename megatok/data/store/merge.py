@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 
-from megatok.data.store import indexed, storage
+from megatok.data.store import indexed
 from megatok.data.store.combining import check_together
 from megatok.data.store.datasets import Dataset, find_datasets, open_dataset
 from megatok.data.store.manifest import check_replaceable
@@ -13,6 +13,7 @@ from megatok.data.store.staging import Spool
 from megatok.data.store.workspace import workspace_for
 from megatok.data.store.writer import PairWriter, Progress
 from megatok.errors import ConfigError, MismatchError
+from megatok.io import storage
 
 logger = logging.getLogger("megatok")
 

@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 import xxhash
 
-from megatok.data.store import storage
 from megatok.data.store.indexed import MASK_DTYPE, Sections
 from megatok.data.store.manifest import Manifest, read_manifest
 from megatok.data.store.sources import SourcesFile
 from megatok.errors import FileError, MismatchError
+from megatok.io import storage
 
 logger = logging.getLogger("megatok")
 

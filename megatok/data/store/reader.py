@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megatok.data.remote import is_remote
-from megatok.data.store import storage
 from megatok.data.store.datasets import Dataset, open_dataset, pairs_before
 from megatok.data.store.indexed import Section
 from megatok.data.store.manifest import Manifest
 from megatok.data.store.pairs import Pair, check_mask
 from megatok.data.store.sources import LineCounter, Source, SourcesFile
 from megatok.errors import FileError
+from megatok.io import storage
+from megatok.io.urls import is_remote
 
 _OPEN_PAIRS = 64  # each holds two file descriptors, of which a process often has only 1,024
 

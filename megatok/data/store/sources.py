@@ -22,9 +22,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from megatok.data.store import storage
 from megatok.data.store.manifest import LineRange
 from megatok.errors import FileError
+from megatok.io import storage
 
 if sys.version_info >= (3, 14):
     from compression import zstd

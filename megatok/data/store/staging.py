@@ -11,11 +11,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from megatok.data.remote import without_secrets
-from megatok.data.store import storage
 from megatok.data.store.indexed import Section
 from megatok.data.store.names import SUFFIXES
 from megatok.errors import FileError, RunError
+from megatok.io import storage
+from megatok.io.urls import without_secrets
 
 SPOOL_SUFFIX = ".spool"
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from megatok.data.remote import is_remote
 from megatok.data.store.datasets import Dataset
 from megatok.data.store.pairs import Pair
+from megatok.io.urls import is_remote
 
 _DOCUMENTS_AT_ONCE, _SAMPLES_AT_ONCE = 1 << 17, 1 << 8
 

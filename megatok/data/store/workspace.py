@@ -14,12 +14,12 @@ from typing import Any, BinaryIO, TypeVar
 import msgspec
 import xxhash
 
-from megatok.data.remote import is_remote, without_secrets
-from megatok.data.store import storage
 from megatok.data.store.folder import DatasetFolder
 from megatok.data.store.names import PARTS_FOLDER, WORK_SUFFIX
 from megatok.data.store.staging import SPOOL_SUFFIX, Files, Mark, Staging, in_order, writing_to
 from megatok.errors import FileError, RunError
+from megatok.io import storage
+from megatok.io.urls import is_remote, without_secrets
 
 logger = logging.getLogger("megatok")
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from megatok.data.store import indexed, sources, storage
+from megatok.data.store import indexed, sources
 from megatok.data.store.indexed import Documents
 from megatok.data.store.manifest import Manifest, join_manifests
 from megatok.data.store.names import SUFFIXES
@@ -17,6 +17,7 @@ from megatok.data.store.pairs import Pair
 from megatok.data.store.sources import TABLE_ROW, LineCounter, SourceRun
 from megatok.data.store.staging import Spool, Staging
 from megatok.errors import FileError
+from megatok.io import storage
 
 CountLines = Callable[[str, int], int]
 """Reads a file to count its lines before a byte."""

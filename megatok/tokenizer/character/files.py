@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from megatok.errors import FileError, library_failure
-from megatok.files import read_json, read_text
+from megatok.io.files import read_json, read_text
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.tokenizer_json import Definition

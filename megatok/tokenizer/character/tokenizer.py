@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from megatok.checks import MAX_VOCAB_SIZE, has_surrogates, whole_number
 from megatok.errors import ConfigError, FileError
-from megatok.files import output_path, write_atomically
-from megatok.locations import locate
+from megatok.io.files import output_path, write_atomically
+from megatok.io.locations import locate
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.character import files as character_files
 from megatok.tokenizer.character.counts import Order, choose, code_points, count_characters

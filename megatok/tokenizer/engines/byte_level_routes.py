@@ -10,7 +10,7 @@ import msgspec
 import xxhash
 
 from megatok.errors import FileError
-from megatok.files import cache_folder, write_atomically
+from megatok.io.files import cache_folder, write_atomically
 from megatok.tokenizer.core.description import RankTable
 from megatok.tokenizer.engines import gigatoken_calls
 from megatok.tokenizer.engines.families import GPT2, Family, family_of, is_portable

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from megatok.errors import FileError
-from megatok.files import (
+from megatok.io.files import (
     existing_path,
     output_path,
     parse_json,
@@ -20,7 +20,7 @@ from megatok.files import (
     read_json,
     write_atomically,
 )
-from megatok.locations import locate
+from megatok.io.locations import locate
 
 FORMAT = 1
 INDEX = "megatok.json"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatok.errors import ExportError, MegatokError
-from megatok.files import existing_path
+from megatok.io.files import existing_path
 from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.formats.saved_folder import huggingface_config
 from megatok.tokenizer.formats.transformers_folder import load_exported

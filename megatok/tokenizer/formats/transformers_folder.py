@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from megatok.errors import ConfigError, ExportError, FileError, library_failure
-from megatok.files import cache_folder, existing_path, read_bytes, read_json, write_atomically
-from megatok.locations import Location, locate
+from megatok.io.files import cache_folder, existing_path, read_bytes, read_json, write_atomically
+from megatok.io.locations import Location, locate
 from megatok.tokenizer.formats import saved_folder, tokenizer_json
 
 logger = logging.getLogger("megatok")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from megatok.errors import ConfigError
-from megatok.files import parse_json
+from megatok.io.files import parse_json
 
 FORMAT = 1
 FILE_NAME = "id_map.json"

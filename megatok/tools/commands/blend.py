@@ -4,7 +4,7 @@ import argparse
 import math
 
 from megatok.data.store.blend import data_args, plan_blend
-from megatok.files import output_path, write_atomically
+from megatok.io.files import output_path, write_atomically
 from megatok.tools.flags.dataset import add_mismatch_flag
 from megatok.tools.terminal import print_fields
 

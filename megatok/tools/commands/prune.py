@@ -18,7 +18,7 @@ from megatok.data.records.base import SampleFormat
 from megatok.data.run.counting import count_ids
 from megatok.data.run.pipeline import ENGINES
 from megatok.errors import ConfigError
-from megatok.files import output_path, read_text, write_atomically
+from megatok.io.files import output_path, read_text, write_atomically
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.tokenizers import ConversationTokenizer, SFTTokenizer
 from megatok.tokenizer.pruned import id_map

@@ -8,7 +8,7 @@ from pathlib import Path
 from megatok.builders.build import build_tokenizer
 from megatok.builders.flags import add_tokenizer_args
 from megatok.errors import ExportError
-from megatok.files import existing_path
+from megatok.io.files import existing_path
 from megatok.tokenizer.formats import saved_folder, stock_check
 from megatok.tokenizer.formats.stock_check import Comparison
 from megatok.tools.terminal import add_json_flag, print_fields, print_json

@@ -10,7 +10,7 @@ import msgspec
 from megatok.checks import whole_number
 from megatok.data.synthetic.batches import Batches
 from megatok.data.synthetic.tasks import TASKS
-from megatok.files import output_path, write_atomically
+from megatok.io.files import output_path, write_atomically
 from megatok.tokenizer.symbolic import NULL, SymbolicTokenizer
 from megatok.tools.terminal import print_fields, print_json
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from megatok.data.reading.options import BAD_RECORD_POLICIES, INPUT_FORMATS, MAX_DOCUMENT_BYTES
 from megatok.errors import ConfigError, FileError
-from megatok.files import read_text
+from megatok.io.files import read_text
 
 _OPTIONS = ("json_keys", "input_format", "encoding", "on_bad_record", "max_document_bytes")
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from megatok.data.store import storage
 from megatok.errors import ConfigError, FileError
+from megatok.io import storage
 from megatok.tools.megatron.data import open_tokenized
 from megatok.tools.megatron.patching import Function
 

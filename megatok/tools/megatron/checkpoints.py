@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from megatok.builders.config import TokenizerConfig
-from megatok.data.remote import is_remote
-from megatok.data.store import storage
+from megatok.io import storage
+from megatok.io.urls import is_remote
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats import saved_folder
 from megatok.tools.megatron.patching import Function, wrapped

@@ -6,11 +6,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import NamedTuple
 
-from megatok.data.store import names, storage
+from megatok.data.store import names
 from megatok.data.store.datasets import Dataset, open_dataset
 from megatok.data.store.folder import is_dataset_folder
 from megatok.data.store.manifest import Manifest, check_fit
 from megatok.errors import ConfigError, FileError, MegatokError, MismatchError
+from megatok.io import storage
 from megatok.tokenizer.base import Tokenizer
 
 logger = logging.getLogger("megatok")

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from megatok import MegatokError, add_tokenizer_args, build_tokenizer
 from megatok.builders.table import TYPES
-from megatok.locations import locate
+from megatok.io.locations import locate
 from megatok.tokenizer import CharacterTokenizer
 from tests.contract import Contract
 from tests.vocabularies import BERT, GPT2, LLAMA3_RANKS, MISTRAL_MODEL, OPTIONS

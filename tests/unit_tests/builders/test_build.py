@@ -20,7 +20,7 @@ from megatok import (
     register_tokenizer,
 )
 from megatok.builders import table
-from megatok.locations import locate
+from megatok.io.locations import locate
 from tests.corpora import write
 from tests.transformers_folders import write_byte_level_folder
 from tests.vocabularies import (

@@ -8,8 +8,8 @@ import pytest
 
 from megatok import MegatokError, build_tokenizer
 from megatok.data import ConversationSamples, IndexedReader, MotionSamples, preprocess
-from megatok.data.store import storage
 from megatok.data.store.merge import merge
+from megatok.io import storage
 from megatok.tokenizer import SFTTokenizer
 from megatok.tokenizer.engines.encoder import Encoder, EngineMismatchError
 from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, write

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 from megatok import MegatokError, build_tokenizer
-from megatok.locations import locate
+from megatok.io.locations import locate
 from megatok.tokenizer.core.markers import Spellings
 from megatok.tokenizer.tiktoken import PATTERNS
 from tests.contract import ANY_TEXT, Contract

@@ -3,7 +3,7 @@
 import pytest
 from transformers.utils.sentencepiece_model_pb2_new import ModelProto, TrainerSpec
 
-from megatok.locations import locate
+from megatok.io.locations import locate
 from megatok.tokenizer.formats.sentencepiece_file import BPE, Kind, parse_model
 from tests.vocabularies import MISTRAL_MODEL, T5
 

@@ -9,8 +9,8 @@ import pytest
 
 from megatok import build_tokenizer
 from megatok.data import ConversationSamples, preprocess
-from megatok.data.store import storage
 from megatok.errors import ConfigError, MegatokError
+from megatok.io import storage
 from megatok.tools import cli
 from megatok.tools.megatron.data import check_paths, open_tokenized
 from tests.command import megatok

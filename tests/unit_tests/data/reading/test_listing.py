@@ -8,9 +8,9 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from megatok.data import remote
 from megatok.data.reading.listing import find_inputs
 from megatok.errors import ConfigError, FileError
+from megatok.io import remote
 from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
 from tests.corpora import jsonl, write
 from tests.inputs import texts

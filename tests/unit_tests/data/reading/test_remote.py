@@ -11,12 +11,13 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFile
 
-from megatok.data import preprocess, remote
+from megatok.data import preprocess
 from megatok.data.reading.input_files import Share
 from megatok.data.reading.listing import find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import read_batches
 from megatok.errors import FileError
+from megatok.io import remote
 from tests.corpora import byte_texts, jsonl, sentences
 from tests.inputs import parquet, texts
 from tests.vocabularies import tokenizer

@@ -15,7 +15,7 @@ from megatok.data import IndexedReader, preprocess
 from megatok.data.store import indexed
 from megatok.data.store.manifest import check_fit, read_manifest
 from megatok.errors import MismatchError
-from megatok.locations import locate
+from megatok.io.locations import locate
 from tests.corpora import jsonl, pair, write
 from tests.stored_data import BYTES, EOD, by_megatron, encode, overwrite, rows
 from tests.vocabularies import BERT, tokenizer

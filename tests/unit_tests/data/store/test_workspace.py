@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from megatok.data import IndexedReader
-from megatok.data.store import storage, workspace
+from megatok.data.store import workspace
 from megatok.data.store.indexed import Documents
 from megatok.data.store.workspace import workspace_for
 from megatok.data.store.writer import PairWriter
 from megatok.errors import FileError, RunError
+from megatok.io import storage
 from tests.corpora import write
 from tests.stored_data import overwrite, rows
 

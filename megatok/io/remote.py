@@ -28,7 +28,6 @@ _LASTING_ERRORS = (
     MemoryError,
     ValueError,
 )
-_URL_SECRETS = re.compile(r"(?<=://)[^/@]*:[^/@]*@|\?.*")
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "Last-Modified")
 
 
@@ -46,19 +45,6 @@ class Status(NamedTuple):
 
 def _stamp_in(info: Mapping[str, Any]) -> str:
     return next((str(info[key]) for key in _VERSION_KEYS if key in info), "")
-
-
-def is_remote(location: str) -> bool:
-    return "://" in location
-
-
-def without_secrets(location: str) -> str:
-    """Without the password or signature that a URL may hold."""
-    return _URL_SECRETS.sub("", location) if is_remote(location) else location
-
-
-def is_http(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
 
 
 def file_system(url: str) -> tuple[Any, str]:

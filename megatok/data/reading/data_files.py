@@ -9,12 +9,12 @@ from typing import BinaryIO
 import msgspec
 
 from megatok.data.reading.trees import Tree
-from megatok.data.remote import without_secrets
 from megatok.data.store import names
 from megatok.data.store.folder import is_plan_or_index
 from megatok.data.store.manifest import is_manifest
 from megatok.data.store.workspace import MARKER
 from megatok.errors import FileError
+from megatok.io.urls import without_secrets
 
 logger = logging.getLogger("megatok")
 

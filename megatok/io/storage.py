@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from megatok.data.remote import file_system, is_remote, retried, without_secrets
 from megatok.errors import FileError, library_failure
-from megatok.files import write_atomically
+from megatok.io.files import write_atomically
+from megatok.io.remote import file_system, retried
+from megatok.io.urls import is_remote, without_secrets
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urldefrag, urlsplit
 
 from megatok.errors import FileError, first_line, library_failure
-from megatok.files import MAX_FILE_BYTES, cache_folder, existing_path, write_atomically
+from megatok.io.files import MAX_FILE_BYTES, cache_folder, existing_path, write_atomically
 
 CONNECT_SECONDS, READ_SECONDS, LOCK_SECONDS = 10, 60, 600
 DOWNLOAD_ATTEMPTS, RETRY_SECONDS = 4, 0.25

@@ -1,0 +1,1 @@
+"""Places: how a path or a URL is named, opened, listed and written."""
