@@ -1,45 +1,6 @@
 """What a tokenizer is: the contract, and the classes that can be built directly."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from megatok.lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from megatok.tokenizer.base import Tokenizer
-    from megatok.tokenizer.character.tokenizer import CharacterTokenizer
-    from megatok.tokenizer.chat import MultimodalTokenizer, SFTTokenizer
-    from megatok.tokenizer.core.codec import Roles
-    from megatok.tokenizer.core.decoding import Piece, Stream
-    from megatok.tokenizer.core.layout import Layout
-    from megatok.tokenizer.motion.tokenizer import MotionTokenizer
-    from megatok.tokenizer.pruned.tokenizer import PrunedTokenizer
-    from megatok.tokenizer.symbolic import SymbolicTokenizer
-
-__all__ = [
-    "CharacterTokenizer",
-    "Layout",
-    "MotionTokenizer",
-    "MultimodalTokenizer",
-    "Piece",
-    "PrunedTokenizer",
-    "Roles",
-    "SFTTokenizer",
-    "Stream",
-    "SymbolicTokenizer",
-    "Tokenizer",
-]
-
-__getattr__ = lazy_exports(
-    __name__,
-    **{
-        "base": ["Tokenizer"],
-        "character.tokenizer": ["CharacterTokenizer"],
-        "chat": ["MultimodalTokenizer", "SFTTokenizer"],
-        "core.codec": ["Roles"],
-        "core.decoding": ["Piece", "Stream"],
-        "core.layout": ["Layout"],
-        "motion.tokenizer": ["MotionTokenizer"],
-        "pruned.tokenizer": ["PrunedTokenizer"],
-        "symbolic": ["SymbolicTokenizer"],
-    },
-)
+# The public names are in __init__.pyi. Each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,3 +1,3 @@
-"""Released pickles name `Padding` in this module."""
+"""Stored pickles name `Padding` in this module."""
 
 from megatok.tokenizer.core.layout import Padding as Padding

@@ -1,6 +1,6 @@
 """Cutting a vocabulary down."""
 
-from megatok.lazy import lazy_exports
+import lazy_loader
 
-# Released pickles name the class in this module.
-__getattr__ = lazy_exports(__name__, tokenizer=["PrunedTokenizer"])
+# Stored pickles name the class in this module.
+__getattr__, _, _ = lazy_loader.attach(__name__, submod_attrs={"tokenizer": ["PrunedTokenizer"]})

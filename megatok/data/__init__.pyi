@@ -1,0 +1,5 @@
+from .records.conversations import ConversationSamples as ConversationSamples
+from .records.motion import MotionSamples as MotionSamples
+from .rows.sft_dataset import PackedSFTDataset as PackedSFTDataset
+from .run.pipeline import preprocess as preprocess
+from .store.reader import IndexedReader as IndexedReader

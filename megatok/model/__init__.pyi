@@ -1,0 +1,10 @@
+from .adapter import load_adapter as load_adapter
+from .adapter import save_adapter as save_adapter
+from .checkpoints import train_only_rows as train_only_rows
+from .constraints import MotionSpanProcessor as MotionSpanProcessor
+from .growth import grow_embeddings as grow_embeddings
+from .padding import join_shards as join_shards
+from .padding import mask_padding_logits as mask_padding_logits
+from .padding import pad_rows as pad_rows
+from .padding import take_shard as take_shard
+from .pruning import prune_model as prune_model

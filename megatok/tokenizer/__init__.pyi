@@ -1,0 +1,9 @@
+from .base import Tokenizer as Tokenizer
+from .character.tokenizer import CharacterTokenizer as CharacterTokenizer
+from .chat.tokenizers import MultimodalTokenizer as MultimodalTokenizer
+from .chat.tokenizers import SFTTokenizer as SFTTokenizer
+from .core.codec import Roles as Roles
+from .core.decoding import Piece as Piece
+from .motion.tokenizer import MotionTokenizer as MotionTokenizer
+from .pruned.tokenizer import PrunedTokenizer as PrunedTokenizer
+from .symbolic import SymbolicTokenizer as SymbolicTokenizer
