@@ -25,6 +25,11 @@ _RECORDED = {"--motion-spelling", "--sft-tokenizer-prompt-format", "--tiktoken-n
 
 
 class _StoreAndRecord(argparse.Action):
+    """Takes the place of a flag's own action, which may be Megatron's."""
+
+    def __init__(self, own: argparse.Action) -> None:
+        super().__init__(own.option_strings, own.dest, type=own.type)
+
     def __call__(
         self, parser: Any, args: argparse.Namespace, value: Any, flag: str | None = None
     ) -> None:
@@ -57,7 +62,7 @@ def add_tokenizer_args(parser: argparse.ArgumentParser) -> argparse.ArgumentPars
             )
     parser.set_defaults(given_options=[])
     for flag in _RECORDED:
-        taken[flag].__class__ = _StoreAndRecord  # in place, since the flag may be Megatron's
+        taken[flag] = _StoreAndRecord(taken[flag])
     for flag, name in _OPT_INS.items():
         if flag not in taken:
             group.add_argument(flag, dest=name, action="store_false", default=False, help="default")

@@ -92,10 +92,10 @@ def adopt(
 
 
 def with_borrowed_roles(roles: dict[str, Any]) -> dict[str, Any]:
-    """eos and sep stand in for each other where one is missing, and so do bos and cls."""
-    stand_ins = {"eos": "sep", "sep": "eos", "bos": "cls", "cls": "bos"}
-    missing = (role for role in stand_ins if roles.get(role) is None)
-    return roles | {role: roles.get(stand_ins[role]) for role in missing}
+    """A missing eos or sep is the other's token, and so is a missing bos or cls."""
+    partners = {"eos": "sep", "sep": "eos", "bos": "cls", "cls": "bos"}
+    missing = (role for role in partners if roles.get(role) is None)
+    return roles | {role: roles.get(partners[role]) for role in missing}
 
 
 def _as_definition(

@@ -77,7 +77,7 @@ class SentencePieceTokenizer(Tokenizer):
         if token_id in self.special_ids:
             if self.parse_special:
                 return self.marker_piece(spelling)
-            # As in sentencepiece and Megatron: control tokens give nothing, and unk a stand-in.
+            # As in sentencepiece and Megatron: control tokens give nothing, and unk a sign.
             shown: str = processor.decode([token_id])
             return Piece.plain(shown.encode()) if shown else None
         inside = spelling.replace(_SPACE, " ").encode()

@@ -16,7 +16,7 @@ from megatok.tokenizer.engines.route import (
     DummyPrefix,
     NoRouteError,
     Route,
-    with_stand_ins,
+    with_fillers,
 )
 from megatok.tokenizer.formats.sentencepiece_file import BPE, Kind, parse_model
 from megatok.tokenizer.formats.tokenizer_json import Definition, stages
@@ -167,7 +167,7 @@ def _route(
         raise NoRouteError("it has no token for the space")
     # Without a token for a byte, gigatoken drops it where the reference has an unknown token.
     needed = {*_BYTES, *(part for pair in merges for part in pair)}
-    vocab, model_ids = with_stand_ins(tokens, needed - tokens.keys())
+    vocab, model_ids = with_fillers(tokens, needed - tokens.keys())
     for token in distrusted:
         model_ids[vocab[token]] = DISTRUSTED
     model = {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": merges}

@@ -19,7 +19,7 @@ from megatok.tokenizer.engines.route import (
     Library,
     NoRouteError,
     Route,
-    with_stand_ins,
+    with_fillers,
 )
 from megatok.tokenizer.engines.suspects import unicode_sets
 from megatok.tokenizer.formats import tokenizer_json
@@ -89,7 +89,7 @@ def for_definition(definition: Definition) -> Route:
     model = definition["model"]
     own = {token: each for token, each in model["vocab"].items() if _IN_ALPHABET.fullmatch(token)}
     # The reference drops a byte that has no token. The engine needs all 256.
-    vocab, model_ids = with_stand_ins(model["vocab"], set(_ALPHABET) - own.keys())
+    vocab, model_ids = with_fillers(model["vocab"], set(_ALPHABET) - own.keys())
     vocab = own | {letter: vocab[letter] for letter in _ALPHABET}
     merges = gigatoken_calls.merges_among(model, own)
     whole_words = bool(model.get("ignore_merges"))

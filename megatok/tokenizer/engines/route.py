@@ -68,15 +68,15 @@ class Route:
     """and around what this regex matches."""
 
 
-def with_stand_ins(
+def with_fillers(
     vocab: Mapping[str, int], missing: Collection[str]
 ) -> tuple[dict[str, int], list[int]]:
     """`vocab` with further tokens that the engine needs but must not give, and its `model_ids`."""
     if len(set(vocab.values())) < len(vocab):
         raise NoRouteError("two of its tokens have the same id")
     size = max(vocab.values(), default=-1) + 1
-    stand_ins = {token: size + place for place, token in enumerate(sorted(missing))}
-    return {**vocab, **stand_ins}, [*range(size), *[DISTRUSTED] * len(stand_ins)]
+    fillers = {token: size + place for place, token in enumerate(sorted(missing))}
+    return {**vocab, **fillers}, [*range(size), *[DISTRUSTED] * len(fillers)]
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from megatok.tokenizer.engines.route import (
     NoRouteError,
     Route,
     temporary_file,
-    with_stand_ins,
+    with_fillers,
 )
 from megatok.tokenizer.formats import tokenizer_json, unigram_scores, wordpiece
 from megatok.tokenizer.formats.tokenizer_json import Definition, stages
@@ -72,7 +72,7 @@ def _bert_route(model: Definition, *, lower_case: bool, original: bool) -> Route
     own = {token: each for token, each in model["vocab"].items() if token}
     # tokie drops the end of a word if that is the beginning of a token, but holds no whole one.
     beginnings = {token[:3] for token in [*own, "##a"] if token.startswith("##")}
-    vocab, model_ids = with_stand_ins(own, beginnings - own.keys() - {"##"})
+    vocab, model_ids = with_fillers(own, beginnings - own.keys() - {"##"})
     # It numbers tokens by their position, whatever their ids.
     in_order = sorted(vocab, key=vocab.__getitem__)
     dense = model | {"vocab": {token: place for place, token in enumerate(in_order)}}
