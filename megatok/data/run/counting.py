@@ -18,7 +18,7 @@ from megatok.data.reading.reader import read_batches
 from megatok.data.records.base import SampleFormat
 from megatok.data.run.documents import encode_batch
 from megatok.data.run.job import DISTRUSTED, Job, announce_redo, text_keys
-from megatok.data.run.plan import Assignment, parts_in_order, total_bytes
+from megatok.data.run.parts import Assignment, parts_in_order, total_bytes
 from megatok.data.run.schedule import Report, Scheduler, Tally, choose_executor
 from megatok.data.run.worker import check_none_bad
 from megatok.data.store.writer import Progress

@@ -12,7 +12,7 @@ from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.reader import lines_before, shares_of
 from megatok.data.run.job import DISTRUSTED, Job, announce_redo, digest
 from megatok.data.run.joining import Joiner
-from megatok.data.run.plan import Assignment, parts_in_order, total_bytes
+from megatok.data.run.parts import Assignment, parts_in_order, total_bytes
 from megatok.data.run.request import Request
 from megatok.data.run.schedule import Report, Scheduler, Tally
 from megatok.data.run.summary import Summary

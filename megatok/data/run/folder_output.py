@@ -12,9 +12,9 @@ import msgspec
 
 from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.run.earlier import SIZE_LIMIT, Earlier
-from megatok.data.run.growth import part_input, plan_parts
 from megatok.data.run.job import DISTRUSTED, announce_redo, digest
-from megatok.data.run.plan import Assignment, bytes_in, default_part_bytes
+from megatok.data.run.parts import Assignment, bytes_in, default_part_bytes
+from megatok.data.run.planning import part_input, plan_parts
 from megatok.data.run.request import Request
 from megatok.data.run.schedule import Report, Scheduler, Tally
 from megatok.data.run.summary import Summary

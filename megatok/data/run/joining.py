@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from megatok.data.run.job import DISTRUSTED, Job
-from megatok.data.run.plan import Assignment
+from megatok.data.run.parts import Assignment
 from megatok.data.store.manifest import Manifest, Shard
 from megatok.data.store.pairs import Pair, check_pair
 from megatok.data.store.staging import Spool

@@ -12,7 +12,7 @@ from megatok.data.reading.batches import Batch
 from megatok.data.reading.options import check_choice
 from megatok.data.run.executors.local import available_cpus, local_executor
 from megatok.data.run.executors.ray import ray_executor
-from megatok.data.run.plan import Assignment
+from megatok.data.run.parts import Assignment
 from megatok.data.store.writer import Progress
 from megatok.errors import ConfigError
 

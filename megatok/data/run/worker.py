@@ -19,7 +19,7 @@ from megatok.data.reading.selection import hold_out, text_content
 from megatok.data.records.base import content_of
 from megatok.data.run.documents import encode_batch
 from megatok.data.run.job import Job
-from megatok.data.run.plan import Assignment
+from megatok.data.run.parts import Assignment
 from megatok.data.run.schedule import Report, Tally
 from megatok.data.store.folder import DatasetFolder
 from megatok.data.store.manifest import Counts, Input, LineRange, Manifest, library_versions

@@ -11,7 +11,7 @@ import pytest
 
 from megatok import MegatokError
 from megatok.data import IndexedReader, preprocess
-from megatok.data.run.plan import default_part_bytes
+from megatok.data.run.parts import default_part_bytes
 from megatok.data.run.worker import Worker
 from megatok.data.store.merge import merge
 from megatok.tools.cli import main

@@ -11,7 +11,7 @@ from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.reading.options import Reading
 from megatok.data.run.earlier import Earlier
 from megatok.data.run.job import digest
-from megatok.data.run.plan import Assignment, pack
+from megatok.data.run.parts import Assignment, pack
 from megatok.data.run.worker import stored_name
 from megatok.data.store.folder import Part, PartInput
 from megatok.errors import FileError, MismatchError
