@@ -10,7 +10,7 @@ BENCHMARKS := "preprocess $(CORPUS) --chart docs/speed.svg" "families $(CORPUS)"
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-install test-megatron benchmark
+.PHONY: demo test test-quick lint test-install test-megatron benchmark
 
 demo: $(VENV)/.plain
 	$(BIN)/megatok preprocess --input examples/corpus.jsonl --output-prefix out/demo \
@@ -20,6 +20,10 @@ demo: $(VENV)/.plain
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+
+# The files in tests/quick.txt. With the Hub and its cache out of reach, one that downloads fails.
+test-quick: $(VENV)/.dev
+	HF_HUB_OFFLINE=1 HF_HUB_CACHE=out/no-models $(BIN)/python -m pytest -q @tests/quick.txt
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

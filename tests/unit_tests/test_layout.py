@@ -24,3 +24,9 @@ print(*sys.modules)
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     backends = {"torch", "transformers", "tokenizers", "tiktoken", "sentencepiece", "gigatoken"}
     assert not backends.intersection(loaded)
+
+
+def test_the_quick_tier_lists_files_that_exist():
+    root = Path(__file__).parents[2]
+    names = (root / "tests" / "quick.txt").read_text().splitlines()
+    assert names and [name for name in names if not (root / name).is_file()] == []
