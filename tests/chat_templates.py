@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from megatok.tokenizer import SFTTokenizer
+from megatok.tokenizer.engines.encoder import Encoder
 from megatok.tokenizer.extended import ExtendedTokenizer
 from tests.vocabularies import package_file, tokenizer
 
@@ -117,6 +118,14 @@ def trained_runs(tok, ids, mask):
             runs += [] if place and mask[place - 1] else [""]
             runs[-1] += text
     return runs
+
+
+def samples_of(kind, tok, record):
+    """What `preprocess` makes of one record on the reference. A bad record's error is raised."""
+    (result,) = kind.encode_records(tok, Encoder(None, tok, refusal="a test"), [record])
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
 def trained(tok, conversation, **options):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from megatok.builders.config import TokenizerConfig
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.tokenizers import MultimodalTokenizer, SFTTokenizer
-from megatok.tokenizer.templates.formats import IMAGE
+from megatok.tokenizer.templates.prompt_formats import IMAGE
 
 logger = logging.getLogger("megatok")
 

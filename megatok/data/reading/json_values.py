@@ -1,30 +1,13 @@
 """Cutting a JSON array, or a run of pretty-printed objects, into its records as it streams by."""
 
-import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 from megatok.data.reading.streams import Chunks
 from megatok.errors import FileError
-from megatok.io.files import read_text
 
 _STRUCTURE = re.compile(rb'["\[\]{},]')
 _STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
-
-
-def values_in(path: Path) -> Iterator[Any]:
-    """The objects and arrays of a small file that holds one, or several after one another."""
-    content = read_text(path).encode()
-    values = split_values(iter([content]), in_array=False, max_bytes=len(content), name=str(path))
-    for number, value in enumerate(values, 1):
-        try:
-            yield json.loads(value or b"")
-        except (ValueError, RecursionError) as error:
-            raise FileError(
-                f"{path} is not JSON or JSON Lines: in its value {number}, {error}. Mend it."
-            ) from error
 
 
 def split_values(

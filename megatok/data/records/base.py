@@ -1,26 +1,19 @@
 """Records that become ids with a loss mask, such as conversations."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import numpy as np
 from numpy.typing import NDArray
 
 from megatok.data.reading.batches import Record
 from megatok.errors import MegatokError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.templates.sample import Sample
 
 if TYPE_CHECKING:
     from megatok.tokenizer.engines.encoder import Encoder
-    from megatok.tokenizer.templates.masks import Rendered, Tokens
-
-
-class Sample(NamedTuple):
-    """Ids, and for each whether it is trained. The mask is not shifted."""
-
-    ids: NDArray[np.int64]
-    mask: NDArray[np.bool_]
+    from megatok.tokenizer.templates.masks import Transcript
 
 
 class RecordSamples(NamedTuple):
@@ -28,6 +21,7 @@ class RecordSamples(NamedTuple):
 
     samples: list[Sample]
     notes: Counter[str]
+    """For the summary and the manifest: counts under short phrases."""
     fields: dict[str, Any]
     """What to keep in the document's source, such as the paths of its images."""
 
@@ -42,96 +36,48 @@ class SampleFormat(Protocol):
     def check(self, tokenizer: Tokenizer) -> None:
         """Raise ConfigError if this tokenizer cannot serve. Called before any record is read."""
 
-    def samples(
-        self, tokenizer: Tokenizer, record: Record, notes: Counter[str]
-    ) -> Iterable[Sample]:
-        """The samples of one record, which depend on nothing but the arguments.
-
-        Each is one sequence of the record's document, and a record without any counts as empty.
-        A MegatokError makes it a bad record. `notes` are counted into the summary and the
-        manifest, under short phrases such as "cut to max_length".
-        """
-
-
-@runtime_checkable
-class BatchFormat(Protocol):
-    """What our own formats add to `SampleFormat`. A user's format need not have it."""
-
     def encode_records(
         self,
         tokenizer: Tokenizer,
         encoder: "Encoder",
         records: Sequence[Record],
         usage: Counter[str] | None = None,
-    ) -> list[RecordSamples | MegatokError]: ...
+    ) -> list[RecordSamples | MegatokError]:
+        """For each record its samples, which depend on it alone, or why it is a bad record.
 
-    def content(self, record: Record) -> Any: ...
+        `usage` counts the bytes that the engine and the reference encode.
+        """
 
-
-def encode_records(
-    kind: SampleFormat,
-    tokenizer: Tokenizer,
-    encoder: "Encoder",
-    records: Sequence[Record],
-    usage: Counter[str] | None = None,
-) -> list[RecordSamples | MegatokError]:
-    """For each record its samples, or the error that makes it a bad record.
-
-    `usage` counts the bytes that the engine and the reference encode.
-    """
-    if isinstance(kind, BatchFormat) and not _overrides_samples(kind):
-        return kind.encode_records(tokenizer, encoder, records, usage)
-    results: list[RecordSamples | MegatokError] = []
-    for record in records:
-        notes = Counter[str]()
-        try:
-            results.append(RecordSamples(list(kind.samples(tokenizer, record, notes)), notes, {}))
-        except MegatokError as error:
-            results.append(error)
-    return results
-
-
-def _overrides_samples(kind: SampleFormat) -> bool:
-    """Whether a user's subclass has its own `samples`, which batches would pass by."""
-    for each in type(kind).__mro__:
-        if "encode_records" in vars(each):
-            return False
-        if "samples" in vars(each):
-            return True
-    return False
-
-
-def content_of(kind: SampleFormat, record: Record) -> Any:
-    """A JSON value that is equal for records that say the same, whatever their ids or URLs."""
-    return kind.content(record) if isinstance(kind, BatchFormat) else record
+    def content(self, record: Record) -> Any:
+        """A JSON value that is equal for records that say the same, whatever their ids or URLs."""
 
 
 class MaskMaker(Protocol):
     """What rendered a text, and so knows how to make a sample of its ids."""
 
-    def tokens(
-        self, rendered: "Rendered", ids: NDArray[Any], starts: NDArray[Any], ends: NDArray[Any]
-    ) -> "Tokens": ...
+    def sample(
+        self, transcript: "Transcript", ids: NDArray[Any], starts: NDArray[Any], ends: NDArray[Any]
+    ) -> Sample: ...
 
 
-def encode_rendered(
+def encode_transcripts(
     encoder: "Encoder",
-    renderings: Sequence[tuple[MaskMaker, "Rendered"]],
+    transcripts: Sequence[tuple[MaskMaker, "Transcript"]],
     usage: Counter[str] | None = None,
-) -> list["Tokens | TokenizationError"]:
-    """The ids and mask of each rendered conversation, or why it has none, in one engine call."""
-    texts = [rendered.text for _, rendered in renderings]
-    literals = [rendered.literal for _, rendered in renderings]
+) -> list[Sample | TokenizationError]:
+    """The ids and mask of each transcript, or why it has none, in one engine call."""
+    texts = [transcript.text for _, transcript in transcripts]
+    literals = [transcript.literal for _, transcript in transcripts]
     try:
         encoded = encoder.encode_spans(texts, literals, usage=usage).split()
     except TokenizationError as error:
-        if len(renderings) == 1:
+        if len(transcripts) == 1:
             return [error]
-        return [encode_rendered(encoder, [each], usage)[0] for each in renderings]
-    results: list[Tokens | TokenizationError] = []
-    for (maker, rendered), (ids, starts, ends) in zip(renderings, encoded, strict=True):
+        return [encode_transcripts(encoder, [each], usage)[0] for each in transcripts]
+    results: list[Sample | TokenizationError] = []
+    for (maker, transcript), (ids, starts, ends) in zip(transcripts, encoded, strict=True):
         try:
-            results.append(maker.tokens(rendered, ids, starts, ends))
+            results.append(maker.sample(transcript, ids, starts, ends))
         except TokenizationError as error:
             results.append(error)
     return results

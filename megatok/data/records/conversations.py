@@ -11,18 +11,20 @@ from numpy.typing import NDArray
 
 from megatok.checks import whole_number
 from megatok.data.reading.batches import Record
-from megatok.data.records.base import RecordSamples, Sample, encode_rendered
+from megatok.data.records.base import RecordSamples, encode_transcripts
 from megatok.data.records.shapes import ConversationRecord, paths_of, read_conversation
-from megatok.data.records.turns import role_of
 from megatok.errors import ConfigError, MegatokError, RecordError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.chat.tokenizers import ConversationTokenizer, EncodedConversation
+from megatok.tokenizer.chat.tokenizers import ConversationTokenizer
 from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.templates import media
 from megatok.tokenizer.templates.audit import REASONING_STRIPPED
 from megatok.tokenizer.templates.encoder import CALLS_WITHOUT_END, ConversationEncoder
-from megatok.tokenizer.templates.masks import Rendered, Tokens, expanded
+from megatok.tokenizer.templates.masks import Transcript
+from megatok.tokenizer.templates.media import Medium
+from megatok.tokenizer.templates.messages import MEDIA_PARTS, Message, text_of
 from megatok.tokenizer.templates.renderers import FIXED_DATE
+from megatok.tokenizer.templates.sample import Sample
 
 if TYPE_CHECKING:
     from megatok.tokenizer.engines.encoder import Encoder
@@ -41,12 +43,13 @@ _SPARE_IDS = 64
 _END_OF_WORD = re.compile(r"[^\W\d](?=[ \n])")
 
 
-class _Draft(NamedTuple):
+class _RenderedRecord(NamedTuple):
     """A record whose samples are rendered but not yet encoded."""
 
     conversation: ConversationRecord
     encoder: ConversationEncoder
-    renderings: list[Rendered]
+    transcripts: list[Transcript]
+    media: list[Medium]
     sizes: list[int]
     """The positions of each image and video."""
     notes: Counter[str]
@@ -98,26 +101,18 @@ class ConversationSamples:
     def content(self, record: Record) -> Any:
         conversation = read_conversation(record)
         turns = [
-            [turn.get("role"), turn.get("content") or "", len(turn.get("tool_calls", ()))]
+            [turn["role"], text_of(turn), len(turn.get("tool_calls", ()))]
             for turn in conversation.messages
-            if isinstance(turn, dict)
         ]
-        return [turns, conversation.media]
+        paths = {kind: found for kind in MEDIA_PARTS if (found := paths_of(conversation, kind))}
+        return [turns, conversation.media | paths]
 
-    def encode(self, tokenizer: Tokenizer, record: Record) -> EncodedConversation:
+    def encode(self, tokenizer: Tokenizer, record: Record) -> Sample:
         """A record's whole conversation, however long."""
         whole = replace(self, max_length=None, split_turns=False)
-        draft = whole._draft(_conversational(tokenizer), record)
-        tokens = expanded(draft.encoder.encode(draft.renderings[0]), draft.sizes)
-        return EncodedConversation.of(tokens, draft.notes)
-
-    def samples(
-        self, tokenizer: Tokenizer, record: Record, notes: Counter[str]
-    ) -> Iterator[Sample]:
-        draft = self._draft(_conversational(tokenizer), record)
-        result = self._finish(draft, list(map(draft.encoder.encode, draft.renderings)))
-        notes.update(result.notes)
-        yield from result.samples
+        rendered = whole._render(_conversational(tokenizer), record)
+        sample = rendered.encoder.encode(rendered.transcripts[0])
+        return media.expanded(sample, rendered.media, rendered.sizes)._replace(notes=rendered.notes)
 
     def encode_records(
         self,
@@ -126,48 +121,49 @@ class ConversationSamples:
         records: Sequence[Record],
         usage: Counter[str] | None = None,
     ) -> list[RecordSamples | MegatokError]:
-        """What `samples` gives for each record, through an engine."""
         results: list[RecordSamples | MegatokError] = []
-        for drafts in self._batches(_conversational(tokenizer), records):
+        for batch in self._batches(_conversational(tokenizer), records):
             texts = [
-                (draft.encoder, rendered)
-                for draft in drafts
-                if isinstance(draft, _Draft)
-                for rendered in draft.renderings
+                (rendered.encoder, transcript)
+                for rendered in batch
+                if isinstance(rendered, _RenderedRecord)
+                for transcript in rendered.transcripts
             ]
-            encoded = iter(encode_rendered(encoder, texts, usage))
-            for draft in drafts:
-                if isinstance(draft, MegatokError):
-                    results.append(draft)
+            encoded = iter(encode_transcripts(encoder, texts, usage))
+            for rendered in batch:
+                if isinstance(rendered, MegatokError):
+                    results.append(rendered)
                     continue
                 try:
-                    results.append(self._finish(draft, [next(encoded) for _ in draft.renderings]))
+                    results.append(
+                        self._finish(rendered, [next(encoded) for _ in rendered.transcripts])
+                    )
                 except MegatokError as error:
                     results.append(error)
         return results
 
     def _batches(
         self, tokenizer: ConversationTokenizer, records: Sequence[Record]
-    ) -> Iterator[list[_Draft | MegatokError]]:
+    ) -> Iterator[list[_RenderedRecord | MegatokError]]:
         """Split turns make far more text than the records hold, so we do not render all first."""
-        drafts: list[_Draft | MegatokError] = []
+        batch: list[_RenderedRecord | MegatokError] = []
         size = 0
         for record in records:
             try:
-                draft = self._draft(tokenizer, record)
+                rendered = self._render(tokenizer, record)
             except MegatokError as error:
-                drafts.append(error)
+                batch.append(error)
                 continue
-            drafts.append(draft)
-            size += sum(len(rendered.text) for rendered in draft.renderings)
+            batch.append(rendered)
+            size += sum(len(transcript.text) for transcript in rendered.transcripts)
             if size >= _BATCH_CHARACTERS:
-                yield drafts
-                drafts, size = [], 0
-        yield drafts
+                yield batch
+                batch, size = [], 0
+        yield batch
 
     # From a record to text.
 
-    def _draft(self, tokenizer: ConversationTokenizer, record: Record) -> _Draft:
+    def _render(self, tokenizer: ConversationTokenizer, record: Record) -> _RenderedRecord:
         conversation = read_conversation(record)
         messages, notes = conversation.messages, conversation.notes
         image_tokens = conversation.image_tokens
@@ -180,7 +176,7 @@ class ConversationSamples:
         )
         comes_with = [kind for kind, paths in conversation.media.items() if paths]
 
-        def render(turns: list[Any], *, masks: bool = True) -> Rendered:
+        def render(turns: list[Message], *, masks: bool = True) -> Transcript:
             return encoder.render(
                 turns,
                 options,
@@ -194,7 +190,7 @@ class ConversationSamples:
         first_turns = self._first_turns(messages)
         if first_turns and self._overflows(encoder, render(first_turns, masks=False)):
             self._leave_out(notes)
-            return _Draft(conversation, encoder, [], [], notes)
+            return _RenderedRecord(conversation, encoder, [], [], [], notes)
 
         whole = render(messages, masks=not ends)
         for kind, paths in conversation.media.items():
@@ -202,19 +198,19 @@ class ConversationSamples:
         sizes = media.sizes_of(whole.media, image_tokens)
         if whole.notes:
             notes.update(whole.notes)
-        renderings = []
-        for rendered in _split(messages, ends, render, notes) if ends else [whole]:
-            if not self._is_huge(rendered) or not self._overflows(encoder, rendered):
-                renderings.append(rendered)
+        transcripts = []
+        for transcript in _split(messages, ends, render, notes) if ends else [whole]:
+            if not self._is_huge(transcript) or not self._overflows(encoder, transcript):
+                transcripts.append(transcript)
             elif self.too_long == "cut":
-                renderings.append(self._beginning(rendered, at_word=True))
+                transcripts.append(self._beginning(transcript, at_word=True))
             else:
                 self._leave_out(notes)
-        return _Draft(conversation, encoder, renderings, sizes, notes)
+        return _RenderedRecord(conversation, encoder, transcripts, whole.media, sizes, notes)
 
     # Input far past max_length should cost little more than input at it.
 
-    def _first_turns(self, messages: list[Any]) -> list[Any] | None:
+    def _first_turns(self, messages: list[Message]) -> list[Message] | None:
         """Of a conversation with more turns than a sample may have ids: just over that many.
 
         They end with a question, so that a template strips no less than it does from the whole.
@@ -222,7 +218,7 @@ class ConversationSamples:
         if self.max_length is None or self.too_long == "cut" or self.split_turns:
             return None
         for index in range(self.max_length + _SPARE_IDS, len(messages)):
-            if role_of(messages[index]) == "user":
+            if messages[index]["role"] == "user":
                 return messages[: index + 1]
         return None
 
@@ -230,23 +226,23 @@ class ConversationSamples:
     def _enough_ids(self) -> int:
         return (self.max_length or 0) + _SPARE_IDS
 
-    def _is_huge(self, rendered: Rendered) -> bool:
-        is_long = len(rendered.text) > self._enough_ids * _CHARACTERS_PER_ID
+    def _is_huge(self, transcript: Transcript) -> bool:
+        is_long = len(transcript.text) > self._enough_ids * _CHARACTERS_PER_ID
         return is_long and self.max_length is not None
 
-    def _overflows(self, encoder: ConversationEncoder, rendered: Rendered) -> bool:
+    def _overflows(self, encoder: ConversationEncoder, transcript: Transcript) -> bool:
         """Whether the beginning alone has more ids than a sample may have."""
-        start = self._beginning(rendered, at_word=False)
+        start = self._beginning(transcript, at_word=False)
         ids = encoder.tokenizer.encode_spans(start.text, literal=start.literal).ids
         return len(ids) > self._enough_ids
 
-    def _beginning(self, rendered: Rendered, *, at_word: bool) -> Rendered:
+    def _beginning(self, transcript: Transcript, *, at_word: bool) -> Transcript:
         """`at_word` goes on to the end of a word, where a cut changes no id before it."""
         size = self._enough_ids * _CHARACTERS_PER_ID
         if at_word:
-            found = _END_OF_WORD.search(rendered.text, size)
-            size = found.end() if found else len(rendered.text)
-        return rendered.up_to(size)
+            found = _END_OF_WORD.search(transcript.text, size)
+            size = found.end() if found else len(transcript.text)
+        return transcript.up_to(size)
 
     def _leave_out(self, notes: Counter[str], length: int | None = None) -> None:
         if self.too_long == "error":
@@ -259,26 +255,22 @@ class ConversationSamples:
 
     # From ids to samples.
 
-    def _finish(self, draft: _Draft, encoded: Sequence[Tokens | MegatokError]) -> RecordSamples:
+    def _finish(
+        self, rendered: _RenderedRecord, encoded: Sequence[Sample | MegatokError]
+    ) -> RecordSamples:
         kept = []
-        for tokens in encoded:
-            if isinstance(tokens, MegatokError):
-                raise tokens
-            tokens = expanded(tokens, draft.sizes[: len(tokens.media)])
-            if sample := self._fitted(tokens, draft.encoder.tokenizer, draft.notes):
-                kept.append(sample)
-        fields: dict[str, Any] = {}
-        for kind in ("image", "video") if draft.sizes else ():
-            positions = [[list(m.placeholder) for m in t.media if m.kind == kind] for t in kept]
-            if count := max(map(len, positions), default=0):
-                paths = paths_of(draft.conversation, kind)
-                fields[f"{kind}s"] = paths if len(paths) >= count else [None] * count
-                fields[f"{kind}_positions"] = positions
-        return RecordSamples([Sample(ids, mask) for ids, mask, _ in kept], draft.notes, fields)
+        for sample in encoded:
+            if isinstance(sample, MegatokError):
+                raise sample
+            sample = media.expanded(sample, rendered.media, rendered.sizes)
+            if fitted := self._fitted(sample, rendered):
+                kept.append(fitted)
+        return RecordSamples(kept, rendered.notes, _media_fields(rendered, kept))
 
-    def _fitted(self, tokens: Tokens, tokenizer: Codec, notes: Counter[str]) -> Tokens | None:
-        """`tokens` with its `eod` and within `max_length`, unless it is left out."""
-        ids, mask, found = tokens
+    def _fitted(self, sample: Sample, rendered: _RenderedRecord) -> Sample | None:
+        """`sample` with its `eod` and within `max_length`, unless it is left out."""
+        ids, mask, images, _ = sample
+        tokenizer, notes = rendered.encoder.tokenizer, rendered.notes
         eod = tokenizer.eod if self.append_eod else None
         if eod is not None and mask[-1:].any() and not _ends_with(eod, ids, tokenizer):
             ids, mask = np.append(ids, eod), np.append(mask, True)
@@ -286,8 +278,9 @@ class ConversationSamples:
         if len(ids) > limit and self.too_long != "cut":
             self._leave_out(notes, len(ids))
             return None
-        for number, (kind, _, (start, stop)) in enumerate(found, 1):
+        for number, (start, stop) in enumerate(images, 1):
             if start < limit < stop:
+                kind = rendered.media[number - 1].kind
                 raise RecordError(
                     f"max_length {limit:,} falls inside {kind} {number}, which takes the positions "
                     f"{start:,} to {stop - 1:,}. Raise it, or use --too-long drop."
@@ -297,7 +290,23 @@ class ConversationSamples:
             return None
         if len(ids) > limit:
             notes[CUT] += 1
-        return Tokens(ids[:limit], mask[:limit], [m for m in found if m.whole[0] < limit])
+        return Sample(ids[:limit], mask[:limit], [span for span in images if span[0] < limit])
+
+
+def _media_fields(rendered: _RenderedRecord, samples: list[Sample]) -> dict[str, Any]:
+    """For the record's source: the paths of its images and videos, and their positions."""
+    fields: dict[str, Any] = {}
+    for kind in ("image", "video") if rendered.media else ():
+        places = (
+            zip(media.placeholders_in(s, rendered.media), rendered.media, strict=False)
+            for s in samples
+        )
+        positions = [[list(span) for span, m in each if m.kind == kind] for each in places]
+        if count := max(map(len, positions), default=0):
+            paths = paths_of(rendered.conversation, kind)
+            fields[f"{kind}s"] = paths if len(paths) >= count else [None] * count
+            fields[f"{kind}_positions"] = positions
+    return fields
 
 
 def _conversational(tokenizer: Tokenizer) -> ConversationTokenizer:
@@ -310,32 +319,32 @@ def _conversational(tokenizer: Tokenizer) -> ConversationTokenizer:
     return tokenizer
 
 
-def _ends_of_trained_turns(messages: list[Any]) -> list[int]:
+def _ends_of_trained_turns(messages: list[Message]) -> list[int]:
     if len(messages) > MAX_SPLIT_TURNS:
         raise _too_big_to_split(f"{MAX_SPLIT_TURNS:,} turns in a conversation")
     return [
         end
         for end, turn in enumerate(messages, 1)
-        if role_of(turn) == "assistant" and turn.get("train", True)
+        if turn["role"] == "assistant" and turn.get("train", True)
     ]
 
 
 def _split(
-    messages: list[Any],
+    messages: list[Message],
     ends: list[int],
-    render: Callable[[list[Any]], Rendered],
+    render: Callable[[list[Message]], Transcript],
     notes: Counter[str],
-) -> Iterator[Rendered]:
+) -> Iterator[Transcript]:
     del notes[REASONING_STRIPPED]  # what counts is what a turn loses in its own sample
     size = 0
     for end in ends:
-        rendered = render(messages[:end])
-        size += len(rendered.text)
+        transcript = render(messages[:end])
+        size += len(transcript.text)
         if size > MAX_SPLIT_CHARACTERS:
             raise _too_big_to_split(f"{MAX_SPLIT_CHARACTERS:,} characters in a record's samples")
-        for note in rendered.notes.keys() & {REASONING_STRIPPED, CALLS_WITHOUT_END}:
+        for note in transcript.notes.keys() & {REASONING_STRIPPED, CALLS_WITHOUT_END}:
             notes[note] += 1
-        yield rendered
+        yield transcript
 
 
 def _too_big_to_split(limit: str) -> RecordError:

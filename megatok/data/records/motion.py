@@ -16,24 +16,23 @@ from megatok.data.reading.batches import Record
 from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.options import Reading
 from megatok.data.records import motion_records
-from megatok.data.records.base import RecordSamples, Sample, encode_rendered
+from megatok.data.records.base import RecordSamples, encode_transcripts
 from megatok.data.records.conversations import TOO_LONG
 from megatok.data.records.motion_clips import clip_inputs
 from megatok.data.records.motion_records import Caption
 from megatok.errors import ConfigError, MegatokError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.core.layout import IGNORE_INDEX
 from megatok.tokenizer.motion.examples import (
     Draft,
     ExampleWriter,
     Exchange,
-    MotionExample,
     MotionTask,
     check_mask_rate,
     check_task,
 )
 from megatok.tokenizer.motion.spelling import FRAME_RATE, MASK_RATE
 from megatok.tokenizer.motion.tokenizer import motion_tokenizer_in
+from megatok.tokenizer.templates.sample import Sample
 
 if TYPE_CHECKING:
     from megatok.tokenizer.engines.encoder import Encoder
@@ -122,13 +121,6 @@ class MotionSamples:
         except ValueError:  # it is a bad record, on whichever side
             return None
 
-    def samples(
-        self, tokenizer: Tokenizer, record: Record, notes: Counter[str]
-    ) -> Iterator[Sample]:
-        writer = self._writer(tokenizer)
-        examples = list(map(writer.example, self._drafts(writer, record, notes)))
-        yield from self._fitting(examples, notes)
-
     def encode_records(
         self,
         tokenizer: Tokenizer,
@@ -136,25 +128,23 @@ class MotionSamples:
         records: Sequence[Record],
         usage: Counter[str] | None = None,
     ) -> list[RecordSamples | MegatokError]:
-        """What `samples` gives for each record, through an engine."""
         writer = self._writer(tokenizer)
-        renderings = {}  # each text once: all denoising samples of a participant have the same
+        transcripts = {}  # each text once: all denoising samples of a participant have the same
         plans: list[tuple[list[Draft], Counter[str]] | MegatokError] = []
         for record in records:
             notes = Counter[str]()
             try:
                 drafts = list(self._drafts(writer, record, notes))
                 for exchange, _ in drafts:
-                    if exchange not in renderings:
-                        renderings[exchange] = writer.render(exchange)
+                    if exchange not in transcripts:
+                        transcripts[exchange] = writer.render(exchange)
                 plans.append((drafts, notes))
             except MegatokError as error:
                 plans.append(error)
-        encoded = encode_rendered(encoder, [(writer, each) for each in renderings.values()], usage)
-        empty = {
-            exchange: tokens if isinstance(tokens, MegatokError) else writer.without_codes(tokens)
-            for exchange, tokens in zip(renderings, encoded, strict=True)
-        }
+        encoded = encode_transcripts(
+            encoder, [(writer, each) for each in transcripts.values()], usage
+        )
+        empty = dict(zip(transcripts, encoded, strict=True))
         return [
             plan if isinstance(plan, MegatokError) else self._finished(writer, empty, *plan)
             for plan in plans
@@ -224,23 +214,20 @@ class MotionSamples:
     def _finished(
         self,
         writer: ExampleWriter,
-        empty: Mapping[Exchange, MotionExample | MegatokError],
+        empty: Mapping[Exchange, Sample | MegatokError],
         drafts: list[Draft],
         notes: Counter[str],
     ) -> RecordSamples | MegatokError:
-        examples = []
+        samples = []
         for exchange, spans in drafts:
-            if isinstance(example := empty[exchange], MegatokError):
-                return example
+            if isinstance(sample := empty[exchange], MegatokError):
+                return sample
             try:
-                examples.append(writer.filled(example, spans))
+                sample = writer.filled(sample, spans)
             except MegatokError as error:
                 return error
-        return RecordSamples(list(self._fitting(examples, notes)), notes, {})
-
-    def _fitting(self, examples: list[MotionExample], notes: Counter[str]) -> Iterator[Sample]:
-        for ids, labels in examples:
-            if self.max_length is not None and len(ids) > self.max_length:
+            if self.max_length is not None and len(sample.ids) > self.max_length:
                 notes[TOO_LONG] += 1
             else:
-                yield Sample(np.array(ids, np.int64), np.array(labels) != IGNORE_INDEX)
+                samples.append(sample)
+        return RecordSamples(samples, notes, {})

@@ -7,7 +7,6 @@ from megatok.data.reading.batches import Record
 from megatok.data.records.stored_values import as_list, parsed, present
 from megatok.data.records.turns import (
     messages_in,
-    role_of,
     tools_in,
     turns_of,
     turns_or_text,
@@ -15,7 +14,7 @@ from megatok.data.records.turns import (
 )
 from megatok.errors import RecordError
 from megatok.tokenizer.templates.calls import wrapped_tool
-from megatok.tokenizer.templates.messages import MEDIA_PARTS, Message
+from megatok.tokenizer.templates.messages import Message, Parts
 
 CHOSEN_ONLY = "preference pairs, of which the chosen answer is used"
 UNDESIRABLE = "completions with the label false, which are not trained"
@@ -35,9 +34,9 @@ _COMMON_FIELDS = (
 
 
 class ConversationRecord(NamedTuple):
-    """A record in OpenAI's shape. The tokenizer checks the turns themselves."""
+    """A record in OpenAI's shape, with its turns checked."""
 
-    messages: list[Any]
+    messages: list[Message]
     tools: list[Any] | None
     options: dict[str, Any]
     """Variables for the template."""
@@ -58,11 +57,13 @@ def read_conversation(record: Record) -> ConversationRecord:
         turns = as_list(fields[turns_field], turns_field)
         messages = _with_last_answer(messages_in(turns, notes), fields, notes)
     messages = _with_system(messages, fields, notes)
+    if not messages:
+        raise RecordError("The conversation has no turns. Give one or more.")
 
     tools = tools_in(fields)
     if tools and not _is_openai(turns):  # the other shapes list functions bare, as `functions` does
         tools = list(map(wrapped_tool, tools))
-    calls = [call for each in messages if type(each) is dict for call in each.get("tool_calls", ())]
+    calls = [call for each in messages for call in each.get("tool_calls", ())]
     if tools or calls:
         tools, messages = without_padding(tools, messages, calls, notes)
 
@@ -91,7 +92,7 @@ def paths_of(conversation: ConversationRecord, kind: str) -> list[str | None]:
 # The shapes.
 
 
-def _from_question_and_answer(fields: dict[str, Any], notes: Counter[str]) -> list[Any]:
+def _from_question_and_answer(fields: dict[str, Any], notes: Counter[str]) -> list[Message]:
     """Prompt and completion, Alpaca's fields, or a preference pair."""
     answer_field = _first_of(fields, _ANSWER_FIELDS)
     question_field = _first_of(fields, _QUESTION_FIELDS)
@@ -112,7 +113,7 @@ def _from_question_and_answer(fields: dict[str, Any], notes: Counter[str]) -> li
     if answer_field == "chosen" or any(isinstance(each, list) for each in asked):
         given = turns_or_text(given)  # otherwise JSON text may well be what was asked for
     answer = turns_of(given, "assistant", notes)
-    if answer and role_of(answer[0]) != "assistant":  # it holds the whole conversation
+    if answer and answer[0]["role"] != "assistant":  # it holds the whole conversation
         if question and answer[: len(question)] == question:
             answer = answer[len(question) :]
         elif answer_field == "chosen":
@@ -127,30 +128,27 @@ def _from_question_and_answer(fields: dict[str, Any], notes: Counter[str]) -> li
     if fields.get("label") is False:  # an unpaired preference: this is what not to say
         notes[UNDESIRABLE] = 1
         answer = _untrained(answer)
-    return [*_history(fields), *_untrained(question), *answer]
+    return [*_history(fields, notes), *_untrained(question), *answer]
 
 
-def _question(asked: list[Any], notes: Counter[str]) -> list[Any]:
+def _question(asked: list[Any], notes: Counter[str]) -> list[Message]:
     if len(asked) == 2 and all(isinstance(each, str | int | float) for each in asked):
-        return [{"role": "user", "content": "\n".join(str(each) for each in asked if each != "")}]
+        return turns_of("\n".join(str(each) for each in asked if each != ""), "user", notes)
     return [turn for each in asked for turn in turns_of(each, "user", notes)]
 
 
-def _history(fields: dict[str, Any]) -> list[Message]:
+def _history(fields: dict[str, Any], notes: Counter[str]) -> list[Message]:
     messages = []
     for pair in as_list(fields.get("history", []), "history"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise RecordError(f"history holds {pair!r:.60}. Give pairs of question and answer.")
-        messages += [
-            {"role": "user", "content": pair[0]},
-            {"role": "assistant", "content": pair[1]},
-        ]
+        messages += turns_of(pair[0], "user", notes) + turns_of(pair[1], "assistant", notes)
     return messages
 
 
 def _with_last_answer(
-    messages: list[Any], fields: dict[str, Any], notes: Counter[str]
-) -> list[Any]:
+    messages: list[Message], fields: dict[str, Any], notes: Counter[str]
+) -> list[Message]:
     """The turns, and the answer that a preference pair keeps in a field of its own."""
     if fields.get("label") is False:
         notes[LABEL_IGNORED] = 1
@@ -160,9 +158,9 @@ def _with_last_answer(
     answer = turns_of(turns_or_text(fields[name]), "assistant", notes)
     if name == "chosen":
         notes[CHOSEN_ONLY] = 1
-    if answer and role_of(answer[0]) != "assistant":  # it holds the whole conversation
+    if answer and answer[0]["role"] != "assistant":  # it holds the whole conversation
         return answer
-    if not messages or role_of(messages[-1]) != "assistant":
+    if not messages or messages[-1]["role"] != "assistant":
         return [*messages, *answer]
     if name == "chosen" and messages[len(messages) - len(answer) :] != answer:
         raise RecordError(
@@ -171,13 +169,16 @@ def _with_last_answer(
     return messages
 
 
-def _with_system(messages: list[Any], fields: dict[str, Any], notes: Counter[str]) -> list[Any]:
+def _with_system(
+    messages: list[Message], fields: dict[str, Any], notes: Counter[str]
+) -> list[Message]:
     system = fields.get("system") or fields.get("system_prompt")
     if not system:
         return messages
-    if not messages or role_of(messages[0]) != "system":
-        return [{"role": "system", "content": system}, *messages]
-    if messages[0].get("content") != system:
+    first = turns_of(system, "system", notes)
+    if not messages or messages[0]["role"] != "system":
+        return [*first, *messages]
+    if messages[0].get("content") != first[0].get("content"):
         if fields.get("system"):
             raise RecordError(
                 "The record has both a system field and another system turn. Remove one of them."
@@ -186,8 +187,8 @@ def _with_system(messages: list[Any], fields: dict[str, Any], notes: Counter[str
     return messages
 
 
-def _untrained(messages: list[Any]) -> list[Any]:
-    return [each | {"train": False} if role_of(each) == "assistant" else each for each in messages]
+def _untrained(messages: list[Message]) -> list[Message]:
+    return [each | {"train": False} if each["role"] == "assistant" else each for each in messages]
 
 
 def _is_openai(turns: list[Any] | None) -> bool:
@@ -224,36 +225,32 @@ def _path(value: Any) -> str | None:
     return value if isinstance(value, str) and not value.startswith("data:") else None
 
 
-def _parts(messages: list[Any], kind: str) -> list[Any]:
-    contents = (each.get("content") for each in messages if isinstance(each, dict))
-    return [
-        part
-        for content in contents
-        if isinstance(content, list)
-        for part in content
-        if isinstance(part, dict) and part.get("type") in MEDIA_PARTS[kind]
-    ]
+def _parts(messages: list[Message], kind: str) -> list[Any]:
+    contents = (each["content"] for each in messages if isinstance(each.get("content"), Parts))
+    pairs = (pair for parts in contents for pair in zip(parts.kinds, parts.given, strict=True))
+    return [part for its_kind, part in pairs if its_kind == kind]
 
 
 def _with_placeholders(
-    messages: list[Any], media: dict[str, list[str | None]], notes: Counter[str]
-) -> list[Any]:
+    messages: list[Message], media: dict[str, list[str | None]], notes: Counter[str]
+) -> list[Message]:
     """If no turn says where the images go, they open the first question, as in TRL."""
-    texts = [each.get("content") for each in messages if isinstance(each, dict)]
+    contents = [each.get("content") for each in messages]
     missing = [
-        {"type": kind}
+        kind
         for kind, paths in media.items()
         if not _parts(messages, kind)
-        and not any(isinstance(text, str) and f"<{kind}>" in text for text in texts)
+        and not any(isinstance(text, str) and f"<{kind}>" in text for text in contents)
         for _ in paths
     ]
-    first = next((index for index, each in enumerate(messages) if role_of(each) == "user"), None)
+    first = next((index for index, each in enumerate(messages) if each["role"] == "user"), None)
     if not missing or first is None:
         return messages
     notes[IMAGES_PUT_FIRST] = 1
     content = messages[first].get("content")
-    if isinstance(content, list):
-        content = [*missing, *content]
+    if isinstance(content, Parts):
+        texts, given = [""] * len(missing), [{"type": kind} for kind in missing]
+        content = Parts(texts + content.texts, missing + content.kinds, [*given, *content.given])
     elif isinstance(content, str):
-        content = "".join(f"<{part['type']}>" for part in missing) + content
+        content = "".join(f"<{kind}>" for kind in missing) + content
     return [*messages[:first], messages[first] | {"content": content}, *messages[first + 1 :]]

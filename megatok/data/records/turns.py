@@ -8,8 +8,8 @@ from typing import Any
 
 from megatok.data.records.stored_values import as_list, at, parsed, present, without_nulls
 from megatok.errors import RecordError, TokenizationError
-from megatok.tokenizer.templates.calls import calls_in, wrapped_tool
-from megatok.tokenizer.templates.messages import Message, with_train_flag
+from megatok.tokenizer.templates.calls import Call, calls_in, wrapped_tool
+from megatok.tokenizer.templates.messages import Message, checked_turn, is_plain
 
 CONTENT_AS_JSON = "turns whose content is a JSON value, taken as its text"
 NULL_ARGUMENTS = "tool calls with a null argument, which is kept"
@@ -34,7 +34,7 @@ def turns_or_text(value: Any) -> Any:
     return value
 
 
-def turns_of(value: Any, role: str, notes: Counter[str]) -> list[Any]:
+def turns_of(value: Any, role: str, notes: Counter[str]) -> list[Message]:
     """A field that holds a list of turns, one turn, or just what `role` says."""
     if isinstance(value, dict) and ("role" in value or "from" in value):
         is_one_turn = isinstance(value.get("role") or value.get("from"), str)
@@ -44,40 +44,37 @@ def turns_of(value: Any, role: str, notes: Counter[str]) -> list[Any]:
     return messages_in([{"role": role, "content": value}], notes)
 
 
-def messages_in(turns: list[Any], notes: Counter[str]) -> list[Any]:
-    """Turns in OpenAI's shape. What is in no known shape is left for the tokenizer to refuse."""
-    messages: list[Any] = []
-    for turn in turns:
-        is_bare = type(turn) is dict and len(turn) == 2 and type(turn.get("content")) is str
-        if is_bare and turn.get("role") in _PLAIN_ROLES:  # by far the commonest
-            messages.append(turn)
-            continue
-        turn = parsed(turn)
-        if not isinstance(turn, Mapping):
-            messages.append(turn)
-        elif "human" in turn and "assistant" in turn:
-            messages.append({"role": "user", "content": turn["human"]})
-            messages.append({"role": "assistant", "content": turn["assistant"]})
-        else:
-            try:
-                _append(messages, present(turn), notes)
-            except TokenizationError as error:
-                raise RecordError(f"Turn {len(messages) + 1}: {error}") from error
+def messages_in(turns: list[Any], notes: Counter[str]) -> list[Message]:
+    """Checked turns in OpenAI's shape."""
+    messages: list[Message] = []
+    try:
+        for turn in turns:
+            if is_plain(turn):
+                messages.append(turn)
+            else:
+                _append(messages, parsed(turn), notes)
+    except TokenizationError as error:
+        raise RecordError(f"Turn {len(messages) + 1}: {error}") from error
     return messages
 
 
-def _append(messages: list[Any], message: Message, notes: Counter[str]) -> None:
+def _append(messages: list[Message], turn: Any, notes: Counter[str]) -> None:
+    if not isinstance(turn, Mapping):
+        raise TokenizationError(f"{turn!r:.60} is no message. Give it a role and content.")
+    if "human" in turn and "assistant" in turn:
+        messages.append(checked_turn({"role": "user", "content": turn["human"]}))
+        messages.append(checked_turn({"role": "assistant", "content": turn["assistant"]}))
+        return
+    message = present(turn)
     if "content" not in message and "value" in message:
         message["content"] = message.pop("value")
     if "role" not in message and isinstance(speaker := message.pop("from", None), str):
         message["role"] = "tool" if speaker.lower() == "observation" else speaker
-    message = with_train_flag(message)
-    role = role_of(message)
+    if isinstance(role := message.get("role"), str):
+        message["role"] = role = _ROLES.get(role.lower(), role.lower())
     if role in _CALL_ROLES:
         _append_calls(messages, message)
         return
-    if role is not None:
-        message["role"] = role = _ROLES.get(role, role)
     content = message.get("content")
     if isinstance(content, dict) and isinstance(content.get("type"), list):
         message["content"] = as_list(content, "content")
@@ -87,26 +84,21 @@ def _append(messages: list[Any], message: Message, notes: Counter[str]) -> None:
         notes[CONTENT_AS_JSON] += 1
     if "tool_calls" in message:
         message["tool_calls"] = as_list(message["tool_calls"], "tool_calls")
-    messages.append(message)
+    messages.append(checked_turn(message))
 
 
-def _append_calls(messages: list[Any], turn: Message) -> None:
+def _append_calls(messages: list[Message], turn: Message) -> None:
     """A turn that is only calls belongs to what the assistant has just said, if anything."""
     value = turn.pop("content", None)
     if isinstance(value, str) and (thought := _LEADING_THOUGHT.match(value)):
         turn["content"], value = thought[0], value[thought.end() :]
-    turn |= {"role": "assistant", "tool_calls": calls_in(value)}
-    before = messages[-1] if messages and role_of(messages[-1]) == "assistant" else None
+    turn = checked_turn(turn | {"role": "assistant", "tool_calls": calls_in(value)})
+    before = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
     if before and "content" not in turn and before.get("train", True) == turn.get("train", True):
         calls = [*before.get("tool_calls", ()), *turn["tool_calls"]]
         messages[-1] = {**turn, **before, "tool_calls": calls}
     else:
         messages.append(turn)
-
-
-def role_of(message: Any) -> str | None:
-    role = message.get("role") if isinstance(message, dict) else None
-    return role.lower() if isinstance(role, str) else None
 
 
 def _not_json(value: object) -> None:
@@ -134,8 +126,8 @@ def _with_parsed_schema(tool: Any) -> Any:
 
 
 def without_padding(
-    tools: list[Any] | None, messages: list[Any], calls: list[Any], notes: Counter[str]
-) -> tuple[list[Any] | None, list[Any]]:
+    tools: list[Any] | None, messages: list[Message], calls: list[Call], notes: Counter[str]
+) -> tuple[list[Any] | None, list[Message]]:
     """JSON Lines exported from a table has a null for every field of any other row's calls.
 
     A null may also be meant. We drop them only where one cannot be: as the schema of a parameter,
@@ -149,8 +141,8 @@ def without_padding(
     is_padded = any(None in properties.values() for properties in declared.values())
     count = 0
     for call in calls:
-        function = at(call, "function") or call
-        arguments = at(function, "arguments")
+        function = call["function"]
+        arguments = function["arguments"]
         if isinstance(arguments, dict) and None in arguments.values():
             count += 1
             nulls = {key for key, value in arguments.items() if value is None}
@@ -166,6 +158,6 @@ def without_padding(
     return tools, messages
 
 
-def _with_bare_calls(message: Any) -> Any:
-    calls = at(message, "tool_calls")
+def _with_bare_calls(message: Message) -> Message:
+    calls = message.get("tool_calls")
     return message | {"tool_calls": without_nulls(calls)} if calls else message

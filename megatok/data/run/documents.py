@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from megatok.data.reading.batches import Batch, Record
 from megatok.data.reading.fields import texts_of
-from megatok.data.records.base import RecordSamples, SampleFormat, encode_records
+from megatok.data.records.base import RecordSamples, SampleFormat
 from megatok.data.run.job import Job
 from megatok.data.store.indexed import MASK_DTYPE, Documents, dtype_for
 from megatok.errors import MegatokError, RecordError, TokenizationError
@@ -108,7 +108,7 @@ def _insert(ids: NDArray[Any], places: NDArray[Any], added: NDArray[Any]) -> NDA
 
 
 def _from_samples(job: Job, kind: SampleFormat, batch: Batch, usage: Counter[str]) -> EncodedBatch:
-    outcomes = iter(encode_records(kind, job.tokenizer, job.encoder, batch.records, usage))
+    outcomes = iter(kind.encode_records(job.tokenizer, job.encoder, batch.records, usage))
     made: list[RecordSamples] = []
 
     def take_outcome(record: Record) -> None:
@@ -125,13 +125,6 @@ def _from_samples(job: Job, kind: SampleFormat, batch: Batch, usage: Counter[str
     sizes = np.array([len(each.samples) for each in made], np.int64)
     ids = np.concatenate([np.empty(0, np.int64), *(sample.ids for sample in samples)])
     mask = np.concatenate([np.empty(0, bool), *(sample.mask for sample in samples)])
-    vocab_size = job.tokenizer.vocab_size
-    is_aligned = all(len(sample.ids) == len(sample.mask) for sample in samples)
-    if not is_aligned or np.any((ids < 0) | (ids >= vocab_size)):
-        raise TokenizationError(
-            f"{type(kind).__name__} gave ids outside the vocabulary, or masks of another length "
-            "than its ids."
-        )
-    columns = (ids.astype(dtype_for(vocab_size)), mask.astype(MASK_DTYPE))
+    columns = (ids.astype(dtype_for(job.tokenizer.vocab_size)), mask.astype(MASK_DTYPE))
     documents = [Documents(column, lengths, sizes) for column in columns]
     return EncodedBatch(documents, [notes, notes], [each.fields for each in made])

@@ -16,7 +16,6 @@ from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import lines_before
 from megatok.data.reading.selection import hold_out, text_content
-from megatok.data.records.base import content_of
 from megatok.data.run.documents import encode_batch
 from megatok.data.run.job import Job
 from megatok.data.run.parts import Assignment
@@ -75,7 +74,7 @@ class Worker:
         if fraction is None:
             return [batch]
         if samples:
-            return [batch, hold_out(batch, fraction, lambda record: content_of(samples, record))]
+            return [batch, hold_out(batch, fraction, samples.content)]
         texts_of(batch, keys)  # a record without its text is bad, and has no content to go by
         return [batch, hold_out(batch, fraction, text_content(keys))]
 

@@ -3,10 +3,9 @@
 import os
 import re
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,31 +22,18 @@ from megatok.tokenizer.extended import ExtendedTokenizer
 from megatok.tokenizer.loading import as_tokenizer
 from megatok.tokenizer.templates import media, probes
 from megatok.tokenizer.templates.encoder import ConversationEncoder
-from megatok.tokenizer.templates.formats import (
+from megatok.tokenizer.templates.messages import checked_messages
+from megatok.tokenizer.templates.prompt_formats import (
     IMAGE,
     IMAGE_TAGS,
     format_named,
     with_processor_markup,
 )
-from megatok.tokenizer.templates.masks import Tokens, expanded
+from megatok.tokenizer.templates.sample import Sample
 
 Conversation = Sequence[Mapping[str, Any]]
 Int64Array = NDArray[np.int64]
 SpecialTokensInText = Literal["auto", "parse", "literal"]
-
-
-class EncodedConversation(NamedTuple):
-    ids: Int64Array
-    mask: NDArray[np.bool_]
-    """Whether each id is trained. It is not shifted."""
-    images: list[Span]
-    """The ids of each image or video, its tags included."""
-    notes: Counter[str]
-    """What the template left out, and the like, as counts under short phrases."""
-
-    @classmethod
-    def of(cls, tokens: Tokens, notes: Counter[str]) -> "EncodedConversation":
-        return cls(tokens.ids, tokens.mask, [medium.whole for medium in tokens.media], notes)
 
 
 class ConversationTokenizer(ExtendedTokenizer):
@@ -145,7 +131,7 @@ class ConversationTokenizer(ExtendedTokenizer):
         num_images: int | None = None,
         image_tokens: int | Sequence[int] = 1,
         with_mask: bool = True,
-    ) -> EncodedConversation:
+    ) -> Sample:
         """The ids of the whole rendering, and which of them are trained.
 
         Args:
@@ -159,17 +145,17 @@ class ConversationTokenizer(ExtendedTokenizer):
             raise ConfigError(f"template_options is {template_options!r:.60}. Give a dict.")
         options = {**(template_options or {}), **({"tools": tools} if tools else {})}
         encoder = self.conversation_encoder(tools=options.get("tools"), image_tokens=image_tokens)
-        rendered = encoder.render(
-            conversation,
+        transcript = encoder.render(
+            checked_messages(conversation),
             options,
             prompt=add_generation_prompt,
             masks=with_mask,
             last_turn_only=last_turn_only,
             comes_with=["image"] if num_images else [],
         )
-        media.check_count(rendered.media, "image", num_images)
-        sizes = media.sizes_of(rendered.media, image_tokens)
-        return EncodedConversation.of(expanded(encoder.encode(rendered), sizes), rendered.notes)
+        media.check_count(transcript.media, "image", num_images)
+        sizes = media.sizes_of(transcript.media, image_tokens)
+        return media.expanded(encoder.encode(transcript), transcript.media, sizes)
 
     @overload
     def tokenize_conversation(
@@ -299,7 +285,7 @@ class SFTTokenizer(ConversationTokenizer):
         tokenizer: One of megatok's or of transformers', its folder or Hub name, or any object
             with `encode`, `decode` and a length. It is left unchanged.
         prompt_format: One of Megatron's; `default` is the chat template.
-        special_tokens: Tokens to append, which content may spell.
+        special_tokens: Sample to append, which content may spell.
         chat_template: Jinja text, in place of the tokenizer's own.
         pad_token: A special token that is never trained. By default one is found or added.
     """

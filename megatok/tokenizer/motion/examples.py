@@ -19,8 +19,9 @@ from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import IGNORE_INDEX
 from megatok.tokenizer.motion.codebook import Codebook
 from megatok.tokenizer.motion.spelling import NO_PARTICIPANT, TASK_TOKENS, participant_token
-from megatok.tokenizer.templates.masks import Rendered, Tokens
+from megatok.tokenizer.templates.masks import Transcript
 from megatok.tokenizer.templates.renderers import FIXED_DATE
+from megatok.tokenizer.templates.sample import Sample
 
 if TYPE_CHECKING:
     from megatok.tokenizer.templates.encoder import ConversationEncoder
@@ -96,7 +97,8 @@ class ExampleWriter:
         return Draft(exchange, [self._hide(span, hidden), span])
 
     def example(self, draft: Draft) -> MotionExample:
-        return self.filled(self._encode(draft.exchange), draft.spans)
+        ids, mask, _, _ = self.filled(self._encode(draft.exchange), draft.spans)
+        return MotionExample(ids.tolist(), np.where(mask, ids, IGNORE_INDEX).tolist())
 
     def prompt(
         self,
@@ -109,17 +111,18 @@ class ExampleWriter:
         system: str | None,
     ) -> list[int]:
         exchange = self._exchange(task, "?" if task == "m2t" else text, participant, system)
-        ids, labels = self._encode(exchange)
+        ids, mask, _, _ = self._encode(exchange)
         if task == "m2t":
-            stop = next(position for position, label in enumerate(labels) if label != IGNORE_INDEX)
+            stop = np.flatnonzero(mask)[0]
         else:  # past whatever a template puts first in an answer, such as an empty reasoning block
-            stop = len(ids) - 1 - ids[::-1].index(self.codebook.begin)
+            stop = np.flatnonzero(ids == self.codebook.begin)[-1]
         spans = []
         if task != "t2m":
             if codes is None:
                 raise TokenizationError(f"A prompt for {task} needs codes. Give some.")
             spans = [self._hide(self.codebook.encode(codes)[1:-1], hidden)]
-        return self.filled(MotionExample(ids[:stop], labels[:stop]), spans).input_ids
+        prompt: list[int] = self.filled(Sample(ids[:stop], mask[:stop]), spans).ids.tolist()
+        return prompt
 
     # The texts.
 
@@ -162,7 +165,7 @@ class ExampleWriter:
 
     # Their ids, while the spans are empty. An engine may encode what `render` gives.
 
-    def render(self, exchange: Exchange) -> Rendered:
+    def render(self, exchange: Exchange) -> Transcript:
         if self._template:
             turns = zip(("system", "user", "assistant"), exchange, strict=True)
             messages = [{"role": role, "content": content} for role, content in turns if content]
@@ -170,44 +173,37 @@ class ExampleWriter:
         system, request, answer = exchange
         text = f"{system}\n\n{request}{answer}" if system else request + answer
         trained = [(len(text) - len(answer), len(text))]
-        return Rendered(text, literal=[(0, len(text))], trained=trained, media=[], notes=Counter())
+        return Transcript(
+            text, literal=[(0, len(text))], trained=trained, media=[], notes=Counter()
+        )
 
-    def tokens(
-        self, rendered: Rendered, ids: NDArray[Any], starts: NDArray[Any], ends: NDArray[Any]
-    ) -> Tokens:
-        """For the ids of `rendered.text` and the characters of each."""
+    def sample(
+        self, transcript: Transcript, ids: NDArray[Any], starts: NDArray[Any], ends: NDArray[Any]
+    ) -> Sample:
+        """For the ids of `transcript.text` and the characters of each. Its spans are empty."""
         if self._template:
-            return self._chat.tokens(rendered, ids, starts, ends)
-        # A marker stands at the border, so no token lies across it.
-        return Tokens(ids, mask=starts >= rendered.trained[0][0], media=[])
+            sample = self._chat.sample(transcript, ids, starts, ends)
+            ends_turn = not self._tokenizer.special_ids.isdisjoint(ids[sample.mask].tolist())
+            return sample if ends_turn else self._with_end(sample.ids, sample.mask)
+        prefix = np.array(self._tokenizer.prefix, np.int64)
+        mask = starts >= transcript.trained[0][0]  # a marker stands there, so no token lies across
+        return self._with_end(np.append(prefix, ids), np.append(np.zeros(len(prefix), bool), mask))
 
-    def without_codes(self, tokens: Tokens) -> MotionExample:
-        ids = tokens.ids.tolist()
-        labels = [
-            each if is_trained else IGNORE_INDEX
-            for each, is_trained in zip(ids, tokens.mask.tolist(), strict=True)
-        ]
-        if not self._template:
-            prefix = self._tokenizer.prefix
-            return self._with_end([*prefix, *ids], [IGNORE_INDEX] * len(prefix) + labels)
-        ends_turn = not self._tokenizer.special_ids.isdisjoint(labels)
-        return MotionExample(ids, labels) if ends_turn else self._with_end(ids, labels)
-
-    def _encode(self, exchange: Exchange) -> MotionExample:
-        rendered = self.render(exchange)
-        ids, spans = self._tokenizer.encode_spans(rendered.text, literal=rendered.literal)
+    def _encode(self, exchange: Exchange) -> Sample:
+        transcript = self.render(exchange)
+        ids, spans = self._tokenizer.encode_spans(transcript.text, literal=transcript.literal)
         starts, ends = np.array(spans, np.int64).T
-        return self.without_codes(self.tokens(rendered, np.array(ids), starts, ends))
+        return self.sample(transcript, np.array(ids), starts, ends)
 
     @cached_property
     def _chat(self) -> "ConversationEncoder":
         return self._tokenizer.conversation_encoder(self._template)
 
-    def _with_end(self, ids: list[int], labels: list[int]) -> MotionExample:
+    def _with_end(self, ids: NDArray[np.int64], mask: NDArray[np.bool_]) -> Sample:
         end = self._tokenizer.sep if self._tokenizer.eod is None else self._tokenizer.eod
         if end is None:
             raise ConfigError("This base has no eod token to end an answer. Use one that has.")
-        return MotionExample([*ids, end], [*labels, end])
+        return Sample(np.append(ids, end), np.append(mask, True))
 
     # The spans.
 
@@ -221,14 +217,13 @@ class ExampleWriter:
             masked[frame * levels : (frame + 1) * levels] = [self.codebook.mask] * levels
         return masked
 
-    def filled(self, empty: MotionExample, spans: list[list[int]]) -> MotionExample:
+    def filled(self, empty: Sample, spans: list[list[int]]) -> Sample:
         """`empty` with the codes of `spans` after its begin markers, and trained as those are."""
-        ids, labels = list(empty.input_ids), list(empty.labels)
-        gaps = [position + 1 for position, each in enumerate(ids) if each == self.codebook.begin]
-        if len(gaps) != len(spans):
+        begins = np.flatnonzero(empty.ids == self.codebook.begin).tolist()
+        if len(begins) != len(spans):
             raise ConfigError("The chat template drops or repeats a turn's content. Use another.")
-        for gap, span in reversed(list(zip(gaps, spans, strict=True))):
-            is_trained = labels[gap - 1] != IGNORE_INDEX
-            ids[gap:gap] = span
-            labels[gap:gap] = span if is_trained else [IGNORE_INDEX] * len(span)
-        return MotionExample(ids, labels)
+        ids, repeats = empty.ids.tolist(), np.ones(len(empty.ids), np.int64)
+        for begin, span in reversed(list(zip(begins, spans, strict=True))):
+            ids[begin + 1 : begin + 1] = span
+            repeats[begin] += len(span)
+        return Sample(np.array(ids, np.int64), empty.mask.repeat(repeats))

@@ -9,7 +9,6 @@ from megatok.errors import TokenizationError
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.templates.calls import function_of, with_function
 from megatok.tokenizer.templates.disguise import ControlSpellings, control_spellings
-from megatok.tokenizer.templates.forms import ANSWER, TOOL_OPTIONS, forms_of
 from megatok.tokenizer.templates.messages import (
     REASONING_MARKERS,
     SYSTEM_ROLES,
@@ -19,6 +18,7 @@ from megatok.tokenizer.templates.messages import (
 )
 from megatok.tokenizer.templates.probes import unsure, with_blocks
 from megatok.tokenizer.templates.renderers import Renderer, Rendering
+from megatok.tokenizer.templates.tool_styles import ANSWER, TOOL_OPTIONS, tool_style
 
 REASONING_STRIPPED = "turns whose reasoning the template strips"
 SYSTEM_DROPPED = "system turns that the template drops"
@@ -97,7 +97,7 @@ def stripped_reasoning(
 @lru_cache(maxsize=64)
 def _writes_tools_in_place(renderer: Renderer, calls: int) -> bool:
     """Whether an example with that many calls in a turn loses nothing. It saves a rendering."""
-    example = forms_of(renderer).example(calls=calls, text=ANSWER)
+    example = tool_style(renderer).example(calls=calls, text=ANSWER)
     messages = [*example, {"role": "assistant", "content": ANSWER}] * 2
     nothing = control_spellings(frozenset())
     labelled = [_labelled(each, index, nothing, False) for index, each in enumerate(messages)]

@@ -11,7 +11,7 @@ from megatok.errors import TokenizationError
 from megatok.tokenizer.core.markers import Span, Spellings
 
 # Yi syllables and rare ideographs: neither trimming, changing case nor repr() alters them.
-_STAND_INS = (range(0xA000, 0xA48D), range(0x20000, 0x2A6D7))
+_SUBSTITUTES = (range(0xA000, 0xA48D), range(0x20000, 0x2A6D7))
 
 
 class ControlSpellings(Spellings):
@@ -35,15 +35,15 @@ control_spellings = lru_cache(maxsize=16)(ControlSpellings)
 
 
 class Disguise:
-    """For one conversation, swaps the first character of each control spelling for a stand-in.
+    """For one conversation, swaps the first character of each control spelling for a substitute.
 
     Lengths stay, so spans found in the disguised rendering hold for the true one. `everything`
-    is all that the rendering is made of, in which the stand-ins must not occur.
+    is all that the rendering is made of, in which the substitutes must not occur.
     """
 
     def __init__(self, controls: ControlSpellings, everything: object) -> None:
         self._controls, self._everything = controls, everything
-        self._stand_ins: dict[str, str] = {}
+        self._substitutes: dict[str, str] = {}
         self.spelled = False
         """Whether a whole control token was met."""
 
@@ -76,11 +76,11 @@ class Disguise:
 
     def lift(self, rendered: str) -> tuple[str, list[Span]]:
         """The true text, and the characters that no control token may cover."""
-        if not self._stand_ins:
+        if not self._substitutes:
             return rendered, []
-        stand_in = re.compile(f"[{''.join(self._stand_ins.values())}]")
-        literal = [found.span() for found in stand_in.finditer(rendered)]
-        for original, swapped in self._stand_ins.items():
+        substitute = re.compile(f"[{''.join(self._substitutes.values())}]")
+        literal = [found.span() for found in substitute.finditer(rendered)]
+        for original, swapped in self._substitutes.items():
             # A template that escapes to ASCII would have left the original as it is.
             escaped = json.dumps(swapped)[1:-1]
             if escaped in rendered:
@@ -94,18 +94,18 @@ class Disguise:
     def _swap(self, text: str, places: list[int]) -> str:
         pieces, position = [], 0
         for place in places:
-            pieces += [text[position:place], self._stand_in(text[place])]
+            pieces += [text[position:place], self._substitute(text[place])]
             position = place + 1
         return "".join([*pieces, text[position:]])
 
-    def _stand_in(self, original: str) -> str:
-        if original not in self._stand_ins:
-            free = (each for each in map(chr, chain(*_STAND_INS)) if each not in self._taken)
+    def _substitute(self, original: str) -> str:
+        if original not in self._substitutes:
+            free = (each for each in map(chr, chain(*_SUBSTITUTES)) if each not in self._taken)
             if (found := next(free, None)) is None:
                 raise TokenizationError("The conversation uses too many rare characters. Split it.")
-            self._stand_ins[original] = found
+            self._substitutes[original] = found
             self._taken.add(found)
-        return self._stand_ins[original]
+        return self._substitutes[original]
 
     @cached_property
     def _taken(self) -> set[str]:

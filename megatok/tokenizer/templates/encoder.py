@@ -16,9 +16,7 @@ from megatok.tokenizer.core.markers import Span, Spellings
 from megatok.tokenizer.templates import media, probes
 from megatok.tokenizer.templates.audit import REASONING_STRIPPED, audit, stripped_reasoning
 from megatok.tokenizer.templates.disguise import ControlSpellings, Disguise, control_spellings
-from megatok.tokenizer.templates.formats import IMAGE
-from megatok.tokenizer.templates.forms import forms_of
-from megatok.tokenizer.templates.masks import Rendered, Tokens, tokens_of, touching
+from megatok.tokenizer.templates.masks import Transcript, sample_of, touching
 from megatok.tokenizer.templates.messages import (
     MEDIA_PARTS,
     REASONING_MARKERS,
@@ -26,13 +24,16 @@ from megatok.tokenizer.templates.messages import (
     Parts,
     checked_messages,
 )
+from megatok.tokenizer.templates.prompt_formats import IMAGE
 from megatok.tokenizer.templates.renderers import (
     MethodRenderer,
     Renderer,
     Rendering,
     jinja_renderer,
 )
+from megatok.tokenizer.templates.sample import Sample
 from megatok.tokenizer.templates.spans import trained_spans
+from megatok.tokenizer.templates.tool_styles import tool_style
 
 CONTROLS_AS_TEXT = "conversations with control tokens kept as text"
 ADDED_TOKENS_PARSED = "conversations in which a prompt spells an added token, which gets its id"
@@ -72,7 +73,7 @@ class ConversationEncoder:
         pad: int | None = None,
     ) -> None:
         self.tokenizer, self.renderer = tokenizer, renderer
-        self._forms = forms_of(renderer)
+        self._tool_style = tool_style(renderer)
         self._image_tags, self._system_message = image_tags, system_message
         self._trains_role_markers, self._pad = trains_role_markers, pad
         self._markers = tokenizer.all_markers()
@@ -95,16 +96,16 @@ class ConversationEncoder:
 
     def render(
         self,
-        conversation: object,
+        checked: Sequence[Message],
         options: Mapping[str, Any],
         *,
         prompt: bool,
         masks: bool,
         last_turn_only: bool = False,
         comes_with: Collection[str] = (),
-    ) -> Rendered:
+    ) -> Transcript:
         """`comes_with` holds `image` or `video` if there are some, which `<image>` then places."""
-        messages, notes = checked_messages(conversation), Counter[str]()
+        messages, notes = [each.copy() for each in checked], Counter[str]()
         if self._system_message is not None:
             if messages[0]["role"] == "system":
                 del messages[0]
@@ -113,10 +114,10 @@ class ConversationEncoder:
             raise TokenizationError(f"{reserved[0]!r} cannot be a template option. Remove it.")
         options = {name: value for name, value in options.items() if value is not None}
         if options.get("tools"):
-            options["tools"] = self._forms.tools(options["tools"])
-            if not self._forms.writes_tools:
+            options["tools"] = self._tool_style.tools(options["tools"])
+            if not self._tool_style.writes_tools:
                 notes[TOOLS_DROPPED] = 1
-        self._forms.adapt(messages, notes)
+        self._tool_style.adapt(messages, notes)
         self._check_added_tokens(messages, notes)
 
         disguise = Disguise(self._controls, (self.renderer.source, messages, options))
@@ -158,34 +159,34 @@ class ConversationEncoder:
             lone_calls = sum(len(messages[index].get("tool_calls", ())) == 1 for index in turns)
             if lone_calls and probes.forgets_end_of_lone_call(self.renderer):
                 notes[CALLS_WITHOUT_END] = lone_calls
-        found = media.media_in(text, self._markups, given) if given or tagged else []
+        found = media.media_in(text, self._markups, given, self._markers) if given or tagged else []
         text, literal = disguise.lift(text)
         self.tokenizer.check_content(text)
-        return Rendered(text, literal, trained, found, notes)
+        return Transcript(text, literal, trained, found, notes)
 
-    def encode(self, rendered: Rendered) -> Tokens:
-        """Through the reference. `tokens` takes an engine's result instead."""
-        ids, spans = self.tokenizer.encode_spans(rendered.text, literal=rendered.literal)
+    def encode(self, transcript: Transcript) -> Sample:
+        """Through the reference. `sample` takes an engine's result instead."""
+        ids, spans = self.tokenizer.encode_spans(transcript.text, literal=transcript.literal)
         edges = np.fromiter(chain.from_iterable(spans), np.int64, 2 * len(spans))
-        return self.tokens(rendered, np.array(ids, np.int64), edges[::2], edges[1::2])
+        return self.sample(transcript, np.array(ids, np.int64), edges[::2], edges[1::2])
 
-    def tokens(
+    def sample(
         self,
-        rendered: Rendered,
+        transcript: Transcript,
         ids: NDArray[Any],
         starts: NDArray[np.int64],
         ends: NDArray[np.int64],
-    ) -> Tokens:
-        """For the ids of `rendered.text` and the characters of each."""
-        if rendered.literal:
-            self._check_kept_as_text(rendered, ids, starts, ends)
-        tokens = tokens_of(rendered, ids, starts, ends, self.tokenizer.special_ids)
-        if self._pad is not None and tokens.mask[ids == self._pad].any():
+    ) -> Sample:
+        """For the ids of `transcript.text` and the characters of each."""
+        if transcript.literal:
+            self._check_kept_as_text(transcript, ids, starts, ends)
+        sample = sample_of(transcript, ids, starts, ends, self.tokenizer.special_ids)
+        if self._pad is not None and sample.mask[ids == self._pad].any():
             raise TokenizationError(
                 f"A trained turn holds the pad token {self.tokenizer.inv_vocab[self._pad]}, whose "
                 "loss Megatron drops. Remove it from the conversation, or give another pad_token."
             )
-        return tokens
+        return sample
 
     @cached_property
     def role_markers(self) -> dict[str, str]:
@@ -271,17 +272,17 @@ class ConversationEncoder:
 
     def _check_kept_as_text(
         self,
-        rendered: Rendered,
+        transcript: Transcript,
         ids: NDArray[Any],
         starts: NDArray[np.int64],
         ends: NDArray[np.int64],
     ) -> None:
         """A tokenizer's own code may parse control tokens whatever it is told."""
-        runs = touching(rendered.literal, starts, ends)
-        for (position, _), (first, stop) in zip(rendered.literal, runs, strict=True):
+        runs = touching(transcript.literal, starts, ends)
+        for (position, _), (first, stop) in zip(transcript.literal, runs, strict=True):
             for token_id in self.tokenizer.special_ids.intersection(ids[first:stop].tolist()):
                 name = self._control_names.get(token_id)
-                if name and rendered.text.startswith(name, position):
+                if name and transcript.text.startswith(name, position):
                     raise TokenizationError(
                         f"A message spells {name}, and this tokenizer's own code makes the control "
                         "token of it wherever it stands. Remove it from the conversation, or allow "
@@ -352,13 +353,13 @@ def apply_chat_template(
     prompt = options.pop("add_generation_prompt", False)
     for name in filter(options.get, _UNSUPPORTED_ARGUMENTS):
         raise ConfigError(f"megatok's apply_chat_template does not take {name}. Leave it out.")
-    rendered = encoder.render(conversation, options, prompt=prompt, masks=False)
+    transcript = encoder.render(checked_messages(conversation), options, prompt=prompt, masks=False)
     if tokenize:
-        ids: list[int] = encoder.encode(rendered).ids.tolist()
+        ids: list[int] = encoder.encode(transcript).ids.tolist()
         return ids
-    if text_is_parsed and rendered.notes[CONTROLS_AS_TEXT]:
+    if text_is_parsed and transcript.notes[CONTROLS_AS_TEXT]:
         raise TokenizationError(
             "A message spells a control token, which cannot stay text in a request with images. "
             "Remove it from the conversation."
         )
-    return rendered.text
+    return transcript.text

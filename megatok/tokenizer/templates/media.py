@@ -10,10 +10,11 @@ import numpy as np
 
 from megatok.errors import TokenizationError
 from megatok.tokenizer.core.markers import Span
-from megatok.tokenizer.templates.forms import QUESTION
 from megatok.tokenizer.templates.messages import MediaContent, Parts
 from megatok.tokenizer.templates.probes import TAG
 from megatok.tokenizer.templates.renderers import Renderer
+from megatok.tokenizer.templates.sample import Sample
+from megatok.tokenizer.templates.tool_styles import QUESTION
 
 MAX_IMAGE_POSITIONS = 1 << 24
 
@@ -33,11 +34,11 @@ class Markup(NamedTuple):
 
 
 class Medium(NamedTuple):
-    """An image or a video in a text, by characters, or among ids, by positions."""
+    """An image or a video in a text."""
 
     kind: str
-    placeholder: Span
-    whole: Span
+    placeholder_id: int
+    span: Span
     """With the tags around the placeholder."""
 
 
@@ -91,7 +92,9 @@ def content_for(parts: Parts, markups: Mapping[str, Markup]) -> str | MediaConte
     return content or text
 
 
-def media_in(text: str, markups: Mapping[str, Markup], given: Counter[str]) -> list[Medium]:
+def media_in(
+    text: str, markups: Mapping[str, Markup], given: Counter[str], ids: Mapping[str, int]
+) -> list[Medium]:
     """The placeholders in a rendering, in order. `given` counts what the template was handed."""
     found = []
     for kind, (placeholder, before, after, is_templates, _) in markups.items():
@@ -106,8 +109,8 @@ def media_in(text: str, markups: Mapping[str, Markup], given: Counter[str]) -> l
         for start, end in spans:
             first = start - len(before) if text.endswith(before, 0, start) else start
             last = end + len(after) if text.startswith(after, end) else end
-            found.append(Medium(kind, (start, end), (first, last)))
-    return sorted(found, key=lambda medium: medium.placeholder)
+            found.append(Medium(kind, ids[placeholder], (first, last)))
+    return sorted(found, key=lambda medium: medium.span)
 
 
 def check_count(media: Sequence[Medium], kind: str, listed: int | None) -> None:
@@ -136,3 +139,23 @@ def sizes_of(media: Sequence[Medium], image_tokens: Any) -> list[int]:
             "in image_tokens. Give one number for each image and video."
         )
     return list(map(int, sizes))
+
+
+def placeholders_in(sample: Sample, media: Sequence[Medium]) -> list[Span]:
+    """The positions that a model fills with features, for as many of `media` as `sample` holds."""
+    found = []
+    for (start, stop), medium in zip(sample.images, media, strict=False):
+        places = start + np.flatnonzero(sample.ids[start:stop] == medium.placeholder_id)
+        found.append((places.item(0), places.item(-1) + 1))
+    return found
+
+
+def expanded(sample: Sample, media: Sequence[Medium], sizes: Sequence[int]) -> Sample:
+    """`sample` with the placeholder of each image or video repeated."""
+    if not sample.images:
+        return sample
+    repeats = np.ones(len(sample.ids), np.int64)
+    repeats[[start for start, _ in placeholders_in(sample, media)]] = sizes[: len(sample.images)]
+    moved = np.concatenate([[0], repeats.cumsum()]).item
+    images = [(moved(start), moved(stop)) for start, stop in sample.images]
+    return Sample(sample.ids.repeat(repeats), sample.mask.repeat(repeats), images, sample.notes)

@@ -35,6 +35,8 @@ class Parts(NamedTuple):
 
     texts: list[str]
     kinds: list[str]
+    given: Sequence[Mapping[str, Any]] = ()
+    """The part of each image or video, which may say where it lies."""
 
 
 class MediaContent(list[dict[str, str]]):
@@ -42,7 +44,6 @@ class MediaContent(list[dict[str, str]]):
 
 
 def checked_messages(conversation: object) -> list[Message]:
-    """Copies without null fields. Content is a string or `Parts`, or a tool's JSON value."""
     if not isinstance(conversation, list | tuple) or not conversation:
         raise TokenizationError(
             f"Expected a conversation, but found {conversation!r:.60}. Give a list of one or more "
@@ -51,17 +52,13 @@ def checked_messages(conversation: object) -> list[Message]:
     messages: list[Message] = []
     try:
         for turn in conversation:
-            is_plain = type(turn) is dict and len(turn) == 2 and type(turn.get("content")) is str
-            if is_plain and turn.get("role") in ("user", "assistant", "system", "tool"):
-                messages.append(turn.copy())
-            else:
-                messages.append(_checked(turn))
+            messages.append(checked_turn(turn))
     except TokenizationError as error:
         raise TokenizationError(f"Turn {len(messages) + 1}: {error}") from None
     return messages
 
 
-def with_train_flag(message: Message) -> Message:
+def _with_train_flag(message: Message) -> Message:
     """`message` with `train` in place of the other ways to say so."""
     if _TRAIN_FLAGS.isdisjoint(message):
         return message
@@ -78,15 +75,33 @@ def with_train_flag(message: Message) -> Message:
     return {k: v for k, v in message.items() if k not in _TRAIN_FLAGS} | {"train": said.pop()}
 
 
+def text_of(message: Message) -> Any:
+    """Its content, with typed parts as the string that says the same."""
+    content = message.get("content") or ""
+    if not isinstance(content, Parts):
+        return content
+    tags = ["", *(f"<{kind}>" for kind in content.kinds)]
+    return "".join(tag + text for tag, text in zip(tags, content.texts, strict=True))
+
+
 def other_fields(message: Message) -> set[str]:
     """The fields that mean nothing to us. A template may read them."""
     return message.keys() - (_RESULT_FIELDS if message["role"] in TOOL_ROLES else _OWN_FIELDS)
 
 
-def _checked(turn: object) -> Message:
+def is_plain(turn: Any) -> bool:
+    """Whether it needs no checking and no change, as by far the most turns do."""
+    is_text = type(turn) is dict and len(turn) == 2 and type(turn.get("content")) is str
+    return is_text and turn.get("role") in ("user", "assistant", "system", "tool")
+
+
+def checked_turn(turn: Any) -> Message:
+    """Without null fields. Its content is a string or `Parts`, or a tool's JSON value."""
+    if is_plain(turn):
+        return dict(turn)
     if not isinstance(turn, dict | Mapping) or not isinstance(turn.get("role"), str):
         raise TokenizationError(f"{turn!r:.60} is no message. Give it a role and content.")
-    message = with_train_flag({key: value for key, value in turn.items() if value is not None})
+    message = _with_train_flag({key: value for key, value in turn.items() if value is not None})
     role = message["role"] = message["role"].lower()
     if role not in _ROLES:
         raise TokenizationError(f"The role {role!r:.40} is unknown. Use {', '.join(_ROLES)}.")
@@ -126,11 +141,12 @@ def _are_parts(content: Sequence[Any]) -> bool:
 
 def _parts(content: Sequence[Any]) -> Parts:
     texts: list[list[str]] = [[]]
-    kinds = []
+    kinds, given = [], []
     for part in content:
         kind = str(part.get("type")) if isinstance(part, Mapping) else ""
         if kind in _MEDIA_KINDS:
             kinds.append(_MEDIA_KINDS[kind])
+            given.append(part)
             texts.append([])
         elif kind in _TEXT_PARTS and isinstance(part.get("text"), str):
             texts[-1].append(part["text"])
@@ -139,4 +155,4 @@ def _parts(content: Sequence[Any]) -> Parts:
                 f"The part {part!r:.60} is unknown. Give {{'type': 'text', 'text': ...}}, "
                 "{'type': 'image'} or {'type': 'video'}."
             )
-    return Parts(list(map("".join, texts)), kinds)
+    return Parts(list(map("".join, texts)), kinds, given)

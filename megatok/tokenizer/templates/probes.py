@@ -8,9 +8,15 @@ from typing import Any, NamedTuple
 
 from megatok.errors import TokenizationError
 from megatok.tokenizer.core.markers import Span
-from megatok.tokenizer.templates.forms import ANSWER, QUESTION, RESULT, TOOL_OPTIONS, forms_of
 from megatok.tokenizer.templates.messages import SYSTEM_ROLES, TOOL_ROLES, Message
 from megatok.tokenizer.templates.renderers import Renderer, Rendering
+from megatok.tokenizer.templates.tool_styles import (
+    ANSWER,
+    QUESTION,
+    RESULT,
+    TOOL_OPTIONS,
+    tool_style,
+)
 
 MAX_TURNS_BY_PREFIXES = 200
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
@@ -107,7 +113,7 @@ def _inner_result_tags(renderer: Renderer) -> tuple[str, str] | None:
 
     The first is what a call without a result ends with: the token on which a model stops.
     """
-    example = forms_of(renderer).example()
+    example = tool_style(renderer).example()
     try:
         called = _block(renderer.render(example[:2], TOOL_OPTIONS), 1)
         answered = _block(renderer.render([*example, *_ANSWERED], TOOL_OPTIONS), 1)
@@ -172,7 +178,7 @@ def _lead_in(renderer: Renderer, role: str | None) -> list[Message]:
     if role is None:
         return []
     if role in TOOL_ROLES:
-        return forms_of(renderer).example(role)
+        return tool_style(renderer).example(role)
     if role in SYSTEM_ROLES:
         return [_turn(role, QUESTION)]
     return [*_ASKED, _turn(role, RESULT)] if role == "assistant" else _ASKED
@@ -228,7 +234,7 @@ def role_markers(renderer: Renderer) -> dict[str, str]:
     conversations = {
         "user": [*_ASKED, *_ANSWERED, _turn("user", RESULT)],
         "system": [*_ASKED, *_ANSWERED, _turn("system", RESULT)],
-        "tool": forms_of(renderer).example(),
+        "tool": tool_style(renderer).example(),
     }
     markers = {}
     for role, messages in conversations.items():
@@ -248,7 +254,7 @@ def forgets_end_of_lone_call(renderer: Renderer) -> bool:
     """Whether a turn of several calls gets an end and one of a single call none, as in R1's."""
     try:
         one, two = (
-            _block(_probe(renderer, forms_of(renderer).example(calls=calls), TOOL_OPTIONS), 1)
+            _block(_probe(renderer, tool_style(renderer).example(calls=calls), TOOL_OPTIONS), 1)
             for calls in (1, 2)
         )
     except TokenizationError:

@@ -1,7 +1,6 @@
 """`megatok encode`."""
 
 import argparse
-from pathlib import Path
 
 from megatok.builders.build import build_tokenizer
 from megatok.builders.flags import add_tokenizer_args
@@ -13,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
     what.add_argument("text", nargs="?", help="the text (default: standard input)")
     what.add_argument(
-        "--conversation", type=Path, metavar="FILE", help="show what is trained in a conversation"
+        "--conversation", metavar="FILE", help="show what is trained in a conversation"
     )
     add_json_flag(parser)
     add_tokenizer_args(parser)

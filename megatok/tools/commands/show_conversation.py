@@ -1,28 +1,29 @@
 """`megatok encode --conversation`: what a conversation trains, in colour."""
 
-import os
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-from megatok.data.reading.json_values import values_in
+from megatok.data.reading.batches import Record
+from megatok.data.reading.listing import find_inputs
+from megatok.data.reading.options import Reading
+from megatok.data.reading.reader import read_batches, shares_of
 from megatok.data.records.conversations import ConversationSamples
 from megatok.errors import MegatokError, RecordError
+from megatok.io.urls import without_secrets
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.chat.tokenizers import EncodedConversation
+from megatok.tokenizer.templates.sample import Sample
 from megatok.tools.commands.show_document import legend, marked, trained_runs
 from megatok.tools.terminal import print_json
 
 
-def show(tokenizer: Tokenizer, path: str | os.PathLike[str], *, as_json: bool) -> None:
-    """Print each conversation of a JSON or JSON Lines file."""
+def show(tokenizer: Tokenizer, path: str, *, as_json: bool) -> None:
+    """Print each conversation of an input that `preprocess` could read."""
     reader = ConversationSamples()
     reader.check(tokenizer)
-    for number, record in enumerate(_records(Path(path)), 1):
+    for number, record in enumerate(_records(path), 1):
         try:
             encoded = reader.encode(tokenizer, record)
         except MegatokError as error:
-            raise RecordError(f"{path}, conversation {number}: {error}") from error
+            raise RecordError(f"{without_secrets(path)}, conversation {number}: {error}") from error
         runs = trained_runs(tokenizer, encoded.ids.tolist(), encoded.mask.tolist())
         if as_json:
             print_json(
@@ -39,22 +40,22 @@ def show(tokenizer: Tokenizer, path: str | os.PathLike[str], *, as_json: bool) -
             _print_runs(runs, encoded)
 
 
-def _records(path: Path) -> Iterator[dict[str, Any]]:
-    """A file may hold records, lists of records, or bare lists of turns."""
-    for value in values_in(path):
-        if isinstance(value, dict):
-            yield value
-        elif value and all(map(_is_record, value)):
-            yield from value
-        else:
-            yield {"messages": value}
+def _records(path: str) -> Iterator[Record]:
+    """A file that is a bare list of turns holds one conversation."""
+    turns = []
+    for batch in read_batches(shares_of(find_inputs(path)), Reading(json_keys=())):
+        if batch.bad:
+            raise RecordError(str(batch.bad_records()[0]))
+        for record in batch.records:
+            if "role" in record or "from" in record:
+                turns.append(record)
+            else:
+                yield record
+    if turns:
+        yield {"messages": turns}
 
 
-def _is_record(value: object) -> bool:
-    return isinstance(value, dict) and "role" not in value and "from" not in value
-
-
-def _print_runs(runs: list[tuple[str, bool]], encoded: EncodedConversation) -> None:
+def _print_runs(runs: list[tuple[str, bool]], encoded: Sample) -> None:
     print(marked(runs))
     print(f"{encoded.mask.sum():,} of {len(encoded.ids):,} tokens are trained, shown {legend()}.")
     for note, count in encoded.notes.items():

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import groupby
 
 import datasets
@@ -17,6 +17,7 @@ from tests.chat_templates import (
     REASONING,
     chat,
     rendered_by_transformers,
+    samples_of,
     trained_runs,
     trl_chat,
     trl_template,
@@ -225,8 +226,8 @@ Q, A, R, B = turns(*"QARB")
 
 def _read(record, tok=PLAIN):
     """The text with its trained parts in brackets, and the notes."""
-    notes, shown = Counter(), ""
-    for ids, mask in ConversationSamples().samples(tok, record, notes):
+    (samples, notes, _), shown = samples_of(ConversationSamples(), tok, record), ""
+    for ids, mask, *_ in samples:
         for is_trained, run in groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1]):
             text = tok.detokenize([token_id for token_id, _ in run])
             shown += f"[{text}]" if is_trained else text

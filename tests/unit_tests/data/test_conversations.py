@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from megatok.data import ConversationSamples
 from megatok.data.records import conversations
-from megatok.data.records.base import encode_records
 from megatok.errors import ConfigError, MegatokError
 from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer
 from megatok.tokenizer.engines.encoder import Encoder, reference_share
@@ -24,6 +23,7 @@ from tests.chat_templates import (
     TOOLS,
     chat,
     rendered_by_transformers,
+    samples_of,
     tool_use,
     trained_runs,
     trl_chat,
@@ -37,9 +37,8 @@ VISION = MultimodalTokenizer(tokenizer("bytes"), "identity", ["<image>"], "inter
 
 
 def _samples(tok, record, **options):
-    notes = Counter()
-    samples = list(ConversationSamples(**options).samples(tok, record, notes))
-    return [(tok.detokenize(ids), trained_runs(tok, ids, mask)) for ids, mask in samples], notes
+    samples, notes, _ = samples_of(ConversationSamples(**options), tok, record)
+    return [(tok.detokenize(ids), trained_runs(tok, ids, mask)) for ids, mask, *_ in samples], notes
 
 
 def test_sharegpt_records_give_the_samples_of_openai_records():
@@ -194,7 +193,7 @@ def test_a_huge_conversation_is_cut_without_encoding_the_rest():
     record = {"messages": turns(*["A few plain words."] * 2000)}
     whole, usage = ConversationSamples().encode(tok, record), Counter()
     (result,) = ConversationSamples(max_length=100).encode_records(tok, encoder, [record], usage)
-    ((ids, mask),) = result.samples
+    ((ids, mask, *_),) = result.samples
     assert (ids.tolist(), mask.tolist()) == (whole.ids[:100].tolist(), whole.mask[:100].tolist())
     assert result.notes == {"cut to max_length": 1}
     assert 0 < usage.total() < 6000
@@ -209,9 +208,7 @@ def test_a_huge_text_that_the_template_strips_does_not_make_a_sample_too_long():
 
 
 def _source_fields(tok, record, **options):
-    encoder = Encoder(tok.describe(), tok, refusal=None)
-    (result,) = ConversationSamples(**options).encode_records(tok, encoder, [record])
-    return result.fields
+    return samples_of(ConversationSamples(**options), tok, record).fields
 
 
 def test_a_record_keeps_the_paths_and_positions_of_its_images():
@@ -291,13 +288,14 @@ def test_the_engine_gives_the_samples_notes_and_errors_of_the_reference(
     kind = ConversationSamples(split_turns=split_turns, image_tokens=2)
     records = [{"messages": turns(*texts)} for texts in batch]
     for record, result in zip(records, kind.encode_records(tok, encoder, records), strict=True):
-        notes = Counter()
         if isinstance(result, MegatokError):
             with pytest.raises(MegatokError, match=re.escape(str(result))):
-                list(kind.samples(tok, record, notes))
+                samples_of(kind, tok, record)
             continue
-        expected = [(ids.tolist(), mask.tolist()) for ids, mask in kind.samples(tok, record, notes)]
-        assert [(ids.tolist(), mask.tolist()) for ids, mask in result.samples] == expected
+        expected, notes, _ = samples_of(kind, tok, record)
+        assert [(each.ids.tolist(), each.mask.tolist()) for each in result.samples] == [
+            (each.ids.tolist(), each.mask.tolist()) for each in expected
+        ]
         assert result.notes == notes
 
 
@@ -310,15 +308,6 @@ def test_ordinary_conversations_do_not_reach_the_reference(vocabulary):
     assert reference_share(usage) is None
 
 
-def test_a_subclass_with_its_own_samples_is_not_passed_by():
-    class Questions(ConversationSamples):
-        def samples(self, tokenizer, record, notes):
-            return super().samples(tokenizer, {"messages": turns(record["q"], record["a"])}, notes)
-
-    (result,) = encode_records(Questions(), PLAIN, None, [{"q": "Q", "a": "A"}])
-    assert result.samples[0].ids.tolist() == list(b"QA")
-
-
 def test_a_holdout_sees_one_content_in_every_shape():
     content = ConversationSamples().content
     sharegpt = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A", "weight": 1}]
@@ -326,6 +315,7 @@ def test_a_holdout_sees_one_content_in_every_shape():
     assert (
         content({"conversations": sharegpt}) == content({"prompt": "Q", "output": "A"}) == expected
     )
+    assert content({"messages": turns([{"type": "text", "text": "Q"}], "A")}) == expected
     assert content({"messages": turns("Q", "B"), "id": 1}) != expected
 
 

@@ -7,6 +7,7 @@ from megatok.data import IndexedReader, MotionSamples, preprocess
 from megatok.errors import ConfigError, MegatokError
 from megatok.tokenizer import MotionTokenizer, SFTTokenizer
 from megatok.tools.cli import main
+from tests.chat_templates import samples_of
 from tests.families import BY_ENGINE, unsampled
 from tests.motion_models import byte_motion
 from tests.vocabularies import tokenizer
@@ -18,8 +19,10 @@ WAVE = {"word": "wave", "motion_tokens": "3 1"}
 def shown(record, tok=None, notes=None, **options):
     """The untrained and the trained text of each sample."""
     tok = tok or byte_motion()
-    samples = MotionSamples(**options).samples(tok, record, Counter() if notes is None else notes)
-    return [(tok.detokenize(ids[~mask]), tok.detokenize(ids[mask])) for ids, mask in samples]
+    samples, counted, _ = samples_of(MotionSamples(**options), tok, record)
+    if notes is not None:
+        notes.update(counted)
+    return [(tok.detokenize(ids[~mask]), tok.detokenize(ids[mask])) for ids, mask, *_ in samples]
 
 
 def test_the_command_takes_a_json_array_to_ids_and_a_mask(tmp_path):
@@ -222,7 +225,7 @@ def test_the_engine_gives_the_references_ids_and_masks(base, tmp_path):
     samples.encode_records(tok, unsampled(tok), records[:1], usage)
     assert usage[BY_ENGINE] == usage.total() > 0
 
-    expected = [each for record in records for each in samples.samples(tok, record, Counter())]
+    expected = [each for record in records for each in samples_of(samples, tok, record).samples]
     reader = IndexedReader(summary.prefixes[0])
     assert len(expected) == 30 * 5
     assert [row.tolist() for row in reader] == [each.ids.tolist() for each in expected]

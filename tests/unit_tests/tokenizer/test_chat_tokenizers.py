@@ -17,7 +17,7 @@ from megatok import build_tokenizer
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer
-from megatok.tokenizer.templates.formats import FORMATS
+from megatok.tokenizer.templates.prompt_formats import FORMATS
 from tests.chat_templates import CHATML, LLAMA3, MISTRAL, TOOLS, chat, tool_use, trained, turns
 from tests.contract import Contract
 from tests.vocabularies import MISTRAL_MODEL, SMOLLM2, tokenizer

@@ -91,3 +91,9 @@ def test_encode_shows_what_is_trained(flags, tmp_path):
     assert re.findall("\x1b\\[1;32m(.*?)\x1b", coloured, re.S) == ["<think></think>A<|im_end|>↵\n"]
     shown = json.loads(megatok(*arguments, "--json").stdout)
     assert shown["trained"] == trained_runs(TOK, shown["ids"], shown["mask"])
+
+
+def test_encode_reads_what_preprocess_reads(flags, tmp_path, capsys):
+    (tmp_path / "chats.csv").write_text("instruction,output\nQ,A\n")
+    main(["encode", *map(str, (*flags, "--conversation", tmp_path / "chats.csv", "--json"))])
+    assert json.loads(capsys.readouterr().out)["trained"] == ["<think></think>A<|im_end|>\n"]

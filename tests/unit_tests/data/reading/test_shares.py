@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from megatok.data.reading import streams
 from megatok.data.reading.input_files import Share, bundle
-from megatok.data.reading.json_values import split_values, values_in
+from megatok.data.reading.json_values import split_values
 from megatok.data.reading.listing import find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import cut, divide, lines_before, read_batches, shares_of
@@ -63,13 +63,6 @@ def test_an_array_is_split_alike_wherever_its_chunks_end(values, step):
     chunks = (content[start : start + step] for start in range(0, len(content), step))
     found = split_values(chunks, in_array=True, max_bytes=len(content), name="in")
     assert list(map(json.loads, found)) == values
-
-
-def test_a_small_files_values_are_given_as_they_are(tmp_path):
-    path = write(tmp_path / "in.json", '[{"a": 1},\n 2]\n{"b": "]"} {}')
-    assert list(values_in(path)) == [[{"a": 1}, 2], {"b": "]"}, {}]
-    with pytest.raises(FileError, match="value 2"):
-        list(values_in(write(path, '{"a": 1}\n{"a": }')))
 
 
 FILES = {

@@ -1,7 +1,7 @@
-"""Handing tool calls, their results and their definitions to a template in the form it wants.
+"""Handing tool calls, their results and their definitions to a template in the style it wants.
 
-Templates disagree on these, and one that gets another form mostly writes nonsense without failing.
-So we learn the form by rendering a small conversation in each.
+Templates disagree on these, and one that gets another style mostly writes nonsense without failing.
+So we learn the style by rendering a small conversation in each.
 """
 
 import json
@@ -28,7 +28,7 @@ _ASKED = {"role": "user", "content": QUESTION}
 TOOL_OPTIONS = {"tools": [wrapped_tool(_FUNCTION)]}
 
 
-class CallForm(NamedTuple):
+class CallStyle(NamedTuple):
     blank: Message
     """What stands for the content of a turn that only calls: nothing, "" or None."""
     is_flat: bool
@@ -36,14 +36,14 @@ class CallForm(NamedTuple):
     arguments: Literal["object", "text", "either"]
 
 
-class ToolForms:
+class ToolStyle:
     """What one template wants. Each answer is found when a conversation first needs it."""
 
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
 
     def adapt(self, messages: list[Message], notes: Counter[str]) -> None:
-        """Put checked messages into the template's form, in place."""
+        """Put checked messages into the template's style, in place."""
         uses_tools = False
         for number, message in enumerate(messages, 1):
             if message["role"] in TOOL_ROLES:
@@ -63,7 +63,7 @@ class ToolForms:
         return list(map(wrapped_tool, tools))
 
     def example(self, role: str = "tool", *, calls: int = 1, text: str = "") -> list[Message]:
-        """A question, a turn of calls and their results, in the template's form."""
+        """A question, a turn of calls and their results, in the template's style."""
         messages = _example(role, calls=calls, text=text)
         self._adapt_calls(messages[1])
         for result in messages[2:]:
@@ -78,11 +78,11 @@ class ToolForms:
         if "tool_calls" not in message:
             message.setdefault("content", "")
             return
-        form = self._call_form
-        message["tool_calls"] = [_in_form(call, form) for call in message["tool_calls"]]
-        if message.get("content", "") in ("", Parts([""], [])):
+        style = self._call_style
+        message["tool_calls"] = [_in_style(call, style) for call in message["tool_calls"]]
+        if message.get("content", "") in ("", Parts([""], [], [])):
             message.pop("content", None)
-            message |= form.blank
+            message |= style.blank
 
     def _adapt_result(self, message: Message) -> None:
         shown = self._result_roles
@@ -93,30 +93,31 @@ class ToolForms:
             message["content"] = _json_text(content)
 
     @cached_property
-    def _call_form(self) -> CallForm:
+    def _call_style(self) -> CallStyle:
         blanks: tuple[Message, ...] = ({}, {"content": ""}, {"content": None})
         spaced = json.dumps(_ARGUMENTS, separators=(" , ", " : "))
         for is_flat, blank in product((False, True), blanks):
-            form = CallForm(blank, is_flat, "either")
+            style = CallStyle(blank, is_flat, "either")
             of_object, of_text, of_spaced = (
-                self._call_text(form, each) for each in (_ARGUMENTS, json.dumps(_ARGUMENTS), spaced)
+                self._call_text(style, each)
+                for each in (_ARGUMENTS, json.dumps(_ARGUMENTS), spaced)
             )
-            with_text = self._call_text(form._replace(blank=blanks[1]), _ARGUMENTS)
+            with_text = self._call_text(style._replace(blank=blanks[1]), _ARGUMENTS)
             if of_object and with_text.startswith(of_object) and with_text != of_object:
                 continue  # it writes the end of the turn only together with content
             takes_object = _VALUE in of_object and repr(_ARGUMENTS) not in of_object
             if spaced not in of_spaced:
                 if takes_object:
-                    return form._replace(arguments="object")
+                    return style._replace(arguments="object")
             elif not takes_object:
-                return form._replace(arguments="text")
+                return style._replace(arguments="text")
             else:  # some paste the text in where an object would get a syntax of their own
-                return form if of_object == of_text else form._replace(arguments="object")
-        return CallForm(blanks[1], False, "either")  # it writes no calls, as the audit will say
+                return style if of_object == of_text else style._replace(arguments="object")
+        return CallStyle(blanks[1], False, "either")  # it writes no calls, as the audit will say
 
-    def _call_text(self, form: CallForm, arguments: Any) -> str:
-        call = _in_form(_call(_NAME, 1, arguments), form)
-        return self._text([_ASKED, {"role": "assistant", **form.blank, "tool_calls": [call]}])
+    def _call_text(self, style: CallStyle, arguments: Any) -> str:
+        call = _in_style(_call(_NAME, 1, arguments), style)
+        return self._text([_ASKED, {"role": "assistant", **style.blank, "tool_calls": [call]}])
 
     @cached_property
     def _writes_function_calls(self) -> bool:
@@ -168,14 +169,14 @@ class ToolForms:
             return ""
 
 
-forms_of = lru_cache(maxsize=16)(ToolForms)
+tool_style = lru_cache(maxsize=16)(ToolStyle)
 
 
-def _in_form(call: Call, form: CallForm) -> Call:
+def _in_style(call: Call, style: CallStyle) -> Call:
     arguments = call["function"]["arguments"]
-    if form.arguments == "text" and not isinstance(arguments, str):
+    if style.arguments == "text" and not isinstance(arguments, str):
         call = with_function(call, arguments=_json_text(arguments))
-    elif form.arguments == "object" and isinstance(arguments, str):
+    elif style.arguments == "object" and isinstance(arguments, str):
         try:
             call = with_function(call, arguments=json.loads(arguments.strip() or "{}"))
         except (ValueError, RecursionError):
@@ -183,7 +184,7 @@ def _in_form(call: Call, form: CallForm) -> Call:
                 f"The arguments {arguments!r:.60} are not JSON, and the chat template needs an "
                 "object. Mend them."
             ) from None
-    if form.is_flat:
+    if style.is_flat:
         outer = {key: value for key, value in call.items() if key != "function"}
         return {**outer, **call["function"]}
     return call
