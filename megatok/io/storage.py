@@ -5,7 +5,6 @@ They are those that an object store has: read a range, list, put a whole file, a
 
 import fnmatch
 import hashlib
-import mmap
 import os
 import re
 import stat
@@ -30,7 +29,7 @@ PathOrUrl = str | os.PathLike[str]
 _LOCAL_BLOCK_BYTES, _REMOTE_BLOCK_BYTES = 1 << 20, 16 << 20
 _REQUESTS_AT_ONCE = 32
 _WILDCARD = re.compile(r"[*?[]")
-_mappings: WeakValueDictionary[tuple[int, int, int], mmap.mmap] = WeakValueDictionary()
+_mappings: WeakValueDictionary[tuple[int, int, int], Any] = WeakValueDictionary()
 
 
 def as_location(given: PathOrUrl) -> str:
@@ -96,7 +95,10 @@ def read_start(location: str, count: int) -> bytes | None:
 
 
 def mapped(path: str, start: int, stop: int) -> memoryview:
-    """A range of a local file. All share one mapping of it, since each holds a file descriptor."""
+    """A range of a local file. All share one mapping of it, which holds no file descriptor."""
+    import numpy as np
+    import pyarrow as pa  # Python's own mmap keeps a descriptor open for each mapping
+
     with _failure_to("read", path), Path(path).open("rb") as file:
         status = os.fstat(file.fileno())
         if status.st_size < stop:
@@ -104,7 +106,8 @@ def mapped(path: str, start: int, stop: int) -> memoryview:
         key = (status.st_dev, status.st_ino, status.st_size)
         mapping = _mappings.get(key)
         if mapping is None:
-            mapping = _mappings[key] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            with pa.memory_map(f"/dev/fd/{file.fileno()}") as opened:
+                mapping = _mappings[key] = np.frombuffer(opened.read_buffer(), np.uint8)
     return memoryview(mapping)[start:stop]
 
 

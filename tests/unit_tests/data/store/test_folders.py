@@ -158,7 +158,7 @@ class TestFolder:
         assert own.read_text() == '{"mine": 1}'
 
     def test_a_reader_does_not_keep_every_part_open(self, tmp_path, monkeypatch):
-        monkeypatch.setattr("megatok.data.store.reader._OPEN_PAIRS", 2)
+        monkeypatch.setattr("megatok.data.store.open_pair.MAPPED_PAIRS", 2)
         corpus = write(tmp_path / "in.jsonl", jsonl("abcdefghijklmnop"))
         encode(corpus, output_dir=tmp_path / "web", part_bytes=14)
         reader, limits = IndexedReader(tmp_path / "web"), resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -168,6 +168,7 @@ class TestFolder:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(free), limits[1]))
         try:
             assert bytes(int(row[0]) for row in reader) == b"abcdefghijklmnop"
+            assert Path("/proc/self/maps").read_text().count(f"{tmp_path}/web/") == 2 * 2
             assert len(reader.lengths) + 1 == len(reader.document_index) == 17
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
