@@ -1,6 +1,7 @@
 """Which engine, if any, is known to agree with a tokenizer."""
 
 import importlib.metadata
+from collections.abc import Sequence
 
 import msgspec
 import numpy as np
@@ -12,8 +13,9 @@ from megatok.tokenizer.core.description import (
     TokenizersModel,
 )
 from megatok.tokenizer.engines import byte_fallback_routes, byte_level_routes, tokie_routes
-from megatok.tokenizer.engines.encoded import Encoded, lengths_of
+from megatok.tokenizer.engines.encoded import Encoded
 from megatok.tokenizer.engines.route import Library, NoRouteError, Route
+from megatok.tokenizer.engines.texts import Texts
 from megatok.tokenizer.formats.tokenizer_json import Definition
 
 # An engine is trusted only at the version that was swept against the references.
@@ -56,6 +58,6 @@ def check_version(library: str) -> None:
         raise NoRouteError(f"{library} is at {installed}, and only {wanted} has been checked")
 
 
-def _encode_bytes(texts: list[str]) -> Encoded:
-    contents = list(map(str.encode, texts))
-    return Encoded(np.frombuffer(b"".join(contents), np.uint8), lengths_of(contents))
+def _encode_bytes(strings: Sequence[str]) -> Encoded:
+    texts = Texts.of(strings)
+    return Encoded(np.frombuffer(texts.utf8, np.uint8), texts.sizes)

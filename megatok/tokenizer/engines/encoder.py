@@ -9,11 +9,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import filterfalse
 
 import numpy as np
 
-from megatok.checks import replace_surrogates
 from megatok.errors import TokenizationError, library_failure
 from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.core.description import Description
@@ -28,6 +26,7 @@ from megatok.tokenizer.engines.engine import EngineMismatchError as EngineMismat
 from megatok.tokenizer.engines.route import NoRouteError, Route
 from megatok.tokenizer.engines.routing import Literals, Reference, Router
 from megatok.tokenizer.engines.suspects import Strings
+from megatok.tokenizer.engines.texts import Texts
 
 CONTROL_NOTE = "texts that spell out a control token"
 BY_ENGINE = "engine"
@@ -96,17 +95,14 @@ class Encoder:
 
         `notes` counts the texts that spell a control token, and `usage` the bytes by route.
         """
-        self._check_types(texts)
+        texts = self._as_texts(texts)
         if notes is not None:
             notes[CONTROL_NOTE] += len(self._controls.texts_with_any(texts))
         router = self._router(spans=False)
         if isinstance(router, str):
             return Encoded.of(list(map(self._reference.ids, texts)))
         started, referred = time.thread_time(), Counter[str]()
-        try:
-            encoded = router.ids(texts, referred)
-        except UnicodeEncodeError:
-            return self.encode(list(map(replace_surrogates, texts)), usage=usage)
+        encoded = router.ids(texts, referred)
 
         def agrees(index: int, window: slice | None) -> bool:
             if window:
@@ -121,15 +117,12 @@ class Encoder:
         self, texts: Sequence[str], literals: Literals, *, usage: Counter[str] | None = None
     ) -> EncodedSpans:
         """What the reference's `encode_spans` gives for each text with its `literal` spans."""
-        self._check_types(texts)
+        texts = self._as_texts(texts)
         router = self._router(spans=True)
         if isinstance(router, str):
             return EncodedSpans.of(list(map(self._reference.spans, texts, literals)))
         started, referred = time.thread_time(), Counter[str]()
-        try:
-            encoded = router.spans(texts, literals, referred)
-        except UnicodeEncodeError:
-            return self.encode_spans(list(map(replace_surrogates, texts)), literals, usage=usage)
+        encoded = router.spans(texts, literals, referred)
 
         def agrees(index: int, window: slice | None) -> bool:
             if window:
@@ -142,11 +135,14 @@ class Encoder:
         _count_bytes(usage, texts, referred)
         return encoded
 
-    def _check_types(self, texts: Sequence[str]) -> None:
-        if set(map(type, texts)) - {str}:
-            for text in texts:
+    def _as_texts(self, strings: Sequence[str]) -> Texts:
+        try:
+            return Texts.of(strings)
+        except TypeError:
+            for text in strings:
                 if not isinstance(text, str):
                     self._reference.codec.encode_spans(text)  # for its error
+            raise
 
     # Loading and probing.
 
@@ -195,10 +191,11 @@ class Encoder:
         return router
 
     def _ids_agree(self, router: Router, text: str) -> bool:
-        return np.array_equal(router.ids([text], Counter()).ids, self._reference.uncut_ids(text))
+        found = router.ids(Texts.of([text]), Counter()).ids
+        return np.array_equal(found, self._reference.uncut_ids(text))
 
     def _spans_agree(self, router: Router, text: str, literal: Sequence[Span] = ()) -> bool:
-        found = router.spans([text], [literal], Counter()).row(0)
+        found = router.spans(Texts.of([text]), [literal], Counter()).row(0)
         return all(map(np.array_equal, found, self._reference.uncut_spans(text, literal)))
 
     def _check_sample(
@@ -229,13 +226,10 @@ class Encoder:
             self._sample_seconds -= time.thread_time() - started
 
 
-def _count_bytes(usage: Counter[str] | None, texts: Sequence[str], referred: Counter[str]) -> None:
+def _count_bytes(usage: Counter[str] | None, texts: Texts, referred: Counter[str]) -> None:
     if usage is not None:
-        # The engine has left its UTF-8 in each string, so encoding only copies.
-        beyond_ascii = filterfalse(str.isascii, texts)
-        size = sum(map(len, texts)) + sum(len(text.encode()) - len(text) for text in beyond_ascii)
         usage.update(referred)
-        usage[BY_ENGINE] += size - referred.total()
+        usage[BY_ENGINE] += len(texts.utf8) - referred.total()
 
 
 def reference_share(usage: Mapping[str, int]) -> str | None:

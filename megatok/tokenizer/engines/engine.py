@@ -16,6 +16,7 @@ from megatok.tokenizer.engines.encoded import Array, Encoded, EncodedSpans, leng
 from megatok.tokenizer.engines.markers import Markers
 from megatok.tokenizer.engines.route import DISTRUSTED, DummyPrefix, Library, Route
 from megatok.tokenizer.engines.suspects import CodePoints, Suspect, matches
+from megatok.tokenizer.engines.texts import Texts
 
 CACHE_BYTES = 256 << 20
 
@@ -75,7 +76,7 @@ class Engine:
         self._ceiling, self._growth = _resident_bytes() + CACHE_BYTES, 0
         self._piece_lengths: tuple[Array, Array] | None = None
 
-    def suspects(self, texts: Sequence[str]) -> dict[int, list[Suspect]]:
+    def suspects(self, texts: Texts) -> dict[int, list[Suspect]]:
         """For the index of each text that has any, its suspects in order."""
         finds = {CHARACTERS: self._code_points.find(texts), MARKERS: self._markers.suspects(texts)}
         if self.route.suspect_pattern:
@@ -86,12 +87,12 @@ class Engine:
                 found[index].append(Suspect(start, end, reason))
         return {index: sorted(suspects) for index, suspects in found.items()}
 
-    def encode(self, texts: list[str]) -> tuple[Encoded, list[int]]:
+    def encode(self, texts: Texts) -> tuple[Encoded, list[int]]:
         """The ids, and the indices of the texts whose ids must not be used."""
         encoded, _ = self._run(texts)
         return encoded, self._map_ids(encoded)
 
-    def encode_spans(self, texts: list[str]) -> tuple[EncodedSpans, list[int]]:
+    def encode_spans(self, texts: Texts) -> tuple[EncodedSpans, list[int]]:
         """The same, with spans that follow from the lengths of the pieces."""
         encoded, prefixes = self._run(texts)
         characters, starts_inside = self._lengths()
@@ -107,19 +108,20 @@ class Engine:
         unusable = self._map_ids(encoded)
         return EncodedSpans(*encoded, starts - before, ends - before), unusable
 
-    def _run(self, texts: list[str]) -> tuple[Encoded, list[list[int]]]:
+    def _run(self, texts: Texts) -> tuple[Encoded, list[list[int]]]:
         """The engine's own ids, and the places of the dummy prefixes."""
         prefixes = []
+        prefixed: Sequence[str] = texts
         if self.route.dummy_prefix is not DummyPrefix.NEVER:
             prefixes = self._markers.prefix_places(texts)
-            texts = list(map(_with_spaces, texts, prefixes))
+            prefixed = list(map(_with_spaces, texts, prefixes))
         with self._lock():
-            encoded = self._call(texts)
+            encoded = self._call(prefixed)
         if len(encoded.lengths) != len(texts) or encoded.lengths.sum() != len(encoded.ids):
             raise EngineMismatchError(f"{self.route.name} answered for other texts than it got.")
         return encoded, prefixes
 
-    def _call(self, texts: list[str]) -> Encoded:
+    def _call(self, texts: Sequence[str]) -> Encoded:
         # It is put back only after the call, so a child that is forked meanwhile loads its own.
         library, self._library = self._loaded(), None
         before = _resident_bytes()
@@ -168,7 +170,7 @@ def _with_spaces(text: str, places: list[int]) -> str:
     return " ".join(text[start:end] for start, end in pairwise(chain([0], places, [len(text)])))
 
 
-def _joined_places(texts: list[str], places: list[list[int]]) -> Array:
+def _joined_places(texts: Texts, places: list[list[int]]) -> Array:
     """Where the spaces that were put at each text's `places` lie, once all texts are joined."""
     lengths = lengths_of(texts)
     firsts = (lengths.cumsum() - lengths).repeat(lengths_of(places))

@@ -61,7 +61,8 @@ FAMILIES = (
         pattern=rf"{_LEAD}+\p{{L}}+|\p{{N}}|{_SYMBOL}++[\r\n]*|\s*[\r\n]|{_SPACES}",
         engine_pattern=_QWEN2,
         # Qwen 2 ends a word after 's and the like. After a space or a symbol, neither starts one.
-        differs_at=r"""'(?<![ !-/:-@\[-`{-~]')(?i:[sdmt]|ll|ve|re)[^\0-@\[-`{-\x7f]""",
+        # Case folding makes an s of the long s, but not in a regex of bytes.
+        differs_at=r"""'(?<![ !-/:-@\[-`{-~]')(?i:[sdmt]|ſ|ll|ve|re)[^\0-@\[-`{-\x7f]""",
     ),
     Family(
         names=("v2", "tekken", "nemotron"),

@@ -11,6 +11,7 @@ import numpy as np
 
 from megatok.tokenizer.engines.encoded import Encoded
 from megatok.tokenizer.engines.route import Library, temporary_file
+from megatok.tokenizer.engines.texts import Texts
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.rank_files import write_rank_lines
 from megatok.tokenizer.formats.tokenizer_json import Definition
@@ -60,8 +61,13 @@ def _from_json(model: bytes, stages: Definition, markers: Mapping[str, int]) -> 
 
 
 def _in_batches(tokenizer: Any) -> Library:
-    def encode(texts: list[str]) -> Encoded:
-        layout = tokenizer.encode_batch(texts, parallel=False).layout
+    import awkward
+
+    def encode(strings: Sequence[str]) -> Encoded:
+        texts = Texts.of(strings)
+        utf8 = awkward.contents.NumpyArray(np.frombuffer(texts.utf8, np.uint8))
+        rows = awkward.contents.ListOffsetArray(awkward.index.Index64(texts.offsets), utf8)
+        layout = tokenizer.encode_batch(awkward.Array(rows), parallel=False).layout
         return Encoded(layout.content.data, np.diff(layout.offsets.data))
 
     return Library(encode, lambda: tokenizer.vocab)

@@ -8,12 +8,13 @@ different passes overlap, and no such rule applies.
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 from megatok.tokenizer.core.description import Description
 from megatok.tokenizer.core.markers import Spellings
 from megatok.tokenizer.engines.route import SPACE_MARK, DummyPrefix, NoRouteError, Route
 from megatok.tokenizer.engines.suspects import Found, Strings
+from megatok.tokenizer.engines.texts import Texts
 
 # The only ways in which NFC makes ASCII.
 _NORMALIZED_FROM = {"K": "\u212a", ";": "\u037e", "`": "\u1fef"}
@@ -57,7 +58,7 @@ class Markers:
             *(inner for _, inner in _overlaps(own, self._rules)),
         }
 
-    def suspects(self, texts: Sequence[str]) -> Iterator[Found]:
+    def suspects(self, texts: Texts) -> Iterator[Found]:
         yield from self._routed.find(texts)
         for index, start, end in self._stripping.find(texts):
             text = texts[index]
@@ -76,7 +77,7 @@ class Markers:
             return ["combining"], []
         return [], [source for made, source in _NORMALIZED_FROM.items() if made in letters]
 
-    def prefix_places(self, texts: Sequence[str]) -> list[list[int]]:
+    def prefix_places(self, texts: Texts) -> list[list[int]]:
         """For each text, where the reference puts a dummy prefix."""
         marked = self._any.texts_with_any(texts)
         ahead = (" ", SPACE_MARK) if self._route.dummy_prefix is DummyPrefix.UNLESS_SPACE else ()

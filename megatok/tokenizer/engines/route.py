@@ -23,7 +23,7 @@ class NoRouteError(MegatokError):
 class Library(NamedTuple):
     """An engine's library with a vocabulary loaded. Its ids are the engine's own."""
 
-    encode: Callable[[list[str]], Encoded]
+    encode: Callable[[Sequence[str]], Encoded]
     pieces: Callable[[], Mapping[int, bytes]] = dict
 
 

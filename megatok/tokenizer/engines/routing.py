@@ -24,6 +24,7 @@ from megatok.tokenizer.engines.encoded import (
     lengths_of,
 )
 from megatok.tokenizer.engines.engine import Engine
+from megatok.tokenizer.engines.texts import Texts
 
 Literals = Sequence[Sequence[Span]]
 
@@ -32,8 +33,8 @@ UNBROKEN = "long text without a safe place to cut"
 UNNORMALIZED = "conversations that normalising changes"
 SPELLED_CONTROLS = "conversations that spell out a control token"
 
+_BATCH = 1 << 22  # bytes
 # Sizes in characters.
-_BATCH = 1 << 22
 _LONG_FOR_ENGINE = 1 << 20
 _LONG_FOR_REFERENCE = 1 << 16  # tokenizers takes 150 bytes for each
 _AROUND_TOKEN = 1 << 6
@@ -75,30 +76,26 @@ class Router:
         self._engine, self._reference, self._cuts = engine, reference, cuts
         self._control_ids = np.array(list(reference.codec.control_tokens().values()), np.int32)
 
-    def ids(self, texts: Sequence[str], referred: Counter[str]) -> Encoded:
-        lengths = lengths_of(texts)
-        parts = [
-            self._batch_ids(list(texts[batch]), lengths[batch], referred)
-            for batch in batches(lengths, _BATCH)
-        ]
+    def ids(self, texts: Texts, referred: Counter[str]) -> Encoded:
+        parts = [self._batch_ids(texts[batch], referred) for batch in batches(texts.sizes, _BATCH)]
         return Encoded(
             joined([each.ids for each in parts]), joined([each.lengths for each in parts])
         )
 
-    def _batch_ids(self, texts: list[str], lengths: Array, referred: Counter[str]) -> Encoded:
-        """A text that must be cut is blanked in `texts`, and its stretches are encoded apart."""
+    def _batch_ids(self, texts: Texts, referred: Counter[str]) -> Encoded:
+        """A text that must be cut is left blank, and its stretches are encoded apart."""
         cuts, longest = self._cuts, self._engine.route.longest
         cut: dict[int, list[Stretch]] = {}
         size = min(_LONG_FOR_ENGINE, longest // 2)
-        for index in (lengths > size).nonzero()[0].tolist():
+        for index in np.flatnonzero(texts.sizes > size).tolist():
             if len(stretches := cuts.every(texts[index], size)) > 1:
-                cut[index], texts[index] = stretches, ""
-            elif lengths[index] > longest:
-                cut[index], texts[index] = [Stretch(texts[index], UNBROKEN)], ""
-        for index, suspects in self._engine.suspects(texts).items():
-            cut[index], texts[index] = cuts.around(texts[index], suspects), ""
+                cut[index] = stretches
+            elif len(texts[index]) > longest:
+                cut[index] = [Stretch(texts[index], UNBROKEN)]
+        for index, suspects in self._engine.suspects(texts.blanked(list(cut))).items():
+            cut[index] = cuts.around(texts[index], suspects)
 
-        encoded, unusable = self._engine.encode(texts)
+        encoded, unusable = self._engine.encode(texts.blanked(list(cut)))
         for index in unusable:  # where in the text the token lies is found by encoding less
             stretches = cuts.every(texts[index], _AROUND_TOKEN)
             cut[index] = stretches if len(stretches) > 1 else [Stretch(texts[index], TOKENS)]
@@ -108,7 +105,7 @@ class Router:
         self, cut: dict[int, list[Stretch]], referred: Counter[str]
     ) -> dict[int, Array]:
         safe = [each.text for stretches in cut.values() for each in stretches if not each.reason]
-        by_engine = iter(self.ids(safe, referred).split())
+        by_engine = iter(self.ids(Texts.of(safe), referred).split())
 
         def ids_of(stretch: Stretch) -> Array:
             if stretch.reason is None:
@@ -118,23 +115,20 @@ class Router:
 
         return {index: joined(list(map(ids_of, stretches))) for index, stretches in cut.items()}
 
-    def spans(
-        self, texts: Sequence[str], literals: Literals, referred: Counter[str]
-    ) -> EncodedSpans:
+    def spans(self, texts: Texts, literals: Literals, referred: Counter[str]) -> EncodedSpans:
         route = self._engine.route
         reasons = {index: found[0].reason for index, found in self._engine.suspects(texts).items()}
-        too_long = (lengths_of(texts) > route.longest).nonzero()[0]
-        reasons |= dict.fromkeys(too_long.tolist(), UNBROKEN)
+        large = np.flatnonzero(texts.sizes > route.longest).tolist()
+        reasons |= {index: UNBROKEN for index in large if len(texts[index]) > route.longest}
         if route.normalizes:  # the pieces would spell another text
             changed = (n for n, text in enumerate(texts) if not is_normalized("NFC", text))
             reasons |= dict.fromkeys(changed, UNNORMALIZED)
-        safe = ["" if index in reasons else text for index, text in enumerate(texts)]
-        encoded, unusable = self._engine.encode_spans(safe)
+        encoded, unusable = self._engine.encode_spans(texts.blanked(list(reasons)))
         reasons |= dict.fromkeys(self._with_literal_controls(encoded, literals), SPELLED_CONTROLS)
         reasons |= dict.fromkeys(unusable, TOKENS)
 
         def rows_of(stretches: list[str], literals: Literals) -> list[SpansRow]:
-            return self.spans(stretches, literals, referred).split()
+            return self.spans(Texts.of(stretches), literals, referred).split()
 
         def spans_of(text: str, literal: Sequence[Span], reason: str) -> SpansRow:
             stretches = self._cuts.every(text, _AROUND_SUSPECT_IN_SPANS)

@@ -1,16 +1,15 @@
 """Finding the places in texts that an engine may get wrong, in much less time than it encodes.
 
+Each search first rules texts out on their bytes, and makes strings only of the few that remain.
 suspects.json has sets of code points, as ranges. `python -m scripts.suspects` writes it.
 """
 
 import re
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from importlib.resources import files
-from itertools import compress, filterfalse, repeat
-from operator import contains
+from itertools import compress
 from typing import NamedTuple
 
 import msgspec
@@ -18,11 +17,12 @@ import numpy as np
 
 from megatok.tokenizer.core.markers import Spellings
 from megatok.tokenizer.engines.encoded import batches, lengths_of
+from megatok.tokenizer.engines.sieve import Sieve
+from megatok.tokenizer.engines.texts import Texts
 
 NEAR = 48
 """Suspects fewer characters apart share a stretch: cutting would cost more than it saves."""
 _SCAN_CHARACTERS = 1 << 16  # few enough to stay in the processor's cache
-_MOST_PASSES = 6
 _NEW_IN_UNICODE_16, _NEW_IN_UNICODE_17 = "\u1c89", "\u088f"  # both are letters
 
 Found = tuple[int, int, int]
@@ -45,15 +45,18 @@ class CodePoints:
             for span in _sets()[name].split():
                 first, _, last = span.partition("-")
                 self.table[int(first, 16) : int(last or first, 16) + 1] = True
-        self._ascii = [chr(code) for code in np.flatnonzero(self.table[:128])]
+        self._sieve = Sieve(self._beginnings())
 
-    def find(self, texts: Sequence[str]) -> Iterator[Found]:
-        """Each of these code points, or each cluster of them. Fails on a lone surrogate."""
-        # Whether a string is ASCII is known without reading it.
-        is_chosen = ~np.fromiter(map(str.isascii, texts), bool, len(texts))
-        for character in self._ascii:
-            is_chosen |= np.fromiter(map(contains, texts, repeat(character)), bool, len(texts))
-        order = is_chosen.nonzero()[0].tolist()
+    def _beginnings(self) -> Iterator[bytes]:
+        """The first three bytes of each. From U+10000 on, 64 neighbours share them."""
+        basic = np.flatnonzero(self.table[:0x10000])
+        beyond = 0x10000 + 64 * np.flatnonzero(self.table[0x10000:].reshape(-1, 64).any(axis=1))
+        for code in [*basic.tolist(), *beyond.tolist()]:
+            yield chr(code).encode(errors="surrogatepass")[:3]
+
+    def find(self, texts: Texts) -> Iterator[Found]:
+        """Each of these code points, or each cluster of them."""
+        order = self._sieve.candidates(texts)
         chosen = [texts[index] for index in order]
         for batch in batches(lengths_of(chosen), _SCAN_CHARACTERS):
             for place, start, end in self._scan(chosen[batch]):
@@ -75,51 +78,28 @@ class CodePoints:
 
 
 class Strings:
-    """Spellings to look for in many texts, of which few hold any.
-
-    A regex is ten times as fast if all that it matches starts with one character, and a search for
-    a single character is faster still. So each such group first asks for its symbols.
-    """
+    """Spellings to look for in many texts, of which few hold any."""
 
     def __init__(self, spellings: Iterable[str]) -> None:
-        by_initial = defaultdict(list)
-        for spelling in spellings:
-            by_initial[spelling[0]].append(spelling)
-        groups = list(by_initial.values())
-        if len(groups) > _MOST_PASSES:
-            groups = [[spelling for group in groups for spelling in group]]
-        self._groups = [(_shared_symbols(group), Spellings(group)) for group in groups]
+        spellings = list(spellings)
+        self._spellings = Spellings(spellings)
+        self._sieve = Sieve(spelling.encode(errors="surrogatepass") for spelling in spellings)
 
-    def texts_with_any(self, texts: Sequence[str]) -> set[int]:
-        return {
-            index
-            for index, spellings in self._candidates(texts)
-            if spellings.occur_in(texts[index])
-        }
+    def texts_with_any(self, texts: Texts) -> set[int]:
+        candidates = self._sieve.candidates(texts)
+        return {index for index in candidates if self._spellings.occur_in(texts[index])}
 
-    def find(self, texts: Sequence[str]) -> Iterator[Found]:
-        for index, spellings in self._candidates(texts):
-            for start, end in spellings.find(texts[index]):
+    def find(self, texts: Texts) -> Iterator[Found]:
+        for index in self._sieve.candidates(texts):
+            for start, end in self._spellings.find(texts[index]):
                 yield index, start, end
 
-    def _candidates(self, texts: Sequence[str]) -> Iterator[tuple[int, Spellings]]:
-        for symbols, spellings in self._groups:
-            indices: Iterable[int] = range(len(texts))
-            for symbol in symbols:
-                indices = [index for index in indices if symbol in texts[index]]
-            yield from zip(indices, repeat(spellings))
 
-
-def _shared_symbols(spellings: list[str]) -> list[str]:
-    """The highest first, since `|` is rarer in text than `<`."""
-    shared = set(spellings[0]).intersection(*spellings)
-    return sorted(filterfalse(str.isalnum, shared), reverse=True)[:3]
-
-
-def matches(pattern: str, texts: Sequence[str]) -> Iterator[Found]:
-    compiled = re.compile(pattern)
-    for index in compress(range(len(texts)), map(compiled.search, texts)):
-        for found in compiled.finditer(texts[index]):
+def matches(pattern: str, texts: Texts) -> Iterator[Found]:
+    """As a regex of bytes, `pattern` must match in every text in which it matches as it is."""
+    in_bytes, in_text = re.compile(pattern.encode()), re.compile(pattern)
+    for index in compress(range(len(texts)), map(in_bytes.search, texts.contents())):
+        for found in in_text.finditer(texts[index]):
             yield index, *found.span()
 
 

@@ -1,7 +1,7 @@
 """The tokenizers that tokie can stand in for: those of BERT's kind, and of T5's and XLM-R's."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from itertools import chain
 from typing import Any
@@ -160,7 +160,7 @@ def _mended(is_unknown: Array, space: int, encoded: Encoded) -> Encoded:
     return Encoded(np.delete(ids, repeats), np.diff(bounds - repeats.searchsorted(bounds)))
 
 
-def _load(definition: bytes) -> Callable[[list[str]], Encoded]:
+def _load(definition: bytes) -> Callable[[Sequence[str]], Encoded]:
     import tokie
 
     with temporary_file(definition) as path:

@@ -77,7 +77,7 @@ def tamper(monkeypatch):
             def load(markers):
                 honest = route.load(markers)
                 loads.append(markers)
-                return Library(lambda texts: honest.encode(change(texts)), honest.pieces)
+                return Library(lambda texts: honest.encode(change(list(texts))), honest.pieces)
 
             return replace(route, load=load)
 

@@ -10,6 +10,7 @@ from megatok.tokenizer import MotionTokenizer, MultimodalTokenizer, PrunedTokeni
 from megatok.tokenizer.engines.encoder import BY_ENGINE, CONTROL_NOTE, reference_share
 from megatok.tokenizer.engines.engine import CHARACTERS
 from megatok.tokenizer.engines.suspects import CodePoints
+from megatok.tokenizer.engines.texts import Texts
 from tests.corpora import jsonl, sentences, write
 from tests.families import engine_share, engine_share_of_spans, unsampled
 from tests.vocabularies import tokenizer
@@ -126,7 +127,8 @@ def test_an_image_in_a_document_gets_its_tags():
 def test_suspect_code_points_are_traced_to_their_places():
     suspects = CodePoints(["unsettled", "standard-bert-uncased"])
     texts = ["", "ab", "\u088f", "é", "", "x\U0010ffff", "a\x7f" + "b" * 99 + "\x7fc\x7f"]
-    assert list(suspects.find(texts)) == [(2, 0, 1), (5, 1, 2), (6, 1, 2), (6, 101, 104)]
+    found = suspects.find(Texts.of(texts))
+    assert list(found) == [(2, 0, 1), (5, 1, 2), (6, 1, 2), (6, 101, 104)]
 
 
 def test_bytes_and_spelled_control_tokens_are_counted():

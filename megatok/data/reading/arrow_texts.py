@@ -1,0 +1,81 @@
+"""Taking texts out of Arrow's tables as they lie in memory, and Arrow's parser of JSON Lines.
+
+Both give None unless every row is a good one. The caller then goes through the rows one by one,
+so that only the careful readers say what is wrong.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow
+import pyarrow.json
+
+from megatok.data.reading.options import Reading
+from megatok.tokenizer.engines.texts import Texts
+
+# Older releases have a parser that is slower than the careful one, and that lets bad UTF-8 pass.
+_HAS_STRICT_PARSER = int(pyarrow.__version__.partition(".")[0]) >= 27
+_STRINGS = (pyarrow.string(), pyarrow.large_string())
+
+
+def texts_in_table(table: Any, reading: Reading) -> dict[str, Texts] | None:
+    """For each key, the text of every row."""
+    try:
+        columns = _text_columns(table, reading)
+        for column in columns.values():
+            column.validate(full=True)  # Parquet's strings may be any bytes
+    except pyarrow.ArrowInvalid:
+        return None
+    return {key: _as_texts(column) for key, column in columns.items()} or None
+
+
+def texts_in_json(content: bytes, reading: Reading) -> dict[str, Texts] | None:
+    """For each key, the text of every object, however those are spread over lines."""
+    if not _HAS_STRICT_PARSER:
+        return None
+    whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
+    try:
+        table = pyarrow.json.read_json(
+            pyarrow.BufferReader(content), whole, _parse_options(reading.text_sources)
+        )
+    except pyarrow.ArrowInvalid:
+        return None
+    return {key: _as_texts(each) for key, each in _text_columns(table, reading).items()} or None
+
+
+@cache
+def _parse_options(names: tuple[str, ...]) -> Any:
+    schema = pyarrow.schema([(name, pyarrow.large_string()) for name in names])
+    return pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore")
+
+
+def _text_columns(table: Any, reading: Reading) -> dict[str, Any]:
+    """Empty unless each key has one column with strings in all rows, and no other with any."""
+    columns = {}
+    for key in reading.json_keys:
+        filled = [
+            column
+            for name, column in zip(table.column_names, table.columns, strict=True)
+            if name in reading.columns_for(key) and column.null_count < len(column)
+        ]
+        if len(filled) != 1 or filled[0].null_count:
+            return {}
+        [column] = filled
+        if column.type == pyarrow.string_view():  # as Polars writes them
+            column = column.cast(pyarrow.large_string())
+        if column.type not in _STRINGS:
+            return {}
+        columns[key] = column
+    return columns
+
+
+def _as_texts(column: Any) -> Texts:
+    parts = []
+    for chunk in filter(len, column.chunks):
+        _, offsets, content = chunk.buffers()
+        dtype = np.int32 if chunk.type == pyarrow.string() else np.int64
+        bounds = np.frombuffer(offsets, dtype, chunk.offset + len(chunk) + 1)[chunk.offset :]
+        utf8 = memoryview(content or b"").cast("B")[bounds[0] : bounds[-1]]
+        parts.append(Texts(utf8, bounds.astype(np.int64) - bounds[0]))
+    return Texts.joined(parts)
