@@ -9,6 +9,7 @@ import msgspec
 
 from megatok.errors import ConfigError, FileError, library_failure
 from megatok.io.files import read_bytes
+from megatok.tokenizer import extension
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.foreign import PROBES, ForeignTokenizer, OpaqueTokenizer
 from megatok.tokenizer.formats import saved_folder, tokenizer_json
@@ -110,11 +111,14 @@ def _as_definition(
     definition |= {"truncation": None, "padding": None}
     if not add_special_tokens:
         definition["post_processor"] = None
+    config = {name: getattr(loaded, name) for name in _EXPORTED}
+    if extension.CONFIG_KEY in loaded.init_kwargs:
+        config[extension.CONFIG_KEY] = loaded.init_kwargs[extension.CONFIG_KEY]
     tokenizer = HuggingFaceTokenizer(
         definition=tokenizer_json.encode(definition),
         roles=roles,
         parse_special=parse_special,
-        config={name: getattr(loaded, name) for name in _EXPORTED},
+        config=config,
     )
     expected = [loaded(text, add_special_tokens=add_special_tokens).input_ids for text in PROBES]
     return tokenizer if tokenizer.tokenize_batch(PROBES) == expected else None

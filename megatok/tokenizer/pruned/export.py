@@ -6,6 +6,7 @@ from importlib import resources
 import msgspec
 
 from megatok.errors import ExportError
+from megatok.tokenizer import extension
 from megatok.tokenizer.base import Wrapper
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.tokenizer_json import Definition
@@ -34,6 +35,7 @@ def exported_files(
         definition, settings = tokenizer_json.standard_form(tokenizer.base.huggingface_files())
     except ExportError:
         return _REFUSAL
+    settings.pop(extension.CONFIG_KEY, None)  # its ids move
     if standard := _standard_definition(tokenizer, old_to_new, representatives, definition):
         return tokenizer_json.folder_files(tokenizer, standard, settings)
     parts = msgspec.json.decode(tokenizer_json.encode(definition), type=dict[str, msgspec.Raw])

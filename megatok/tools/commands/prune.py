@@ -5,28 +5,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from megatok.builders.build import build_tokenizer, saved_folder
-from megatok.builders.config import TokenizerConfig
 from megatok.builders.flags import add_tokenizer_args
-from megatok.checks import whole_number
-from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.listing import find_inputs
-from megatok.data.records.base import SampleFormat
-from megatok.data.run.counting import count_ids
 from megatok.data.run.pipeline import ENGINES
 from megatok.errors import ConfigError
 from megatok.io.files import output_path, read_text, write_atomically
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.chat.tokenizers import ConversationTokenizer, SFTTokenizer
 from megatok.tokenizer.pruned import id_map
-from megatok.tokenizer.pruned.true_pruning import Pruner
 from megatok.tools.flags import conversation as conversation_flags
 from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
+from megatok.tools.flags.vocabulary import base_tokenizer, check_empty
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields, print_json
+from megatok.vocabulary.pruning import check_limits, prune
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,63 +45,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    _check(args)
+    check_limits(args.target_size, args.min_count)
+    check_empty(args.output)
     samples = conversation_flags.sample_format(args)
     files = find_inputs(corpus_inputs(args), input_format=args.input_format)
-    base = _base(args)
+    base = base_tokenizer(args, args.model)
     keep = set(_kept_ids(args, base))
     model = None
     if args.model:
         model = _load_model(args, base)
         keep |= _ids_in_configs(model, base)
-    pruner = Pruner(base, target_size=args.target_size, min_count=args.min_count, keep=keep)
-
-    counts = _count(files, base, samples, args)
-    total = int(counts.sum())
-    if total == counts[list(base.special_ids)].sum():
-        raise ConfigError("The corpus holds no text to count. Check --input and its fields.")
-    pruned, old_to_new = pruner.prune(counts.tolist())
-    covered = int(counts[np.array(old_to_new) != id_map.UNMAPPED].sum())
-    pruned_total: int | None = total  # a corpus of kept tokens is split as before
-    if covered < total:
-        is_piped = any(file.size is None for file in files)
-        reader = base.rebuilt_over(pruned) if isinstance(base, ConversationTokenizer) else pruned
-        pruned_total = None if is_piped else int(_count(files, reader, samples, args).sum())
+    with progress_display() as progress:
+        pruned = prune(
+            base,
+            files,
+            target_size=args.target_size,
+            min_count=args.min_count,
+            keep=keep,
+            samples=samples,
+            engine=args.engine,
+            workers=args.workers,
+            progress=progress,
+            **corpus_options(args),
+        )
     report: dict[str, Any] = {
-        "vocab_size": {"before": base.vocab_size, "after": pruned.vocab_size},
-        "coverage": covered / total,
-        "tokens": {"before": total, "after": pruned_total},
+        "vocab_size": {"before": base.vocab_size, "after": pruned.tokenizer.vocab_size},
+        "coverage": pruned.coverage,
+        "tokens": {"before": pruned.tokens_before, "after": pruned.tokens_after},
     }
 
     if model is not None:
-        report["parameters"] = _prune_and_save(model, old_to_new, args)
+        report["parameters"] = _prune_and_save(model, pruned.old_to_new, args)
     with write_atomically(args.output / id_map.FILE_NAME) as file:
-        file.write(id_map.to_file(old_to_new))
-    pruned.save_pretrained(args.output)
+        file.write(id_map.to_file(pruned.old_to_new))
+    pruned.tokenizer.save_pretrained(args.output)
     if args.json:
         print_json(report)
     else:
         print_fields([*_rows(report), ("saved in", args.output)])
-
-
-def _check(args: argparse.Namespace) -> None:
-    limits = {"--target-size": args.target_size, "--min-count": args.min_count}
-    if set(limits.values()) == {None}:
-        raise ConfigError("Say how far to prune: give --target-size, --min-count or both.")
-    for flag, limit in limits.items():
-        if limit is not None:
-            whole_number(flag, limit, least=1)
-    # Files of another vocabulary or model would be loaded along with the new ones.
-    if args.output.exists() and not (args.output.is_dir() and not any(args.output.iterdir())):
-        raise ConfigError(f"{args.output} is not an empty folder. Remove it, or name another.")
-
-
-def _base(args: argparse.Namespace) -> Tokenizer:
-    if args.tokenizer_type is None:
-        args.tokenizer_model = args.tokenizer_model or args.model
-        if args.tokenizer_model and not saved_folder(TokenizerConfig.of(args)):
-            args.tokenizer_type = "HuggingFaceTokenizer"
-    return build_tokenizer(args)
 
 
 def _kept_ids(args: argparse.Namespace, base: Tokenizer) -> Iterator[int]:
@@ -119,21 +91,6 @@ def _kept_ids(args: argparse.Namespace, base: Tokenizer) -> Iterator[int]:
         yield from base.tokenize(text)
         if (token_id := base.token_id(text)) is not None:
             yield token_id
-
-
-def _count(
-    files: list[InputFile],
-    tokenizer: Tokenizer,
-    samples: SampleFormat | None,
-    args: argparse.Namespace,
-) -> NDArray[np.int64]:
-    """How often `preprocess` would write each id."""
-    size = tokenizer.vocab_size
-    if samples and not isinstance(tokenizer, ConversationTokenizer):
-        tokenizer = SFTTokenizer(tokenizer)  # it may add a pad token, for which we have no row
-    with progress_display() as progress:
-        options = {"workers": args.workers, "progress": progress, **corpus_options(args)}
-        return count_ids(files, tokenizer, samples=samples, engine=args.engine, **options)[:size]
 
 
 def _load_model(args: argparse.Namespace, base: Tokenizer) -> Any:

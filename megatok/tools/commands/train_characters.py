@@ -1,16 +1,13 @@
 """`megatok train-characters`: a character vocabulary from a corpus."""
 
 import argparse
-from itertools import chain
 from typing import get_args
 
-from megatok.data.run.counting import read_texts
-from megatok.errors import ConfigError
 from megatok.tokenizer.character.counts import Order
-from megatok.tokenizer.character.tokenizer import CharacterTokenizer
 from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields
+from megatok.vocabulary.characters import train_characters
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,23 +40,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    tokenizer = CharacterTokenizer(
-        byte_fallback=args.byte_fallback, parse_special=args.special_tokens_in_text == "parse"
-    )
     with progress_display() as progress:
-        blocks = read_texts(corpus_inputs(args), progress=progress, **corpus_options(args))
-        tokenizer.train(
-            chain.from_iterable(blocks),
+        tokenizer = train_characters(
+            corpus_inputs(args),
             min_count=args.min_count,
             max_size=args.max_size,
             order=args.order,
-            verbose=False,
+            byte_fallback=args.byte_fallback,
+            parse_special=args.special_tokens_in_text == "parse",
+            progress=progress,
+            **corpus_options(args),
         )
-    counts = tokenizer.character_counts
-    if not counts:
-        raise ConfigError("The corpus holds no characters. Check --input and --json-keys.")
     tokenizer.save_pretrained(args.output)
 
+    counts = tokenizer.character_counts
     left_out = [count for each, count in counts.items() if each not in tokenizer.vocab]
     total, fate = sum(counts.values()), "bytes" if args.byte_fallback else "[UNK]"
     print_fields(

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, BertConfig
 
 from megatok import build_tokenizer
 from megatok.tokenizer import PrunedTokenizer
-from megatok.tokenizer.pruned.true_pruning import Pruner
+from megatok.vocabulary.pruner import Pruner
 from tests.pruning import MAP, TEXTS, WORDS, specials_first, word_tokenizer
 from tests.vocabularies import BERT, SMOLLM2, tokenizer
 

@@ -9,8 +9,8 @@ import transformers as hf
 from megatok import build_tokenizer
 from megatok.data import IndexedReader, preprocess
 from megatok.tokenizer import PrunedTokenizer
-from megatok.tokenizer.pruned.true_pruning import Pruner
 from megatok.tools.cli import main
+from megatok.vocabulary.pruner import Pruner
 from tests.command import megatok
 from tests.pruning import CORPUS, TEXTS, specials_first
 from tests.vocabularies import BERT, GPT2, SMOLLM2, tokenizer

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from megatok.errors import ConfigError
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
-from megatok.tokenizer.pruned.true_pruning import Pruner
+from megatok.vocabulary.pruner import Pruner
 from tests.contract import ANY_TEXT, Contract
 from tests.pruning import TEXTS, word_tokenizer
 from tests.vocabularies import tokenizer

@@ -10,13 +10,15 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from megatok.errors import ConfigError, ExportError
+from megatok.tokenizer import extension
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.tokenizer_json import Definition
-from megatok.tokenizer.huggingface import BYTE_TOKEN, HuggingFaceTokenizer
+from megatok.tokenizer.huggingface import BYTE_TOKEN
 from megatok.tokenizer.pruned.id_map import UNMAPPED
 from megatok.tokenizer.pruned.renumbering import inserted_ids, merges_of, renumbered
-from megatok.tokenizer.pruned.template_tokens import template_tokens
+from megatok.vocabulary.rebuilding import rebuilt
+from megatok.vocabulary.template_tokens import template_tokens
 
 
 class Pruning(NamedTuple):
@@ -50,6 +52,7 @@ class Pruner:
         self._base, self._min_count = base, min_count or 0
         self._size = base.vocab_size if target_size is None else target_size
         self._definition, self._settings = form
+        self._settings.pop(extension.CONFIG_KEY, None)  # its ids move
         model = self._definition["model"]
         self._ids = _model_ids(model)
         self._ancestry = _Ancestry(model, self._ids)
@@ -79,23 +82,8 @@ class Pruner:
                 kept |= family
         new_ids = {old: new for new, old in enumerate(sorted(kept))}
         table = [new_ids.get(old, UNMAPPED) for old in range(self._base.vocab_size)]
-        return Pruning(self._tokenizer(new_ids), table)
-
-    def _tokenizer(self, new_ids: Mapping[int, int]) -> Tokenizer:
-        base = self._base
-        roles = {role: new_ids[old] for role, old in base.roles.named().items()}
-        tokenizer = HuggingFaceTokenizer(
-            definition=tokenizer_json.encode(renumbered(self._definition, new_ids)),
-            roles={**roles, "additional": [new_ids[old] for old in base.roles.additional]},
-            parse_special=not self._settings["split_special_tokens"],
-            config=self._settings,
-        )
-        tokenizer.note(
-            chat_template=base.chat_template,
-            megatron_compat=base.context.megatron_compat,
-            named_templates=base.context.named_templates,
-        )
-        return tokenizer
+        definition = renumbered(self._definition, new_ids)
+        return Pruning(rebuilt(self._base, definition, self._settings, new_ids.__getitem__), table)
 
 
 class _Ancestry:
