@@ -1,31 +1,32 @@
 """Going through a corpus without writing anything: for its texts, or for how often ids occur."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatok.data.reading.batches import Batch
 from megatok.data.reading.fields import texts_of
-from megatok.data.reading.input_files import Share
+from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.reading.listing import Inputs, find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import read_batches
 from megatok.data.records.base import SampleFormat
 from megatok.data.run.documents import encode_batch
-from megatok.data.run.job import DISTRUSTED, Job, announce_redo, text_keys
+from megatok.data.run.job import Job, redone_if_caught, text_keys
 from megatok.data.run.parts import Assignment, parts_in_order, total_bytes
 from megatok.data.run.schedule import Report, Scheduler, Tally, choose_executor
 from megatok.data.run.worker import check_none_bad
 from megatok.data.store.writer import Progress
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.engines.encoder import EngineMismatchError
 
 logger = logging.getLogger("megatok")
+
+T = TypeVar("T")
 
 
 def read_texts(
@@ -67,50 +68,65 @@ def count_ids(
     job = Job(tokenizer=tokenizer, reading=reading, samples=samples, engine_refusal=refusal)
     job.check()
     files = job.find_files(inputs)
-    shares = list(map(Share.whole, files))
 
-    def count(job: Job) -> NDArray[np.int64]:
+    def attempt(job: Job) -> NDArray[np.int64]:
         logger.info("Counting with %s: %s.", job.encoder.name, job.encoder.reason)
-        counts = np.zeros(tokenizer.vocab_size, np.int64)
-        start_executor = choose_executor("local", workers, None)
-        scheduler = Scheduler(start_executor, progress, total_bytes(shares))
-        results = scheduler.in_order(_IdCounter(job), parts_in_order(shares, None, reading))
-        with closing(results):
-            for _, counted in results:
-                assert counted
-                counts += counted.counts
-                for line in counted.skipped:
-                    logger.warning("Skipped %a", line)
-        return counts
+        total = np.zeros(tokenizer.vocab_size, np.int64)
 
-    try:
-        return count(job)
-    except EngineMismatchError as error:
-        announce_redo(error, files)
-        return count(replace(job, engine_refusal=DISTRUSTED))
+        def add(counts: NDArray[np.int64]) -> None:
+            np.add(total, counts, out=total)
+
+        count_parts(files, reading, partial(_ids_in, job), add, workers=workers, progress=progress)
+        return total
+
+    return redone_if_caught(attempt, job, files)
 
 
-class _Counted(NamedTuple):
-    counts: NDArray[np.int64]
-    skipped: list[str]
+def count_parts(
+    files: Sequence[InputFile],
+    reading: Reading,
+    count: Callable[[Iterator[Batch]], T],
+    add: Callable[[T], None],
+    *,
+    workers: int | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> None:
+    """Workers `count` the batches of each part, and this process `add`s the results in order."""
+
+    def take(part: Assignment, counted: tuple[T, list[str]]) -> None:
+        result, skipped = counted
+        add(result)
+        for line in skipped:
+            logger.warning("Skipped %a", line)
+
+    shares = list(map(Share.whole, files))
+    scheduler = Scheduler(choose_executor("local", workers, None), progress, total_bytes(shares))
+    scheduler.run(partial(_count_part, count, reading), parts_in_order(shares, None, reading), take)
 
 
-@dataclass(frozen=True)
-class _IdCounter:
-    job: Job
+def _count_part(
+    count: Callable[[Iterator[Batch]], T], reading: Reading, part: Assignment, report: Report
+) -> tuple[Tally, tuple[T, list[str]]]:
+    tally, skipped = Tally(), list[str]()
 
-    def __call__(self, assignment: Assignment, report: Report) -> tuple[Tally, _Counted]:
-        job, tally = self.job, Tally()
-        counts, skipped = np.zeros(job.tokenizer.vocab_size, np.int64), []
-        for batch in assignment.batches(job.reading):
+    def batches() -> Iterator[Batch]:
+        for batch in part.batches(reading):
             tally.count(batch)
-            encoded = encode_batch(job, batch, tally.usage)
-            for output, documents in zip(job.outputs, encoded.documents, strict=True):
-                if output.content != "mask":
-                    counts += np.bincount(documents.tokens, minlength=len(counts))
-            skipped += _skipped(batch, job.reading)
+            yield batch
+            skipped.extend(_skipped(batch, reading))  # only now, since counting may find more
             report(tally)
-        return tally, _Counted(counts, skipped)
+
+    return tally, (count(batches()), skipped)
+
+
+def _ids_in(job: Job, batches: Iterator[Batch]) -> NDArray[np.int64]:
+    counts = np.zeros(job.tokenizer.vocab_size, np.int64)
+    for batch in batches:
+        encoded = encode_batch(job, batch, Counter())
+        for output, documents in zip(job.outputs, encoded.documents, strict=True):
+            if output.content != "mask":
+                counts += np.bincount(documents.tokens, minlength=len(counts))
+    return counts
 
 
 def _skipped(batch: Batch, reading: Reading) -> list[str]:

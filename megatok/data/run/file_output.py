@@ -1,16 +1,18 @@
 """Writing one file for each dataset: workers write parts, and the main process joins them."""
 
+import logging
 import secrets
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from itertools import zip_longest
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import chain, count, islice
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
 from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.reader import lines_before, shares_of
-from megatok.data.run.job import DISTRUSTED, Job, announce_redo, digest
+from megatok.data.run.job import Job, digest, redone_if_caught
 from megatok.data.run.joining import Joiner
 from megatok.data.run.parts import Assignment, parts_in_order, total_bytes
 from megatok.data.run.request import Request
@@ -21,89 +23,99 @@ from megatok.data.store import names
 from megatok.data.store.folder import DatasetFolder
 from megatok.data.store.manifest import Shard, check_replaceable, library_versions
 from megatok.data.store.workspace import workspace_for
-from megatok.tokenizer.engines.encoder import EngineMismatchError
+from megatok.io import storage
 
-Shipment = list[dict[str, bytes]]
-"""A part's files by their path in a folder, for each folder, or nothing if they lie there."""
+logger = logging.getLogger("megatok")
+
+Shipment = dict[str, bytes]
+"""A part's files by their paths, or nothing if they lie there already."""
 
 
 def write_files(request: Request, files: Sequence[InputFile]) -> Summary:
     with ExitStack() as workspaces:
-        run = _FileRun(request, files, workspaces)
-        try:
-            return run.finish(request.job)
-        except EngineMismatchError as error:
-            announce_redo(error, files)
-            return run.finish(replace(request.job, engine_refusal=DISTRUSTED))
+        return redone_if_caught(_FileRun(request, files, workspaces).finish, request.job, files)
 
 
 class _FileRun:
+    """With a holdout there are two outputs, each with a workspace."""
+
     def __init__(self, request: Request, files: Sequence[InputFile], workspaces: ExitStack) -> None:
-        self._request, self._files = request, files
-        self._shares = shares_of(files, request.shard)
+        self._request, self._files, shard = request, files, request.shard
+        self._shares = shares_of(files, shard)
         # A pipe gives other bytes each time, and some file systems cannot tell if a file does.
         self._can_resume = all(file.size is not None and file.stamp for file in files)
-        self._work = digest(self._facts()) if self._can_resume else secrets.token_hex(16)
-        job, shard = request.job, request.shard
-        self._joiners = []
-        for side, location in enumerate(request.locations):
-            prefixes = [names.prefix_of(location, name, shard) for name in job.output_names]
-            for prefix in prefixes:
-                check_replaceable(prefix)
-            workspace = workspaces.enter_context(
-                workspace_for(location + names.shard_suffix(shard))
-            )
-            work = f"{self._work}-{side}"
-            self._joiners.append(Joiner(job, work, workspace, prefixes, self._lines_before))
+        self._facts = self._what_decides_parts() if self._can_resume else secrets.token_hex()
+        self._prefixes = [
+            [names.prefix_of(location, name, shard) for name in request.job.output_names]
+            for location in request.locations
+        ]
+        for prefix in chain(*self._prefixes):
+            check_replaceable(prefix)
+        self._workspaces = [
+            workspaces.enter_context(workspace_for(location + names.shard_suffix(shard)))
+            for location in request.locations
+        ]
 
     def finish(self, job: Job) -> Summary:
-        joiners = self._joiners
-        if any(joiner.state.distrusts_engine for joiner in joiners):
-            job = replace(job, engine_refusal=DISTRUSTED)
+        if self._workspaces[0].job == self._name_of_work(job.distrusting_engine()):
+            job = job.distrusting_engine()
         job.prepare()
-        for joiner in joiners:
-            joiner.begin(job)
+        found_work = self._workspaces[0].holds_work()
+        for side, workspace in enumerate(self._workspaces):
+            workspace.start(self._name_of_work(job, side))
+        joiner = Joiner(job, self._workspaces, self._lines_before)
         try:
-            scheduler = self._make_and_join(job)
+            scheduler = self._make_and_join(job, joiner, found_work=found_work)
             check_unchanged(self._shares)
-            shard = self._shard()
-            manifests = [joiner.manifests(shard) for joiner in joiners]
+            manifests, shard = joiner.manifests(), self._shard()
+            for manifest in chain(*manifests):
+                manifest.shard = shard
             self._request.check_skipped([each[0] for each in manifests])
         except BaseException:
             if not self._can_resume:
-                for joiner in joiners:
-                    joiner.discard()
+                for workspace in self._workspaces:
+                    workspace.clear()
             raise
-        # The main output comes last, so that it vouches for the held-out one.
-        for joiner, own in reversed(list(zip(joiners, manifests, strict=True))):
-            joiner.publish(own)
-        return Summary.of(job, scheduler, [joiner.prefixes for joiner in joiners], manifests)
+        joiner.publish(self._prefixes, manifests)
+        return Summary.of(job, scheduler, self._prefixes, manifests)
 
-    def _make_and_join(self, job: Job) -> Scheduler:
-        request, joiners = self._request, self._joiners
+    def _make_and_join(self, job: Job, joiner: Joiner, *, found_work: bool) -> Scheduler:
+        request = self._request
         scheduler = Scheduler(request.start_executor, request.progress, total_bytes(self._shares))
-        scheduler.reused.records = joiners[0].resumed_records
-        parts = parts_in_order(self._shares, request.part_bytes, job.reading)
-        made = scheduler.in_order(
-            _Shipping(Worker(job, [joiner.parts for joiner in joiners])),
-            # Named for the job, so that a stray worker of another cannot slip a part in.
-            (replace(part, name=f"{part.name}-{self._work[:12]}") for part in parts),
-            # A list, since every joiner must be asked: each removes what it cannot use.
-            is_done=lambda part: False not in [joiner.has(part, job) for joiner in joiners],
-        )
-        with closing(made):
-            for part, shipment in made:
-                for joiner, shipped in zip_longest(joiners, shipment or ()):
-                    joiner.join(part, shipped or {})
-                request.check_skipped_so_far(scheduler)
+
+        def name_of(number: int) -> str:
+            """With the job in it, so that a stray worker of another cannot slip a part in."""
+            return f"part-{number:05d}-{self._name_of_work(job)[:12]}"
+
+        def take(part: Assignment, shipment: Shipment) -> None:
+            for path, content in shipment.items():
+                storage.write(path, content)
+            joiner.join(part.name)
+            if not self._can_resume:
+                joiner.remove(part.name)
+            request.check_skipped_so_far(scheduler)
+
+        parts = parts_in_order(self._shares, request.part_bytes, job.reading, name_of)
+        if joined := joiner.resume(map(name_of, count())):
+            scheduler.reused.stored_bytes = sum(part.stored_bytes for part in islice(parts, joined))
+            scheduler.reused.records = joiner.manifests()[0][0].counts.records
+            logger.info("Resuming after %s records.", f"{scheduler.reused.records:,}")
+        elif found_work:
+            logger.info("Starting afresh: the unfinished work here is another job's, or damaged.")
+        work = partial(_make_or_ship, Worker(job, [each.parts for each in self._workspaces]))
+        scheduler.run(work, parts, take, found=lambda part: {} if joiner.has(part.name) else None)
         return scheduler
 
-    def _facts(self) -> list[object]:
-        """All that decides the parts: their bytes, and where they are cut."""
+    def _name_of_work(self, job: Job, side: int = 0) -> str:
+        """Stands for all that a later run must have in common with this one to take up its work."""
+        return digest([self._facts, job.distrusts_engine, side])
+
+    def _what_decides_parts(self) -> str:
+        """Their bytes, and where they are cut."""
         request, reading = self._request, self._request.job.reading
         files = [(file.location, file.size, file.stamp) for file in self._files]
         sizes = [request.shard, request.part_bytes, reading.batch_bytes, reading.max_document_bytes]
-        return [ascii(files), sizes, request.job.options, library_versions()]
+        return digest([ascii(files), sizes, request.job.options, library_versions()])
 
     def _shard(self) -> Shard | None:
         """What the shards of a job must agree on. Each node may have its own copy of the files."""
@@ -123,21 +135,17 @@ class _FileRun:
         return lines_before(self._shares[0], self._request.job.reading)
 
 
-@dataclass(frozen=True)
-class _Shipping:
-    """A worker that sends its part back if it runs on a node that does not share the folder."""
-
-    worker: Worker
-
-    def __call__(self, assignment: Assignment, report: Report) -> tuple[Tally, Shipment]:
-        if all(Path(folder.location).is_dir() for folder in self.worker.folders):
-            return self.worker(assignment, report)[0], []
-        with ExitStack() as scratch:
-            paths = [Path(scratch.enter_context(TemporaryDirectory())) for _ in self.worker.folders]
-            worker = replace(self.worker, folders=[DatasetFolder(str(path)) for path in paths])
-            return worker(assignment, report)[0], list(map(_contents, paths))
-
-
-def _contents(folder: Path) -> dict[str, bytes]:
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+def _make_or_ship(worker: Worker, part: Assignment, report: Report) -> tuple[Tally, Shipment]:
+    """A worker sends its part back if it runs on a node that does not share the folder."""
+    if all(Path(folder.location).is_dir() for folder in worker.folders):
+        return worker(part, report)[0], {}
+    with TemporaryDirectory() as root:
+        folders = {
+            DatasetFolder(f"{root}/{side}"): each for side, each in enumerate(worker.folders)
+        }
+        tally, _ = replace(worker, folders=list(folders))(part, report)
+        return tally, {
+            str(file).replace(local.location, wanted.location, 1): file.read_bytes()
+            for local, wanted in folders.items()
+            for file in Path(local.location).glob("*/part-*")
+        }

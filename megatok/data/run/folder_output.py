@@ -3,8 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ import msgspec
 
 from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.run.earlier import SIZE_LIMIT, Earlier
-from megatok.data.run.job import DISTRUSTED, announce_redo, digest
+from megatok.data.run.job import Job, digest, redone_if_caught
 from megatok.data.run.parts import Assignment, bytes_in, default_part_bytes
 from megatok.data.run.planning import part_input, plan_parts
 from megatok.data.run.request import Request
@@ -24,7 +23,6 @@ from megatok.data.store.folder import DatasetFolder, Part, Plan, is_dataset_fold
 from megatok.data.store.manifest import Manifest, join_manifests
 from megatok.errors import ConfigError, MismatchError, RunError
 from megatok.io import storage
-from megatok.tokenizer.engines.encoder import EngineMismatchError
 
 logger = logging.getLogger("megatok")
 
@@ -41,29 +39,25 @@ def write_folder(request: Request, files: Sequence[InputFile]) -> Summary:
             )
     if unstamped := [file for file in files if not file.stamp]:
         logger.warning("Only its size will show if a file such as %a changes.", str(unstamped[0]))
-    run = _FolderRun(request, files)
-    try:
-        return run.finish()
-    except EngineMismatchError as error:
-        announce_redo(error, files)
-        run.distrust_engine()
-        return run.finish()
+    return redone_if_caught(
+        lambda job: _FolderRun(request, job, files).finish(), request.job, files
+    )
 
 
 class _FolderRun:
     """Making one writes the plan. With a holdout there are two folders, with the same parts."""
 
-    def __init__(self, request: Request, files: Sequence[InputFile]) -> None:
-        self._request, self._job, self._datasets = request, request.job, request.job.output_names
+    def __init__(self, request: Request, job: Job, files: Sequence[InputFile]) -> None:
+        self._request, self._job, self._datasets = request, job, job.output_names
         self._folders = [DatasetFolder(location) for location in request.locations]
-        self._folder, job = self._folders[0], digest(self._job.options)
+        self._folder, job_name = self._folders[0], digest(job.options)
         main, *holdouts = found = list(map(Earlier, self._folders))
         for earlier in found:
             earlier.check_options(self._options(earlier.folder))
         self._indexed = main.indexed
-        self._parts = self._plan_parts(files, main, job)
+        self._parts = self._plan_parts(files, main, job_name)
         self._plan = Plan(
-            job=job,
+            job=job_name,
             options=self._options(self._folder),
             datasets=self._datasets,
             parts=[Part(each.name, list(map(part_input, each.shares))) for each in self._parts],
@@ -76,15 +70,15 @@ class _FolderRun:
                     "Give each output its own --holdout-output."
                 )
         for earlier in found:
-            earlier.remove_failed_try(job)
-        if main.plan and main.plan.distrusts_engine:
-            self.distrust_engine()
+            earlier.remove_failed_try(job_name)
+        if job.distrusts_engine or (main.plan and main.plan.distrusts_engine):
+            self._distrust_engine()
         else:
             self._write_plan(self._plan)
 
-    def distrust_engine(self) -> None:
+    def _distrust_engine(self) -> None:
         """From now until the next index, in this run and any other, only the reference counts."""
-        self._job = replace(self._job, engine_refusal=DISTRUSTED)
+        self._job = self._job.distrusting_engine()
         self._write_plan(msgspec.structs.replace(self._plan, distrusts_engine=True))
         if self._indexed:
             logger.warning(
@@ -151,7 +145,7 @@ class _FolderRun:
             lacking |= set(_names(parts)) - now.finished
             unindexed = list(now.finished.intersection(_names(parts)) - now.indexed)
             for name, manifests in zip(unindexed, now.manifests_of(unindexed), strict=True):
-                if not manifests or not self._job.can_reuse(manifests):
+                if not manifests or not all(map(self._job.can_reuse, manifests)):
                     now.folder.remove_part(name, self._datasets)
                     lacking.add(name)
         return [part for part in parts if part.name in lacking]
@@ -166,11 +160,13 @@ class _FolderRun:
             _warn_of_a_lone_file(shares)
         self._job.prepare()
         folders = [DatasetFolder(storage.absolute(folder.location)) for folder in self._folders]
-        work = _InFolder(Worker(self._job, folders, is_lasting=True))
-        with closing(scheduler.in_order(work, parts, ahead=math.inf)) as made:
-            for _ in made:
-                if request.shard is None:  # a shard may have drawn the one bad file
-                    request.check_skipped_so_far(scheduler)
+        work = partial(_make_in_folder, Worker(self._job, folders, is_lasting=True))
+
+        def take(part: Assignment, nothing: None) -> None:
+            if request.shard is None:  # a shard may have drawn the one bad file
+                request.check_skipped_so_far(scheduler)
+
+        scheduler.run(work, parts, take, ahead=math.inf)
         # A server has been asked with every request whether its file is still the same.
         check_unchanged([share for share in shares if not share.file.is_remote])
         return scheduler
@@ -213,20 +209,15 @@ class _FolderRun:
         return list(filter(None, map(join_manifests, zip(*found, strict=True))))
 
 
-@dataclass(frozen=True)
-class _InFolder:
-    """A worker that makes sure that it writes to the planned folder, not to one of that name."""
-
-    worker: Worker
-
-    def __call__(self, assignment: Assignment, report: Report) -> tuple[Tally, None]:
-        for folder in self.worker.folders:
-            if not is_dataset_folder(folder.location):
-                raise RunError(
-                    f"A worker cannot see {folder.location}. All nodes must share the output "
-                    "folder: put it on a shared file system or in an object store."
-                )
-        return self.worker(assignment, report)
+def _make_in_folder(worker: Worker, part: Assignment, report: Report) -> tuple[Tally, None]:
+    """A worker makes sure that it writes to the planned folder, not to one of that name."""
+    for folder in worker.folders:
+        if not is_dataset_folder(folder.location):
+            raise RunError(
+                f"A worker cannot see {folder.location}. All nodes must share the output "
+                "folder: put it on a shared file system or in an object store."
+            )
+    return worker(part, report)
 
 
 def _warn_of_a_lone_file(shares: Sequence[Share]) -> None:

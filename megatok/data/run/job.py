@@ -3,10 +3,10 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import msgspec
 import numpy as np
@@ -18,14 +18,22 @@ from megatok.data.records.base import SampleFormat
 from megatok.data.run.sentences import Sentences
 from megatok.data.store import names
 from megatok.data.store.indexed import MASK_DTYPE, dtype_for
-from megatok.data.store.manifest import Manifest, Policy, TokenizerRecord, library_versions
+from megatok.data.store.manifest import (
+    Manifest,
+    Policy,
+    TokenizerRecord,
+    differences,
+    library_versions,
+)
 from megatok.errors import ConfigError, MismatchError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.engines.encoder import Encoder, EngineMismatchError
 
 logger = logging.getLogger("megatok")
 
-DISTRUSTED = "the engine disagreed with it during the run"
+T = TypeVar("T")
+
+_DISTRUSTED = "the engine disagreed with it during the run"
 
 
 class Output(NamedTuple):
@@ -77,6 +85,13 @@ class Job:
             self.sentences.split("")
         if self.holdout is not None and not 0 < self.holdout < 1:
             raise ConfigError(f"--holdout is {self.holdout}. Give a fraction between 0 and 1.")
+
+    def distrusting_engine(self) -> "Job":
+        return replace(self, engine_refusal=_DISTRUSTED)
+
+    @property
+    def distrusts_engine(self) -> bool:
+        return self.engine_refusal == _DISTRUSTED
 
     def find_files(self, inputs: Inputs) -> list[InputFile]:
         files = find_inputs(inputs, input_format=self.reading.input_format)
@@ -158,13 +173,13 @@ class Job:
         given = {name: value for name, value in options.items() if value is not None}
         return dict(json.loads(json.dumps(msgspec.to_builtins(given))))
 
-    def can_reuse(self, manifests: Sequence[Manifest]) -> bool:
-        """Whether this run may take over what an earlier run of the same job left."""
-        used_engine = any(manifest.engine != "reference" for manifest in manifests)
-        if used_engine and self.engine_refusal:
+    def can_reuse(self, manifest: Manifest) -> bool:
+        """Whether this run may take over a pair that an earlier run of the same job left."""
+        if not manifest.counts.add_up() or differences(manifest.tokenizer, self.tokenizer_record):
             return False
-        skipped = any(manifest.counts.skipped for manifest in manifests)
-        return self.reading.on_bad_record == "skip" or not skipped
+        if manifest.engine != "reference" and self.engine_refusal:
+            return False
+        return self.reading.on_bad_record == "skip" or not manifest.counts.skipped
 
 
 def _settings_of(samples: Any) -> dict[str, Any]:
@@ -192,18 +207,22 @@ def text_keys(json_keys: Sequence[str], samples: SampleFormat | None) -> tuple[s
     return () if samples else keys
 
 
-def announce_redo(error: EngineMismatchError, files: Sequence[InputFile]) -> None:
-    """Tell the user that the work starts over on the reference, or fail if it cannot."""
-    if any(file.size is None for file in files):
-        raise MismatchError(
-            f"{error} A pipe cannot be read again, so nothing was written. "
-            "Run again with --engine reference."
-        ) from error
-    logger.warning(
-        "%s Its work is dropped and redone with the reference. Use --engine reference for any "
-        "other shards too, and please report this.",
-        error,
-    )
+def redone_if_caught(attempt: Callable[[Job], T], job: Job, files: Sequence[InputFile]) -> T:
+    """What `attempt` gives. If that catches the engine out, it starts over on the reference."""
+    try:
+        return attempt(job)
+    except EngineMismatchError as error:
+        if any(file.size is None for file in files):
+            raise MismatchError(
+                f"{error} A pipe cannot be read again, so nothing was written. "
+                "Run again with --engine reference."
+            ) from error
+        logger.warning(
+            "%s Its work is dropped and redone with the reference. Use --engine reference for any "
+            "other shards too, and please report this.",
+            error,
+        )
+    return attempt(job.distrusting_engine())
 
 
 def digest(facts: object) -> str:

@@ -1,7 +1,7 @@
 """Dividing a corpus into parts. The cuts depend on the inputs and the options alone."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -27,8 +27,6 @@ class Assignment:
     shares: Sequence[Share]
     raw_batches: Sequence[RawBatch] = ()
     """Some of the one share's content, if the main process reads it. Else the worker does."""
-    number: int = 0
-    """Its place among parts that are joined."""
 
     def __str__(self) -> str:
         more = f" and {len(self.shares) - 1:,} more" if len(self.shares) > 1 else ""
@@ -83,7 +81,10 @@ def pack(shares: Iterable[Share], part_bytes: int, reading: Reading) -> Iterator
 
 
 def parts_in_order(
-    shares: Sequence[Share], part_bytes: int | None, reading: Reading
+    shares: Sequence[Share],
+    part_bytes: int | None,
+    reading: Reading,
+    name_of: Callable[[int], str] = str,
 ) -> Iterator[Assignment]:
     """The parts of a run that joins what they give, and so may cut its input anywhere.
 
@@ -106,4 +107,4 @@ def parts_in_order(
             yield [], []
 
     for number, (packed, raw_batches) in enumerate(contents()):
-        yield Assignment(f"part-{number:05d}", packed, raw_batches, number)
+        yield Assignment(name_of(number), packed, raw_batches)

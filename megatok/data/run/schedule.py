@@ -1,7 +1,7 @@
 """Handing parts to an executor, taking their results in order, and counting what is done."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -88,43 +88,44 @@ class Scheduler:
     """Of the parts that it passed over."""
     _running: dict[str, Tally] = field(default_factory=dict)
 
-    def in_order(
+    def run(
         self,
         work: Work[Value],
-        assignments: Iterable[Assignment],
+        parts: Iterable[Assignment],
+        take: Callable[[Assignment, Value], None],
         *,
-        is_done: Callable[[Assignment], bool] = lambda assignment: False,
         ahead: float = PARTS_AHEAD,
-    ) -> Generator[tuple[Assignment, Value | None], None, None]:
-        """Each part once it is made, with its value, or with None if it was done already.
+        found: Callable[[Assignment], Value | None] = lambda part: None,
+    ) -> None:
+        """Have the parts made, and `take` each in its turn.
 
-        Only `ahead` parts a worker are taken before their turn, which bounds memory and disk.
-        Close the iterator to stop the workers.
+        Only `ahead` parts a worker are begun before their turn, which bounds memory and disk.
+        `found` gives the value of a part that an earlier run has made.
         """
-        pending: deque[tuple[Assignment, Future[Any] | None]] = deque()
+        pending: deque[tuple[Assignment, Future[Any]]] = deque()
         with self.start_executor(work) as executor:
-            for assignment in assignments:
-                report = partial(self._running.__setitem__, assignment.name)
-                future = None if is_done(assignment) else executor.submit(assignment, report)
-                pending.append((assignment, future))
+            for part in parts:
+                if (value := found(part)) is None:
+                    future = executor.submit(part, partial(self._running.__setitem__, part.name))
+                else:
+                    self.reused.stored_bytes += part.stored_bytes
+                    future = Future()
+                    future.set_result((Tally(), value))
+                pending.append((part, future))
                 while len(pending) > ahead * executor.parallelism:
-                    yield from self._finish(*pending.popleft())
+                    self._finish(*pending.popleft(), take)
             while pending:
-                yield from self._finish(*pending.popleft())
+                self._finish(*pending.popleft(), take)
 
     def _finish(
-        self, assignment: Assignment, future: Future[Any] | None
-    ) -> Iterator[tuple[Assignment, Any]]:
-        if future is None:
-            self.reused.stored_bytes += assignment.stored_bytes
-            yield assignment, None
-            return
+        self, part: Assignment, future: Future[Any], take: Callable[[Assignment, Any], None]
+    ) -> None:
         while wait([future], _PROGRESS_SECONDS).not_done:
             self._show_progress()
         tally, value = future.result()
-        self._running.pop(assignment.name, None)
+        self._running.pop(part.name, None)
         self.made.add(tally)
-        yield assignment, value
+        take(part, value)
         self._show_progress()
 
     def _show_progress(self) -> None:

@@ -28,8 +28,6 @@ class Dataset:
     pairs: list[Pair]
     masks: list[Pair] | None = None
     """The loss mask of each pair."""
-    masks_named: bool = False
-    """Whether the user's name covered the masks, as against our finding them beside the ids."""
 
     @property
     def documents(self) -> int:
@@ -213,7 +211,7 @@ def _with_mask(dataset: Dataset, named: dict[str, Pair]) -> Dataset:
     if not wanted:
         return dataset
     if all(prefix in named for prefix in wanted):
-        return replace(dataset, masks=[named[prefix] for prefix in wanted], masks_named=True)
+        return replace(dataset, masks=[named[prefix] for prefix in wanted])
     if dataset.pairs[0].listing:  # a folder has all its masks, or would not have opened
         return replace(dataset, masks=list(map(Pair, wanted)))
     present = storage.overlapped(_is_pair, wanted, at=dataset.name)

@@ -91,8 +91,20 @@ class Sections(NamedTuple):
 
     @classmethod
     def of(cls, prefix: str) -> "Sections":
-        idx, bin = f"{prefix}.idx", f"{prefix}.bin"
-        idx_bytes, bin_bytes = _size(idx), _size(bin)
+        sections = cls.in_index(prefix)
+        tokens = sections.tokens
+        if (found := _size(tokens.file)) != tokens.end:
+            raise FileError(
+                f"{tokens.file} has {found:,} bytes, but its index calls for {tokens.end:,}. "
+                "It is cut short, or belongs to another index: copy or make both again."
+            )
+        return sections
+
+    @classmethod
+    def in_index(cls, prefix: str) -> "Sections":
+        """As the .idx has them, without a look at the .bin."""
+        idx = f"{prefix}.idx"
+        idx_bytes = _size(idx)
         head = storage.read(idx, 0, min(_HEADER.size, idx_bytes))
         if len(head) < _HEADER.size or not head.startswith(_MAGIC):
             raise FileError(f"{idx} does not start as a Megatron index does. Check the prefix.")
@@ -116,12 +128,7 @@ class Sections(NamedTuple):
         if sequences:
             last = (sequences - 1, sequences)
             expected = int(offsets.read(*last)[0]) + int(lengths.read(*last)[0]) * dtype.itemsize
-        if bin_bytes != expected:
-            raise FileError(
-                f"{bin} has {bin_bytes:,} bytes, but its index calls for {expected:,}. "
-                "It is cut short, or belongs to another index: copy or make both again."
-            )
-        tokens = Section(bin, dtype, 0, bin_bytes // dtype.itemsize)
+        tokens = Section(f"{prefix}.bin", dtype, 0, -(-expected // dtype.itemsize))
         return cls(
             tokens, lengths, offsets, documents, modes if idx_bytes > documents.end else None
         )

@@ -1,9 +1,10 @@
 """The X.json beside each X.bin and X.idx: what made the data, and what it holds."""
 
+import copy
 import importlib.metadata
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from itertools import zip_longest
@@ -187,35 +188,37 @@ def check_replaceable(prefix: str) -> None:
         )
 
 
-def join_manifests(manifests: Sequence[Manifest | None]) -> Manifest | None:
+def join_manifests(manifests: Iterable[Manifest | None]) -> Manifest | None:
     """The manifest of pairs laid end to end, without checksums.
 
     None unless all have a manifest and one tokenizer, for then none can vouch for the whole.
     """
-    known = [manifest for manifest in manifests if manifest]
-    if not known or len(known) < len(manifests):
-        return None
-    first = known[0]
-    if any(differences(first.tokenizer, each.tokenizer) for each in known):
-        return None
-    sums = {
-        name: sum(getattr(each.counts, name) for each in known) for name in Counts.__struct_fields__
-    }
-    notes = Counter[str]()
-    for each in known:
+    whole: Manifest | None = None
+    sums, notes = Counter[str](), Counter[str]()
+    engines: set[str] = set()
+    inputs: dict[Input, None] = {}
+    line_ranges: list[LineRange] = []
+    for each in manifests:  # one at a time, as there may be a hundred thousand
+        whole = whole or copy.copy(each)
+        if not whole or not each or differences(whole.tokenizer, each.tokenizer):
+            return None
+        if each.policy != whole.policy:
+            whole.policy = None
+        sums.update(msgspec.structs.asdict(each.counts))
         notes.update(each.notes)
-    engines = {engine for each in known for engine in each.engine.split(", ")}
-    return msgspec.structs.replace(
-        first,
+        engines.update(each.engine.split(", "))
+        inputs |= dict.fromkeys(each.inputs)
+        line_ranges += each.line_ranges
+    return whole and msgspec.structs.replace(
+        whole,
         counts=Counts(**sums),
         notes=dict(sorted(notes.items())),
-        policy=first.policy if all(each.policy == first.policy for each in known) else None,
         xxh3_128={},
         shard=None,
         engine=", ".join(sorted(engines)),
-        inputs=list(dict.fromkeys(one for each in known for one in each.inputs)),
+        inputs=list(inputs),
         input_checksums=[],
-        line_ranges=[one for each in known for one in each.line_ranges],
+        line_ranges=line_ranges,
     )
 
 

@@ -1,21 +1,18 @@
 """Joining datasets into one pair, with the bytes of Megatron's tools/merge_datasets.py."""
 
-import logging
 from collections.abc import Callable, Sequence
 
 from megatok.data.store import indexed
 from megatok.data.store.combining import check_together
 from megatok.data.store.datasets import Dataset, find_datasets, open_dataset
 from megatok.data.store.manifest import check_replaceable
-from megatok.data.store.names import check_output_prefix, mask_prefix, paired_prefixes
+from megatok.data.store.names import check_output_prefix, paired_prefixes
 from megatok.data.store.pairs import Pair, check_mask
 from megatok.data.store.staging import Spool
 from megatok.data.store.workspace import workspace_for
 from megatok.data.store.writer import PairWriter, Progress
 from megatok.errors import ConfigError, MismatchError
 from megatok.io import storage
-
-logger = logging.getLogger("megatok")
 
 
 def merge(
@@ -37,7 +34,7 @@ def merge(
 
     done, total = 0, sum(pair.sections.tokens.end for pairs in outputs.values() for pair in pairs)
     with workspace_for(prefix) as workspace:
-        workspace.start("merge")
+        workspace.clear()
         files: dict[str, Spool | None] = {}
         for number, (output, pairs) in enumerate(outputs.items()):
             writer = PairWriter(workspace, str(number), pairs[0].sections.tokens.dtype)
@@ -52,7 +49,7 @@ def merge(
 
 
 def _outputs(datasets: Sequence[Dataset], prefix: str) -> dict[str, list[Pair]]:
-    """The pairs that go into each output: the ids, and the masks if they come along."""
+    """The pairs that go into each output: the ids, and their masks if they have any."""
     contents = {each.content for each in datasets if each.manifest or each.masks}
     if len(contents) > 1:
         raise MismatchError(
@@ -61,12 +58,6 @@ def _outputs(datasets: Sequence[Dataset], prefix: str) -> dict[str, list[Pair]]:
     pairs = [pair for dataset in datasets for pair in dataset.pairs]
     masks = [mask for dataset in datasets for mask in dataset.masks or ()]
     if not masks:
-        return {prefix: pairs}
-    if not mask_prefix(prefix) and not any(each.masks_named for each in datasets):
-        logger.warning(
-            "Only ids are named, so their loss masks are left out. To merge both, give an output "
-            "prefix that ends in _ids."
-        )
         return {prefix: pairs}
     if bare := [each.name for each in datasets if not each.masks]:
         raise MismatchError(

@@ -19,21 +19,26 @@ from megatok.io.urls import without_secrets
 
 SPOOL_SUFFIX = ".spool"
 
-Mark = tuple[int, str]
-"""A spool's size and checksum at some moment."""
-
 
 class Spool:
-    """A file that is only appended to, with a running checksum. It can pick up from a `mark`."""
+    """A file that is only appended to, with a running checksum.
 
-    def __init__(self, path: Path, mark: Mark | None = None) -> None:
-        self.path = path
-        self._file = path.open("ab")
-        self.size = min(mark[0], self._file.tell()) if mark else 0
-        self._file.truncate(self.size)
-        self._digest = xxhash.xxh3_128()
-        for block in self.blocks():
+    If it `resumes`, what an earlier run left in it is there to `keep`, until `cut` drops the rest.
+    """
+
+    def __init__(self, path: Path, *, resumes: bool = False) -> None:
+        self.path, self.size = path, 0
+        self._file, self._digest = path.open("ab"), xxhash.xxh3_128()
+        if not resumes:
+            self.cut()
+
+    def keep(self, count: int) -> None:
+        for block in storage.blocks(str(self.path), self.size, self.size + count):
             self._digest.update(block)
+        self.size += count
+
+    def cut(self) -> None:
+        self._file.truncate(self.size)
 
     def append(self, content: bytes | memoryview | NDArray[Any]) -> None:
         buffer = content.data if isinstance(content, np.ndarray) else content
@@ -42,10 +47,6 @@ class Spool:
 
     def checksum(self) -> str:
         return self._digest.hexdigest()
-
-    def mark(self) -> Mark:
-        self._file.flush()
-        return self.size, self.checksum()
 
     def blocks(self) -> Iterator[bytes]:
         self._file.flush()
@@ -69,11 +70,16 @@ class Spool:
                 "Wait for it, or choose another output."
             )
 
+    def write_back(self) -> None:
+        """Send it on its way to the disk, without waiting for that."""
+        self._file.flush()
+        if sys.platform == "linux":  # or terabytes of output would churn through the page cache
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     def sync(self) -> None:
         self._file.flush()
         os.fsync(self._file.fileno())
-        if sys.platform == "linux":  # or terabytes of output would churn through the page cache
-            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        self.write_back()
 
     def close(self) -> None:
         with suppress(OSError):  # if the disk is full, the error under way says so
@@ -91,9 +97,9 @@ class Staging:
         self.folder, self._durable = folder, durable
         self._spools: dict[str, Spool] = {}
 
-    def spool(self, name: str, mark: Mark | None = None) -> Spool:
+    def spool(self, name: str, *, resumes: bool = False) -> Spool:
         if name not in self._spools:
-            self._spools[name] = Spool(self.folder / (name + SPOOL_SUFFIX), mark)
+            self._spools[name] = Spool(self.folder / (name + SPOOL_SUFFIX), resumes=resumes)
         return self._spools[name]
 
     def publish(self, files: Files) -> None:

@@ -1,22 +1,18 @@
-"""PREFIX.partial, where one-file output is written: locked, checkpointed, and published whole."""
+"""PREFIX.partial, where one-file output is written: locked, and published whole."""
 
-import fcntl
 import logging
-import os
 import secrets
 import shutil
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import TypeVar
 
 import msgspec
-import xxhash
 
 from megatok.data.store.folder import DatasetFolder
 from megatok.data.store.names import PARTS_FOLDER, WORK_SUFFIX
-from megatok.data.store.staging import SPOOL_SUFFIX, Files, Mark, Staging, in_order, writing_to
+from megatok.data.store.staging import SPOOL_SUFFIX, Files, Staging, in_order, writing_to
 from megatok.errors import FileError, RunError
 from megatok.io import storage
 from megatok.io.urls import is_remote, without_secrets
@@ -27,65 +23,42 @@ T = TypeVar("T")
 
 MARKER = "megatok.lock"
 """Locked by the run, and the proof that the folder is ours."""
-_OWNER, _JOB, _CHECKPOINT, _MOVES = "owner.json", "job.json", "checkpoint.json", "moves.json"
+_OWNER, _JOB, _MOVES = "owner.json", "job.json", "moves.json"
 _LOCK_SECONDS = 2  # the workers of a run that was killed may hold the lock a moment longer
 
 
-class _Sealed(msgspec.Struct):
-    """With a checksum, since a flipped bit in a count would lose documents in silence."""
-
-    xxh3_128: str
-    content: msgspec.Raw
-
-
-class _Checkpoint(msgspec.Struct):
-    job: str
-    marks: dict[str, Mark]
-    state: Any
-
-
 class Workspace(Staging):
-    """`parts` holds the parts that wait to be joined."""
+    """`parts` holds the parts that wait to be joined, and the small files of those that are."""
 
     def __init__(self, folder: Path, prefix: str) -> None:
         super().__init__(folder)
-        self.parts = DatasetFolder(str(folder), durable=False)
+        self.parts = DatasetFolder(str(folder.absolute()), durable=False)
         self._destination = storage.split(prefix)[0]
-        self._job = ""
         # Where locks fail, or reach only one node, the later of two runs takes the folder over.
         self._owner = secrets.token_hex(8)
         self._save(_OWNER, self._owner)
 
-    def peek(self, job: str) -> Any:
-        """The state that this same job left, or None."""
-        checkpoint = self._load(_CHECKPOINT, _Checkpoint)
-        return checkpoint.state if checkpoint and checkpoint.job == job else None
+    @property
+    def job(self) -> str | None:
+        """The one whose work lies here."""
+        return self._load(_JOB, str)
 
     def holds_work(self) -> bool:
-        has_parts = not all(storage.entries(str(self.folder / PARTS_FOLDER)).values())
-        return has_parts or (self.folder / _CHECKPOINT).exists()
-
-    def resume(self) -> bool:
-        """Take up the checkpoint's files, if they still hold what it says."""
-        checkpoint = self._load(_CHECKPOINT, _Checkpoint)
-        if checkpoint is None:
-            return False
-        self._job = checkpoint.job
-        return all(self.spool(name, mark).mark() == mark for name, mark in checkpoint.marks.items())
+        return not all(storage.entries(str(self.folder / PARTS_FOLDER)).values())
 
     def start(self, job: str) -> None:
-        """Begin the output afresh. Only parts that this same job left are kept."""
-        self._clear(keep_parts=self._load(_JOB, str) == job)
-        self._job = job
-        self._save(_JOB, job)
+        """Only what this same job left is kept."""
+        if self.job != job:
+            self.clear()
+            self._save(_JOB, job)
 
-    def checkpoint(self, state: object) -> None:
-        """Note `state` and the spools' ends, once the disk has them."""
-        self.check_owned()
-        for spool in self._spools.values():
-            spool.sync()
-        marks = {name: spool.mark() for name, spool in self._spools.items()}
-        self._save(_CHECKPOINT, _Checkpoint(self._job, marks, state))
+    def clear(self) -> None:
+        self.close()
+        # The hidden ones are notes that a kill interrupted. Release 0.1 kept checkpoints.
+        for pattern in (_MOVES, _JOB, f"*{SPOOL_SUFFIX}", ".*.json.*", "checkpoint.json"):
+            for path in self.folder.glob(pattern):
+                path.unlink()
+        shutil.rmtree(self.folder / PARTS_FOLDER, ignore_errors=True)
 
     def publish(self, files: Files) -> None:
         """Replace the output.
@@ -101,7 +74,7 @@ class Workspace(Staging):
 
     def complete_moves(self) -> None:
         moves = self._load(_MOVES, dict[str, str | None])
-        if moves is None:
+        if not moves:
             (self.folder / _MOVES).unlink(missing_ok=True)  # if damaged, the work is redone
             return
         due = {
@@ -116,7 +89,7 @@ class Workspace(Staging):
         for target in in_order(due):
             if spool := due[target]:
                 storage.move(self.folder / spool, target)
-        self._clear(keep_parts=False)
+        self.clear()
 
     def check_owned(self) -> None:
         if not self._is_owned():
@@ -130,7 +103,7 @@ class Workspace(Staging):
         self.close()
         if not self._is_owned() or self.holds_work() or (self.folder / _MOVES).exists():
             return
-        self._clear(keep_parts=False)
+        self.clear()
         (self.folder / _OWNER).unlink()
         if [path.name for path in self.folder.iterdir()] == [MARKER]:
             (self.folder / MARKER).unlink()
@@ -140,28 +113,13 @@ class Workspace(Staging):
     def _is_owned(self) -> bool:
         return self._load(_OWNER, str) == self._owner
 
-    def _clear(self, *, keep_parts: bool) -> None:
-        self.close()
-        for name in (_CHECKPOINT, _MOVES):
-            (self.folder / name).unlink(missing_ok=True)
-        # The hidden ones are notes that a kill interrupted.
-        for path in [*self.folder.glob(f"*{SPOOL_SUFFIX}"), *self.folder.glob(".*.json.*")]:
-            path.unlink()
-        if not keep_parts:
-            (self.folder / _JOB).unlink(missing_ok=True)
-            shutil.rmtree(self.folder / PARTS_FOLDER, ignore_errors=True)
-
     def _save(self, name: str, value: object) -> None:
-        content = msgspec.json.encode(value)
-        sealed = _Sealed(xxhash.xxh3_128_hexdigest(content), msgspec.Raw(content))
-        storage.write(str(self.folder / name), msgspec.json.encode(sealed))
+        storage.write(str(self.folder / name), msgspec.json.encode(value))
 
     def _load(self, name: str, shape: type[T]) -> T | None:
         """None if the note is absent or damaged."""
         with suppress(FileNotFoundError, ValueError):
-            sealed = msgspec.json.decode((self.folder / name).read_bytes(), type=_Sealed)
-            if xxhash.xxh3_128_hexdigest(sealed.content) == sealed.xxh3_128:
-                return msgspec.json.decode(sealed.content, type=shape)
+            return msgspec.json.decode((self.folder / name).read_bytes(), type=shape)
         return None
 
 
@@ -181,39 +139,34 @@ def workspace_for(prefix: str) -> Iterator[Workspace]:
             workspace.leave()
 
 
-def _locked(folder: Path, prefix: str) -> BinaryIO:
-    """The marker, open. The system drops its lock when it is closed or its holder dies."""
-    deadline = time.monotonic() + _LOCK_SECONDS
-    while time.monotonic() < deadline:
-        names = storage.entries(str(folder))
-        if folder.is_file() or (names and MARKER not in names):
-            raise FileError(
-                f"{folder} is where unfinished work would go, but this release of megatok did not "
-                "make it. Move it away, or choose another output prefix."
-            )
-        folder.mkdir(parents=True, exist_ok=True)
-        marker = (folder / MARKER).open("ab")
-        # A run that was just leaving has deleted the file that we waited for.
-        if _try_lock(marker) and os.fstat(marker.fileno()).st_nlink:
-            return marker
-        marker.close()
-        time.sleep(0.05)
-    raise RunError(
-        f"Another run is writing to {without_secrets(prefix)}. Wait for it, or choose another "
-        "output prefix."
-    )
+@contextmanager
+def _locked(folder: Path, prefix: str) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # which readers of datasets need not wait for
 
-
-def _try_lock(file: BinaryIO) -> bool:
-    """filelock would fall back on a lock file, which outlives a run that is killed."""
+    names = storage.entries(str(folder))
+    if folder.is_file() or (names and MARKER not in names):
+        raise FileError(
+            f"{folder} is where unfinished work would go, but this release of megatok did not "
+            "make it. Move it away, or choose another output prefix."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / MARKER).touch()
+    # The system drops this lock when its holder dies. The fallback's would outlive a kill.
+    lock = FileLock(folder / MARKER, timeout=_LOCK_SECONDS, fallback_to_soft=False)
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
+        lock.acquire()
+    except Timeout:
+        raise RunError(
+            f"Another run is writing to {without_secrets(prefix)}. Wait for it, or choose another "
+            "output prefix."
+        ) from None
     except OSError as error:
         logger.warning(
             "This file system has no working locks (%s). Start only one run on this output: a "
             "second would stop the first.",
             error.strerror,
         )
-    return True
+    try:
+        yield
+    finally:
+        lock.release()

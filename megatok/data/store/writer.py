@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import msgspec
 import numpy as np
 
 from megatok.data.store import indexed, sources
-from megatok.data.store.indexed import Documents
+from megatok.data.store.indexed import Documents, Sections
 from megatok.data.store.manifest import Manifest, join_manifests
 from megatok.data.store.names import SUFFIXES
 from megatok.data.store.pairs import Pair
@@ -30,22 +31,44 @@ class Progress(NamedTuple):
     records: int
 
 
-class PairWriter:
-    """Writes in constant memory. All its state lies in spools, so it resumes with its staging."""
+@dataclass(frozen=True, kw_only=True)
+class _JoinedPair(Pair):
+    """A pair whose tokens lie in a joined file. Its own .bin may be gone."""
 
-    def __init__(self, staging: Staging, name: str, dtype: np.dtype[Any]) -> None:
+    joined_file: str
+    start: int
+
+    @cached_property
+    def sections(self) -> Sections:
+        own = Sections.in_index(self.prefix)
+        return own._replace(tokens=own.tokens._replace(file=self.joined_file, start=self.start))
+
+    def _blocks(self, kind: str) -> Iterator[bytes]:
+        if kind != "bin":
+            return super()._blocks(kind)
+        return storage.blocks(self.joined_file, self.start, self.sections.tokens.end)
+
+
+class PairWriter:
+    """Writes in constant memory. Only the `bin` of one that `resumes` is an earlier run's."""
+
+    def __init__(
+        self, staging: Staging, name: str, dtype: np.dtype[Any], *, resumes: bool = False
+    ) -> None:
         self.dtype = dtype
         self._spool: Callable[[str], Spool] = lambda kind: staging.spool(f"{name}.{kind}")
-        self._bin, self._sources, self._skipped = map(self._spool, ("bin", "sources", "skipped"))
+        self.bin = staging.spool(f"{name}.bin", resumes=resumes)
+        self._sources, self._skipped = map(self._spool, ("sources", "skipped"))
         # The arrays of the .idx and the table of the .sources wait here until the end.
         self._lengths, self._boundaries, self._modes, self._table = map(
             self._spool, ("lengths", "boundaries", "modes", "table")
         )
         self._manifests = self._spool("manifests")
+        self._lines = LineCounter()
 
     @property
     def tokens(self) -> int:
-        return self._bin.size // self.dtype.itemsize
+        return self.bin.size // self.dtype.itemsize
 
     @property
     def sequences(self) -> int:
@@ -63,7 +86,7 @@ class PairWriter:
         self._check_room(len(documents.lengths))
         self._boundaries.append(self.sequences + np.cumsum(documents.sizes, dtype=np.int64))
         self._lengths.append(documents.lengths)
-        self._bin.append(documents.tokens)
+        self.bin.append(documents.tokens)
         if count:
             block = sources.encode_block(runs) if runs else b""
             self._sources.append(block)
@@ -96,20 +119,29 @@ class PairWriter:
         for spool, section in ((self._lengths, sections.lengths), (self._modes, sections.modes)):
             for chunk in section.chunks() if section else ():
                 spool.append(chunk)
-        for block in pair.checked_blocks("bin"):
-            self._bin.append(block)
+        if isinstance(pair, _JoinedPair):
+            self.bin.keep(pair.tokens * self.dtype.itemsize)
+        else:
+            for block in pair.checked_blocks("bin"):
+                self.bin.append(block)
         self._add_sources_of(pair)
         for line in skipped_lines(pair, self._lines, lines_before):
             self._skipped.append(line)
         self._manifests.append(msgspec.json.encode(pair.manifest) + b"\n")
 
+    def as_joined(self, prefix: str) -> Pair:
+        """That pair, on the guess that an earlier run put its tokens next in `bin`."""
+        return _JoinedPair(prefix, joined_file=str(self.bin.path), start=self.bin.size)
+
     def joined_manifest(self) -> Manifest | None:
         """Of all the pairs that were added."""
-        return join_manifests(list(self._added_manifests()))
+        return join_manifests(
+            map(msgspec.json.Decoder(Manifest | None).decode, self._manifests.lines())
+        )
 
     def finish(self, prefix: str, manifest: Manifest | None) -> dict[str, Spool | None]:
         """The files to publish. The manifest gets their checksums."""
-        files = {"bin": self._bin, "idx": self._write_index()}
+        files = {"bin": self.bin, "idx": self._write_index()}
         if self._sources.size:
             blocks = self._table.size // TABLE_ROW.size
             for content in sources.encode_table(self._table.blocks(), blocks):
@@ -122,16 +154,6 @@ class PairWriter:
         if self._skipped.size:
             files["skipped"] = self._skipped
         return {prefix + suffix: files.get(suffix[1:]) for suffix in SUFFIXES}
-
-    @cached_property
-    def _lines(self) -> LineCounter:
-        counter = LineCounter()
-        for manifest in filter(None, self._added_manifests()):  # those from before a resume
-            counter.add(manifest.line_ranges)
-        return counter
-
-    def _added_manifests(self) -> Iterator[Manifest | None]:
-        return map(msgspec.json.Decoder(Manifest | None).decode, self._manifests.lines())
 
     def _add_sources_of(self, pair: Pair) -> None:
         if found := pair.open_sources():

@@ -21,9 +21,9 @@ import pytest
 
 from megatok import MegatokError, build_tokenizer
 from megatok.data import IndexedReader, MotionSamples, preprocess
-from megatok.data.run import joining, worker
+from megatok.data.run import worker
+from megatok.data.run.joining import Joiner
 from megatok.data.store.merge import merge
-from megatok.data.store.workspace import Workspace
 from megatok.tools.cli import main
 from megatok.tools.progress import progress_display
 from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, write
@@ -50,7 +50,6 @@ class Command:
             sys.stdout = sys.stderr = (self.folder / "log").open("w", buffering=1)
             encode = worker.encode_batch
             worker.encode_batch = lambda *a: time.sleep(pause) or encode(*a)
-            joining.CHECKPOINT_SECONDS = 0.01
             prepare()
             sys.exit(main(["preprocess", *self.flags, "--workers", "2"]))
 
@@ -60,11 +59,8 @@ class Command:
     def saved_parts(self):
         if self.is_folder:
             return len(list(self.output.glob("parts/*.idx")))
-        try:
-            content = Path(f"{self.output}.partial/checkpoint.json").read_text()
-        except FileNotFoundError:
-            return 0
-        return json.loads(content)["content"]["state"]["joined_parts"]
+        finished = list(Path(f"{self.output}.partial").glob("parts/*.idx"))
+        return sum(not path.with_suffix(".bin").exists() for path in finished)
 
     def wait_for(self, parts):
         while self.saved_parts() < parts:
@@ -227,16 +223,19 @@ class StopError(Exception):
     pass
 
 
-def stop_after_first_checkpoints(monkeypatch, **arguments):
-    def stop(*_):
-        checkpoint(*_)
+def stop_after_two_parts(monkeypatch, **arguments):
+    def stop(joiner, part):
+        join(joiner, part)
         if next(count) == 2:
+            deadline = time.monotonic() + 10
+            while not any(arguments["output_prefix"].parent.glob("*.partial/parts/*.bin")):
+                assert time.monotonic() < deadline, "no part is waiting"
+                time.sleep(0.005)
             raise StopError
 
-    checkpoint, count = Workspace.checkpoint, itertools.count(1)
+    join, count = Joiner.join, itertools.count(1)
     with monkeypatch.context() as patch, pytest.raises(StopError):
-        patch.setattr(joining, "CHECKPOINT_SECONDS", 0)
-        patch.setattr(Workspace, "checkpoint", stop)
+        patch.setattr(Joiner, "join", stop)
         preprocess(**arguments)
     return arguments
 
@@ -244,7 +243,7 @@ def stop_after_first_checkpoints(monkeypatch, **arguments):
 @pytest.fixture
 def unfinished(tmp_path, small_parts, monkeypatch):
     """The arguments of a run that was stopped after two parts."""
-    return stop_after_first_checkpoints(
+    return stop_after_two_parts(
         monkeypatch,
         inputs=write(tmp_path / "in.jsonl", jsonl(TEXTS[:200])),
         output_prefix=tmp_path / "o",
@@ -261,7 +260,7 @@ def test_the_same_job_takes_up_its_work_with_any_number_of_workers(unfinished):
 def test_a_lone_archive_resumes_in_its_middle(tmp_path, small_parts, monkeypatch):
     corpus = write(tmp_path / "in.jsonl.gz", gzip.compress(jsonl(TEXTS[:600]).encode()))
     arguments = {"inputs": corpus, "output_prefix": tmp_path / "o", "tokenizer": tokenizer("bytes")}
-    summary = preprocess(**stop_after_first_checkpoints(monkeypatch, **arguments))
+    summary = preprocess(**stop_after_two_parts(monkeypatch, **arguments))
     assert 0 < summary.resumed_records < 600
     assert byte_texts(summary.prefixes[0]) == TEXTS[:600]
 
@@ -297,14 +296,20 @@ def test_motion_samples_made_with_another_chat_template_are_not_used(
         "output_prefix": tmp_path / "o",
         "samples": MotionSamples(tasks=["t2m"]),
     }
-    stop_after_first_checkpoints(monkeypatch, tokenizer=speaking("A"), **arguments)
+    stop_after_two_parts(monkeypatch, tokenizer=speaking("A"), **arguments)
     summary = preprocess(tokenizer=speaking("B"), **arguments)
     assert summary.resumed_records == 0
     assert len({tuple(row) for row in IndexedReader(summary.prefixes[0])}) == 1
 
 
 @pytest.mark.parametrize(
-    "pattern", ["checkpoint.json", "job.json", "*.bin.spool", "*.lengths.spool", "parts/*.bin"]
+    "pattern",
+    [
+        "job.json",
+        "*.bin.spool",
+        "*.lengths.spool",
+        *(f"parts/*.{kind}" for kind in ("bin", "idx", "json", "sources")),
+    ],
 )
 def test_work_with_a_flipped_bit_is_redone(pattern, unfinished, tmp_path):
     damaged = list((tmp_path / "o.partial").glob(pattern))
@@ -314,6 +319,24 @@ def test_work_with_a_flipped_bit_is_redone(pattern, unfinished, tmp_path):
         content[-4] ^= 1
         write(path, bytes(content))
     assert byte_texts(preprocess(**unfinished).prefixes[0]) == TEXTS[:200]
+
+
+@pytest.mark.parametrize("count", ["records", "written", "documents", "sequences", "tokens"])
+def test_a_wrong_count_in_a_joined_part_is_not_believed(count, unfinished, tmp_path):
+    path = min(tmp_path.glob("o.partial/parts/*.json"))
+    manifest = json.loads(path.read_text())
+    manifest["counts"][count] += 1
+    write(path, json.dumps(manifest))
+    counts = preprocess(**unfinished).manifests[0].counts
+    assert (counts.records, counts.written, counts.documents, counts.sequences) == (200,) * 4
+
+
+def test_a_power_cut_costs_only_the_parts_that_the_disk_had_not_got(unfinished, tmp_path):
+    (joined,) = tmp_path.glob("o.partial/*.bin.spool")
+    write(joined, joined.read_bytes()[:-10])
+    summary = preprocess(**unfinished)
+    assert summary.resumed_records > 10
+    assert byte_texts(summary.prefixes[0]) == TEXTS[:200]
 
 
 def test_an_empty_list_of_moves_is_no_obstacle(unfinished, tmp_path):

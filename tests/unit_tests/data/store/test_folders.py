@@ -218,17 +218,13 @@ class TestMasks:
         assert rows(IndexedReader(tmp_path / "merged_ids").mask) == MASKS
         assert "_mask" not in (tmp_path / "blend.txt").read_text()
 
-    def test_each_half_can_still_be_merged_under_a_name_of_its_own(self, run, tmp_path):
+    @pytest.mark.parametrize("output", ["a", "a_ids"])
+    def test_they_come_along_when_only_the_ids_are_merged(self, output, run, tmp_path):
         stem = chats_in_shards(tmp_path) / "sft_conversations"
-        run("merge", "--input", f"{stem}_ids", "--output-prefix", tmp_path / "a")
-        assert "masks are left out" in run.warnings
+        run("merge", "--input", f"{stem}_ids", "--output-prefix", tmp_path / output)
         run("merge", "--input", f"{stem}_mask", "--output-prefix", tmp_path / "b")
-        run("merge", "--input", f"{stem}_ids", "--output-prefix", tmp_path / "c_ids")
-        assert [rows(IndexedReader(tmp_path / name)) for name in ("a", "b", "c_mask")] == [
-            IDS,
-            MASKS,
-            MASKS,
-        ]
+        found = [rows(IndexedReader(tmp_path / name)) for name in ("a_ids", "a_mask", "b")]
+        assert found == [IDS, MASKS, MASKS]
 
     @pytest.mark.parametrize("lost", ["00001-of-00002.idx", "00001-of-00002.*"])
     @pytest.mark.parametrize("name", ["", "sft_conversations_ids"])

@@ -34,33 +34,36 @@ def prefix(tmp_path):
 
 @pytest.fixture
 def interrupted(prefix):
-    """The folder of a run that got one document to a checkpoint, and a second beyond it."""
+    """The folder of a run that had made a part."""
     with workspace_for(prefix) as work:
         work.start("job")
         add(work, 1, 2)
-        work.checkpoint({"records": 1})
-        add(work, 3)
+        write(work.folder / "parts/part-00000_text.bin", "")
     return Path(f"{prefix}.partial")
 
 
-def test_a_run_goes_on_from_its_checkpoint_and_leaves_nothing_behind(prefix, interrupted):
+def test_a_run_keeps_only_its_own_jobs_work_and_leaves_nothing_behind(prefix, interrupted):
+    write(interrupted / "checkpoint.json", "of release 0.1")
     with workspace_for(prefix) as work:
-        assert (work.peek("another job"), work.peek("job")) == (None, {"records": 1})
-        assert work.resume()
+        work.start("job")
+        assert work.holds_work()
+        work.start("another job")
+        assert not work.holds_work()
         work.publish(add(work, 4).finish(prefix, None))
-    assert rows(IndexedReader(prefix)) == [[1, 2], [4]]
+    assert rows(IndexedReader(prefix)) == [[4]]
     assert not interrupted.exists()
 
 
-def test_no_flipped_bit_in_a_checkpoint_is_believed(prefix, interrupted):
-    file = interrupted / "checkpoint.json"
+def test_no_flipped_bit_in_a_note_is_believed(prefix, interrupted):
+    file = interrupted / "job.json"
     content = file.read_bytes()
     with workspace_for(prefix) as work:
+        assert work.job == "job"
         for position in range(len(content)):
             damaged = bytearray(content)
             damaged[position] ^= 1 << position % 8
             overwrite(file, 0, damaged)
-            assert work.peek("job") is None
+            assert work.job != "job"
 
 
 @pytest.mark.parametrize("content", [b"", b"{}", b"[1]", b"\xff"])
@@ -104,29 +107,27 @@ def no_locks(request, monkeypatch):
 
 def test_without_locks_a_run_resumes(no_locks, prefix, interrupted, caplog):
     with workspace_for(prefix) as work:
-        assert work.resume()
+        assert (work.job, work.holds_work()) == ("job", True)
     assert "no working locks" in caplog.text
 
 
-@pytest.mark.parametrize("rival", [lambda work: work.resume(), lambda work: work.start("other")])
+@pytest.mark.parametrize("rival", ["job", "other"])
 def test_without_locks_two_runs_never_publish_a_mixture(rival, no_locks, prefix, interrupted):
     with pytest.raises(RunError, match="Another run has written"), workspace_for(prefix) as first:
-        first.resume()
+        first.start("job")
         with workspace_for(prefix) as second:
-            rival(second)
-            second.checkpoint({})
+            second.start(rival)
         first.publish(add(first, 4).finish(prefix, None))
     assert not Path(f"{prefix}.idx").exists()
 
 
 def test_without_locks_the_later_run_notices_what_the_first_wrote(no_locks, prefix, interrupted):
     with workspace_for(prefix) as first, workspace_for(prefix) as second:
-        assert first.resume()
-        assert second.resume()
+        later = add(second, 4)
         add(first, 8, 9)
         first.close()
         with pytest.raises(RunError, match="Another run has written"):
-            second.publish(add(second, 4).finish(prefix, None))
+            second.publish(later.finish(prefix, None))
 
 
 @pytest.mark.parametrize("moved", [0, 1])
