@@ -6,6 +6,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 from megatok.data.store import names
@@ -14,6 +15,7 @@ from megatok.data.store.manifest import Manifest
 from megatok.data.store.pairs import Pair
 from megatok.errors import FileError, MismatchError
 from megatok.io import storage
+from megatok.io.urls import without_secrets
 
 logger = logging.getLogger("megatok")
 
@@ -37,7 +39,7 @@ class Dataset:
     def sequences(self) -> int:
         return sum(pair.sequences for pair in self.pairs)
 
-    @property
+    @cached_property
     def tokens(self) -> int:
         return sum(pair.tokens for pair in self.pairs)
 
@@ -84,6 +86,7 @@ def find_datasets(
             shards += [pair for dataset in datasets for pair in dataset.pairs]
         found += datasets
     _check_shards(shards)
+    _check_none_withdrawn(pair for dataset in found for pair in dataset.pairs if not pair.listing)
     return _with_masks(found)
 
 
@@ -126,8 +129,9 @@ def _search(name: str, *, unlike: bool) -> list[Dataset]:
     if not storage.has_wildcard(last) and is_dataset_folder(parent):
         if last == names.PARTS_FOLDER:  # which may hold parts that the index does not list
             return _in_dataset_folder(parent, unlike=unlike)
-        if pairs := DatasetFolder(parent).open().get(last):
-            return [Dataset(name, pairs)]
+        datasets = DatasetFolder(parent).open()
+        if last in datasets:
+            return [Dataset(name, datasets[last], datasets.get(names.mask_prefix(last) or ""))]
     inside = {storage.join(name, entry): kind for entry, kind in storage.entries(name).items()}
     found = _among(inside) or _among(_beside(name, names.SHARD_PATTERN))
     if not found and not inside and storage.has_wildcard(name):
@@ -212,8 +216,8 @@ def _with_mask(dataset: Dataset, named: dict[str, Pair]) -> Dataset:
         return dataset
     if all(prefix in named for prefix in wanted):
         return replace(dataset, masks=[named[prefix] for prefix in wanted])
-    if dataset.pairs[0].listing:  # a folder has all its masks, or would not have opened
-        return replace(dataset, masks=list(map(Pair, wanted)))
+    if dataset.masks:  # a folder's index lists them
+        return dataset
     present = storage.overlapped(_is_pair, wanted, at=dataset.name)
     if not any(present):
         return dataset
@@ -223,6 +227,25 @@ def _with_mask(dataset: Dataset, named: dict[str, Pair]) -> Dataset:
             "Copy it again, or run that shard again."
         )
     return replace(dataset, masks=list(map(Pair, wanted)))
+
+
+def _check_none_withdrawn(pairs: Iterable[Pair]) -> None:
+    """A part's files stay when it leaves its folder's index, where a path or glob can find them."""
+    current: dict[str, set[str] | None] = {}
+    for pair in pairs:
+        file = f"{pair.prefix}.idx"
+        for spelling in (storage.absolute(file), storage.identity(file)):  # either may be a link
+            parent, name = storage.split(spelling)
+            if parent not in current:
+                folder = folder_holding(spelling)
+                current[parent] = folder.current_pairs() if folder else None
+            kept = current[parent]
+            if kept is not None and name.removesuffix(".idx") not in kept:
+                raise FileError(
+                    f"{without_secrets(pair.prefix)} has been withdrawn from its dataset folder, "
+                    "whose index no longer lists it. Name the folder, or run 'megatok blend' "
+                    "again. 'megatok clean' deletes such parts."
+                )
 
 
 def _job_of(pair: Pair) -> str | None:

@@ -180,14 +180,9 @@ class DatasetFolder:
         index, plan = self._read(INDEX_FILE, _Index), self.read_plan()
         if index is None:
             raise FileError(f"{self.location} is unfinished: {self._what_is_missing(plan)}")
-        present = storage.entries(self._parts)
-        lost = [file for part in index.parts for file in _lacks(present, part.name, index.datasets)]
-        if lost:
-            raise FileError(
-                f"{self.location} lacks {len(lost)} file(s) that its index lists: "
-                f"{_first_few([f'{PARTS_FOLDER}/{file}' for file in lost])}. "
-                "Copy them again, or run the same 'megatok preprocess' again."
-            )
+        # A store lists a thousand names to a request, so there a lost file shows when it is read.
+        if not is_remote(self.location):
+            self._check_present(index)
         if plan and [part.name for part in plan.parts] != [part.name for part in index.parts]:
             logger.warning(
                 "%a is read as it was before its last update, which is unfinished: %s",
@@ -195,6 +190,16 @@ class DatasetFolder:
                 self._what_is_missing(plan),
             )
         return self._pairs_in(index)
+
+    def current_pairs(self) -> set[str]:
+        """The names of the pairs that its index lists, or that an unfinished update has planned."""
+        lists = filter(None, (self.read_plan(), self._read(INDEX_FILE, _Index)))
+        return {
+            prefix_of(part.name, dataset)
+            for each in lists
+            for part in each.parts
+            for dataset in each.datasets
+        }
 
     def pairs_before(self, name: str) -> list[Pair]:
         """Those that the index lists before the pair of this name, in the same dataset."""
@@ -204,6 +209,16 @@ class DatasetFolder:
                 if storage.split(pair.prefix)[1] == name:
                     return pairs[:number]
         return []
+
+    def _check_present(self, index: _Index) -> None:
+        present = storage.entries(self._parts)
+        lost = [file for part in index.parts for file in _lacks(present, part.name, index.datasets)]
+        if lost:
+            raise FileError(
+                f"{self.location} lacks {len(lost)} file(s) that its index lists: "
+                f"{_first_few([f'{PARTS_FOLDER}/{file}' for file in lost])}. "
+                "Copy them again, or run the same 'megatok preprocess' again."
+            )
 
     def _pairs_in(self, index: _Index) -> dict[str, list[Pair]]:
         return {

@@ -1,7 +1,7 @@
 """One finished .bin/.idx pair, with the files beside it."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,22 +17,33 @@ from megatok.io import storage
 
 logger = logging.getLogger("megatok")
 
+_SAMPLES, _SAMPLE_BYTES = 8, 128 << 10
 
-class Listing(msgspec.Struct, frozen=True):
+
+class Listing(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a dataset folder's index says of a pair, which saves opening thousands of them."""
 
     documents: int
     sequences: int
     tokens: int
     xxh3_128: str
-    """Of the .bin."""
+    """Of the .bin. For a pair without a manifest, of samples of the .bin and the .idx."""
+    idx_xxh3_128: str = ""
+    """Empty where it is unknown, as in an index of megatok 0.1."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Listing":
-        counts = manifest.counts
-        return cls(
-            counts.documents, counts.sequences, counts.tokens, manifest.xxh3_128.get("bin", "")
-        )
+        counts, checksums = manifest.counts, manifest.xxh3_128
+        sizes = (counts.documents, counts.sequences, counts.tokens)
+        return cls(*sizes, checksums.get("bin", ""), checksums.get("idx", ""))
+
+    @property
+    def content(self) -> tuple[int, int, int, str]:
+        return self.documents, self.sequences, self.tokens, self.xxh3_128
+
+    def matches(self, other: "Listing") -> bool:
+        known = {self.idx_xxh3_128, other.idx_xxh3_128} - {""}
+        return self.content == other.content and len(known) < 2
 
 
 @dataclass(frozen=True)
@@ -65,7 +76,7 @@ class Pair:
     @cached_property
     def manifest(self) -> Manifest | None:
         manifest = read_manifest(self.prefix)
-        if self.listing and (manifest is None or Listing.of(manifest) != self.listing):
+        if self.listing and not self.listing.matches(self._listing_by(manifest)):
             raise self._not_as_listed()
         if manifest and manifest.counts.tokens != self.tokens:
             raise MismatchError(
@@ -73,6 +84,21 @@ class Pair:
                 f"holds {self.tokens:,}. If stale, delete the .json."
             )
         return manifest
+
+    def listed(self) -> Listing:
+        """What tells this pair from others, with no need to read it whole."""
+        if self.listing:
+            return self.listing
+        try:
+            return self._listing_by(self.manifest)
+        except (FileError, MismatchError):  # another tool's PREFIX.json, or a stale one
+            return self._listing_by(None)
+
+    def _listing_by(self, manifest: Manifest | None) -> Listing:
+        if manifest:
+            return Listing.of(manifest)
+        checksum = sampled_checksum([f"{self.prefix}.idx", f"{self.prefix}.bin"])
+        return Listing(self.documents, self.sequences, self.tokens, checksum)
 
     def open_sources(self) -> SourcesFile | None:
         """None for data without them. A release that knew none may have left a stale file."""
@@ -109,6 +135,24 @@ class Pair:
             f"{self.prefix} is not the part that its folder's index lists. Copy it again, or "
             "delete its files and run the same 'megatok preprocess' again."
         )
+
+
+def sampled_checksum(files: Sequence[str]) -> str:
+    """Of the files' sizes and of blocks spread evenly from end to end. Small ones are read whole.
+
+    In an .idx, a change of one length moves every later offset, so the samples show it.
+    """
+    digest = xxhash.xxh3_128()
+    for file in files:
+        size = storage.size(file) or 0
+        digest.update(size.to_bytes(8))
+        if size <= _SAMPLES * _SAMPLE_BYTES:
+            digest.update(storage.read(file, 0, size))
+            continue
+        for number in range(_SAMPLES):
+            start = (size - _SAMPLE_BYTES) * number // (_SAMPLES - 1)
+            digest.update(storage.read(file, start, start + _SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def check_pair(pair: Pair) -> None:
