@@ -38,7 +38,7 @@ from pyarrow import ipc
 from megatok import MegatokError, build_tokenizer
 from megatok.checks import has_surrogates, replace_surrogates
 from megatok.data import IndexedReader, preprocess
-from megatok.data.reading.conditions import parse_conditions
+from megatok.data.reading.conditions.parsing import parse_conditions
 from megatok.data.reading.listing import find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import read_batches, shares_of

@@ -5,19 +5,22 @@ import io
 import pyarrow
 import pyarrow.parquet
 
-from megatok.data.reading.fields import texts_of
 from megatok.data.reading.listing import find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import divide, read_batches, shares_of
+from megatok.data.reading.text_columns import texts_of
 
 
 def batches(inputs, *, part_bytes=1 << 40, **options):
+    """With the texts put into their records, which is where tests look for them."""
     reading = Reading.of(**options)
+    keys = reading.json_keys
     shares = shares_of(find_inputs(inputs, input_format=reading.input_format))
     parts = [part for share in shares for part in divide(share, part_bytes, reading)]
     for batch in read_batches(parts, reading):
-        if reading.json_keys:
-            texts_of(batch, reading.json_keys)
+        for key, column in zip(keys, texts_of(batch, keys), strict=True):
+            pairs = zip(batch.records, column.values(), strict=True)
+            batch.records = [record | {key: value} for record, value in pairs]
         yield batch
 
 

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import Any, ClassVar, NamedTuple
+from itertools import accumulate, compress
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,12 @@ from numpy.typing import NDArray
 from megatok.data.reading.input_files import Share
 from megatok.data.reading.options import Reading
 from megatok.errors import RecordError
+from megatok.tokenizer.engines.texts import Texts
 
 Record = dict[str, Any]
+Result = TypeVar("Result")
+
+_NO_FIELDS: Record = {}
 
 
 class Extent(NamedTuple):
@@ -82,6 +86,8 @@ class Batch:
     """How much of the input, as it is stored, it stands for."""
     records: list[Record] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
+    texts_apart: dict[int, dict[str, Texts]] = field(default_factory=dict)
+    """By the position at which they start, runs of texts that were left out of their records."""
     bad: dict[int, str] = field(default_factory=dict)
     """Why the record at a position was left out."""
     filtered: int = 0
@@ -98,26 +104,43 @@ class Batch:
         self.positions.append(position)
         self.records.append(record)
 
-    def partition(self, test: Callable[[Record, int], bool]) -> "Batch":
-        """Move the records that pass `test` into a new batch. A RecordError makes one bad."""
-        pairs = zip(self.positions, self.records, strict=True)
-        self.positions, self.records = [], []
-        passed = Batch(self.extents, self.segments)
-        for position, record in pairs:
+    def add_all(self, first: int, records: list[Record]) -> None:
+        """The records of consecutive positions."""
+        self.positions += range(first, first + len(records))
+        self.records += records
+
+    def add_texts(self, first: int, texts: dict[str, Texts], records: list[Record] | None) -> None:
+        """The same, with each key's texts apart. `records` has the other fields, if any is used."""
+        self.texts_apart[first] = texts
+        self.add_all(first, records or [_NO_FIELDS] * len(next(iter(texts.values()))))
+
+    def split_off(self, is_taken: Sequence[bool]) -> "Batch":
+        """Move some records into a new batch."""
+        taken = Batch(self.extents, self.segments, texts_apart=self.texts_apart)
+        taken.records = list(compress(self.records, is_taken))
+        taken.positions = list(compress(self.positions, is_taken))
+        if taken.records:
+            stays = [not each for each in is_taken]
+            self.records = list(compress(self.records, stays))
+            self.positions = list(compress(self.positions, stays))
+        return taken
+
+    def reject(self, causes: Mapping[int, str]) -> None:
+        """The records with these indices become bad ones."""
+        if causes:
+            self.bad.update({self.positions[index]: cause for index, cause in causes.items()})
+            self.split_off([index in causes for index in range(len(self.records))])
+
+    def map(self, function: Callable[[Record], Result]) -> list[Result]:
+        """Its result for each record that stays. One for which it raises RecordError is bad."""
+        results, causes = [], {}
+        for index, record in enumerate(self.records):
             try:
-                (passed if test(record, position) else self).add(position, record)
+                results.append(function(record))
             except RecordError as error:
-                self.bad[position] = str(error)
-        return passed
-
-    def keep(self, check: Callable[[Record], object]) -> None:
-        """The records for which `check` raises RecordError become bad ones."""
-
-        def test(record: Record, position: int) -> bool:
-            check(record)
-            return False
-
-        self.partition(test)
+                causes[index] = str(error)
+        self.reject(causes)
+        return results
 
     def origins(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each record, the index of its extent, and its line or row, counted from 1."""

@@ -3,11 +3,9 @@
 import math
 from collections.abc import Sequence
 from datetime import date, time
-from itertools import repeat
 from typing import Any
 
-from megatok.data.reading.batches import Batch, Record, not_utf8
-from megatok.errors import RecordError
+from megatok.data.reading.batches import Batch, Record
 
 _MAX_DEPTH = 50  # of a kept value; Python could not walk every value that it can parse
 
@@ -20,45 +18,6 @@ def value_at(record: Record, field: str) -> Any:
     for step in field.split("."):
         value = value.get(step) if isinstance(value, dict) else None
     return value
-
-
-def texts_of(batch: Batch, keys: Sequence[str]) -> list[list[Any]]:
-    """For each key, every record's text or list of texts. A record that lacks one becomes bad."""
-    columns = [list(map(dict.get, batch.records, repeat(key))) for key in keys]
-    if all(set(map(type, column)) <= {str} for column in columns):
-        return columns
-
-    def resolve(record: Record, position: int) -> bool:
-        record.update({key: _text_at(record, key, batch, position) for key in keys})
-        return False
-
-    batch.partition(resolve)
-    return [[record[key] for record in batch.records] for key in keys]
-
-
-def _text_at(record: Record, key: str, batch: Batch, position: int) -> str | list[str]:
-    value: Any = record
-    for step in [key] if key in record else key.split("."):
-        if not isinstance(value, dict) or step not in value:
-            there = list(value) if isinstance(value, dict) else []
-            if value is record:
-                there = batch.fields_at(position) or there
-            raise RecordError(
-                f"there is no key {key!r}; the keys there are {there[:20]}. "
-                "Check --json-keys, or add --rename"
-            )
-        value = value[step]
-    try:
-        return [_text(each, key) for each in value] if type(value) is list else _text(value, key)
-    except UnicodeDecodeError as error:
-        raise RecordError(not_utf8(error)) from None
-
-
-def _text(value: Any, key: str) -> str:
-    if isinstance(value, str | bytes):  # Parquet has binary columns
-        return value if isinstance(value, str) else value.decode()
-    found = "null" if value is None else f"{value!r:.30}"
-    raise RecordError(f"{key!r} holds {found}, not text or a list of texts")
 
 
 def kept_fields(batch: Batch, fields: Sequence[str]) -> dict[str, list[Any]]:

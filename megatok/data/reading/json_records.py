@@ -4,11 +4,13 @@ import codecs
 import io
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, BinaryIO, TypedDict
 
 import msgspec
+import stringzilla
 
 from megatok.checks import replace_surrogates
 from megatok.data.reading import streams
@@ -17,9 +19,11 @@ from megatok.data.reading.json_values import split_values
 from megatok.data.reading.options import Reading
 from megatok.data.reading.streams import Chunks
 from megatok.errors import RecordError
+from megatok.tokenizer.engines.texts import Texts
 
 SURROGATES_NOTE = "records with a lone surrogate, replaced by U+FFFD"
 _NOTHING = b" \t\r\n\f\v\x1a"  # old Windows tools end a file with Ctrl-Z
+_FEWEST_BYTES_FOR_ARROW = 1 << 15  # each call to its parser has a cost of its own
 
 
 @dataclass(kw_only=True)
@@ -46,8 +50,7 @@ class Lines(Segment):
             except (ValueError, RecursionError):
                 pass
             else:
-                batch.records += records
-                batch.positions += positions
+                batch.add_all(first, records)
                 return
         for position, value in zip(positions, self.values, strict=True):
             if len(value.rstrip(b"\r\n")) > limit:
@@ -72,6 +75,55 @@ class Values(Lines):
     unit = "record"
 
 
+@dataclass(kw_only=True)
+class Block(Segment):
+    """Whole lines that end in LF or CRLF. They are taken apart only if they must be."""
+
+    content: bytes
+
+    def __len__(self) -> int:
+        return self._count
+
+    @cached_property
+    def _count(self) -> int:
+        return int(stringzilla.count(self.content, b"\n")) + (not self.content.endswith(b"\n"))
+
+    @cached_property
+    def _lines(self) -> Lines:
+        return Lines(values=io.BytesIO(self.content).readlines(), size=self.size)
+
+    def parse_into(self, batch: Batch, first: int, reading: Reading) -> None:
+        if texts := self._texts(reading):
+            with suppress(ValueError, RecursionError):
+                batch.add_texts(first, texts, self._other_fields(reading))
+                return
+        self._lines.parse_into(batch, first, reading)
+
+    def fields_of(self, index: int) -> list[str] | None:
+        return self._lines.fields_of(index)
+
+    def _texts(self, reading: Reading) -> dict[str, Texts] | None:
+        fits = _FEWEST_BYTES_FOR_ARROW <= self.size <= reading.max_document_bytes
+        if not (fits and reading.text_sources and self._has_objects_on_all_lines()):
+            return None
+        from megatok.data.reading.arrow.texts import texts_in_json  # pyarrow takes long to import
+
+        texts = texts_in_json(self.content, reading)
+        return texts if texts and len(texts[reading.json_keys[0]]) == len(self) else None
+
+    def _has_objects_on_all_lines(self) -> bool:
+        """If so, none spans two lines, and it is enough to count them to know that each has one."""
+        ending = b"\r\n" if self.content.endswith(b"\r\n") else b"\n"
+        is_enclosed = self.content.startswith(b"{") and self.content.endswith((b"}", b"}" + ending))
+        return is_enclosed and stringzilla.count(self.content, b"}%s{" % ending) == len(self) - 1
+
+    def _other_fields(self, reading: Reading) -> list[Record] | None:
+        """A table would change them: it has one type for each column."""
+        if not reading.other_columns:
+            return None
+        return _decoder(reading.other_columns).decode_lines(self.content)
+
+
 def line_range(file: BinaryIO, part: range) -> Chunks:
     """The lines that start in those bytes of a file."""
     position, has_begun = max(part.start - 1, 0), part.start == 0
@@ -92,7 +144,7 @@ def line_range(file: BinaryIO, part: range) -> Chunks:
         raise EOFError("it has shrunk during the run")
 
 
-def cut_lines(chunks: Chunks, reading: Reading) -> Iterator[Lines]:
+def cut_lines(chunks: Chunks, reading: Reading) -> Iterator[Segment]:
     begun: list[bytes] = []  # the parts of a line whose end is yet to come
     begun_bytes, skipping = 0, False
     for chunk in chunks:
@@ -110,15 +162,16 @@ def cut_lines(chunks: Chunks, reading: Reading) -> Iterator[Lines]:
     yield from _lines_in(b"".join(begun), reading)
 
 
-def _lines_in(content: bytes, reading: Reading) -> Iterator[Lines]:
-    """With their line ends, since the fastest way to split keeps them."""
-    if b"\r" in content:  # like Megatron, take a lone CR for a line's end
+def _lines_in(content: bytes, reading: Reading) -> Iterator[Segment]:
+    if b"\r" in content and stringzilla.count(content, b"\r") > stringzilla.count(content, b"\r\n"):
+        # Like Megatron, take a lone CR for a line's end.
         yield Lines(values=content.splitlines(keepends=True), size=len(content))
         return
-    file, start = io.BytesIO(content), 0
-    while lines := file.readlines(reading.batch_bytes):
-        yield Lines(values=lines, size=file.tell() - start)
-        start = file.tell()
+    start = 0
+    while start < len(content):
+        end = content.find(b"\n", start + reading.batch_bytes - 1) + 1 or len(content)
+        yield Block(content=content[start:end], size=end - start)
+        start = end
 
 
 def cut_values(chunks: Chunks, reading: Reading, name: str) -> Iterator[Values]:

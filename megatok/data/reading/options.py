@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from megatok.data.reading.conditions import Condition, parse_conditions
+from megatok.data.reading.conditions.parsing import Condition, parse_conditions
 from megatok.errors import ConfigError
 
 INPUT_FORMATS = ("auto", "jsonl", "parquet", "arrow", "csv", "tsv", "tsv-unquoted", "text")
@@ -87,6 +87,23 @@ class Reading:
         """The top-level fields of a file that any option may refer to."""
         names = [*self.needed_fields, *self.keep_fields, *(old for old, _ in self.rename)]
         return tuple(dict.fromkeys(column for name in names for column in _columns(name)))
+
+    @cached_property
+    def text_sources(self) -> tuple[str, ...]:
+        """The top-level fields that hold the texts as they are, and that nothing else looks at.
+
+        Those texts need not be put into records. Empty if a key is not that simple.
+        """
+        sources = {name: key for key in self.json_keys for name in sorted(self.columns_for(key))}
+        fields = [*(condition.field for condition in self.conditions), *self.keep_fields]
+        is_looked_at = any(self.columns_for(field) & sources.keys() for field in fields)
+        is_renamed_away = any(sources.get(old, new) != new for old, new in self.rename)
+        is_nested = any("." in name for name in sources)
+        return () if is_looked_at or is_renamed_away or is_nested else tuple(sources)
+
+    @cached_property
+    def other_columns(self) -> tuple[str, ...]:
+        return tuple(name for name in self.named_columns if name not in self.text_sources)
 
     def columns_for(self, field: str) -> set[str]:
         """The top-level fields of a file of which any may hold `field`."""

@@ -1,20 +1,21 @@
 """Choosing among records of any kind: `--rename`, then `--where`, then `--holdout`."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import xxhash
 
 from megatok.data.reading.batches import Batch, Record
-from megatok.data.reading.conditions import Condition
+from megatok.data.reading.conditions.parsing import Condition
 from megatok.data.reading.fields import value_at
+from megatok.data.reading.text_columns import texts_of
 from megatok.errors import MegatokError, RecordError
 
 
 def rename(batch: Batch, names: Sequence[tuple[str, str]]) -> None:
     """All at once, so that two fields can swap. Of two that take one name, the first wins."""
-    for record in batch.records:
+    for record in filter(None, batch.records):
         moved = [(old, new, value_at(record, old)) for old, new in names]
         moved = [(old, new, value) for old, new, value in moved if value is not None]
         for old, _, _ in moved:
@@ -29,7 +30,7 @@ def rename(batch: Batch, names: Sequence[tuple[str, str]]) -> None:
 
 
 def apply_conditions(batch: Batch, conditions: Sequence[Condition]) -> None:
-    def fails(record: Record, position: int) -> bool:
+    def fails(record: Record) -> bool:
         for condition in conditions:
             holds = condition.holds(value_at(record, condition.field))
             if holds is None:
@@ -38,31 +39,44 @@ def apply_conditions(batch: Batch, conditions: Sequence[Condition]) -> None:
                 return True
         return False
 
-    batch.filtered += len(batch.partition(fails).records)
+    batch.filtered += len(batch.split_off(batch.map(fails)).records)
 
 
 def hold_out(batch: Batch, fraction: float, content: Callable[[Record], Any]) -> Batch:
     """Move about `fraction` of the records into a new batch. Equal contents go the same way."""
-    limit = fraction * 2**64
 
-    def is_held_out(record: Record, position: int) -> bool:
+    def hash_of(record: Record) -> int:
         try:
-            return content_hash(content(record)) < limit
+            return content_hash(content(record))
         except (MegatokError, RecursionError) as error:
             raise RecordError(str(error)) from error
 
-    return batch.partition(is_held_out)
+    return _split_by_hash(batch, fraction, batch.map(hash_of))
+
+
+def hold_out_texts(batch: Batch, fraction: float, keys: Sequence[str]) -> Batch:
+    """The same, by what the records have under those keys."""
+    columns = texts_of(batch, keys)
+    contents: Iterable[Any]
+    if len(keys) > 1:
+        rows = zip(*(column.values() for column in columns), strict=True)
+        contents = (dict(zip(keys, row, strict=True)) for row in rows)
+    elif columns[0].is_list.any():
+        contents = columns[0].values()
+    else:
+        contents = columns[0].texts.contents()
+    return _split_by_hash(batch, fraction, map(content_hash, contents))
+
+
+def _split_by_hash(batch: Batch, fraction: float, hashes: Iterable[int]) -> Batch:
+    limit = fraction * 2**64
+    return batch.split_off([each < limit for each in hashes])
 
 
 def content_hash(content: Any) -> int:
     """This must never change, or a corpus that grows would put one text on both sides."""
+    if isinstance(content, memoryview):  # a text's UTF-8
+        return xxhash.xxh3_64_intdigest(content)
     if not isinstance(content, str):
         content = json.dumps(content, ensure_ascii=False, sort_keys=True, default=repr)
     return xxhash.xxh3_64_intdigest(content.encode(errors="surrogatepass"))
-
-
-def text_content(keys: Sequence[str]) -> Callable[[Record], Any]:
-    """The content of records that `texts_of` has passed."""
-    if len(keys) == 1:
-        return lambda record: record[keys[0]]
-    return lambda record: {key: record[key] for key in keys}

@@ -12,10 +12,10 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from megatok.data.reading import streams
+from megatok.data.reading.arrow.rows import TableRows
 from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.reading.options import Reading
 from megatok.data.reading.streams import Chunks
-from megatok.data.reading.table_rows import TableRows
 from megatok.errors import FileError
 
 # A file's sizes count a text once, however many rows repeat it. So rows are read in steps, whose

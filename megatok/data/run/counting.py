@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatok.data.reading.batches import Batch
-from megatok.data.reading.fields import texts_of
 from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.reading.listing import Inputs, find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import read_batches
+from megatok.data.reading.text_columns import texts_of
 from megatok.data.records.base import SampleFormat
 from megatok.data.run.documents import encode_batch
 from megatok.data.run.job import Job, redone_if_caught, text_keys
@@ -41,7 +41,7 @@ def read_texts(
     shares = list(map(Share.whole, find_inputs(inputs, input_format=reading.input_format)))
     tally, total = Tally(), total_bytes(shares)
     for batch in read_batches(shares, reading):
-        rows = zip(*texts_of(batch, reading.json_keys), strict=True)
+        rows = zip(*(each.values() for each in texts_of(batch, reading.json_keys)), strict=True)
         values = ([value] if isinstance(value, str) else value for row in rows for value in row)
         for line in _skipped(batch, reading):
             logger.warning("Skipped %a", line)

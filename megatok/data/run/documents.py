@@ -1,14 +1,14 @@
 """Turning a batch of records into documents, laid out by Megatron's rules."""
 
 from collections import Counter
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatok.data.reading.batches import Batch, Record
-from megatok.data.reading.fields import texts_of
+from megatok.data.reading.text_columns import TextColumn, texts_of
 from megatok.data.records.base import RecordSamples, SampleFormat
 from megatok.data.run.job import Job
 from megatok.data.store.indexed import MASK_DTYPE, Documents, dtype_for
@@ -38,37 +38,35 @@ def encode_batch(job: Job, batch: Batch, usage: Counter[str]) -> EncodedBatch:
     try:
         return _from_texts(job, batch, usage)
     except TokenizationError:
-        batch.keep(lambda record: _check_texts(job, record))
+        _reject_unencodable(job, batch)
         return _from_texts(job, batch, usage)
 
 
 def _from_texts(job: Job, batch: Batch, usage: Counter[str]) -> EncodedBatch:
     encoded = EncodedBatch([], [])
-    for values in texts_of(batch, job.reading.json_keys):
+    for column in texts_of(batch, job.reading.json_keys):
         encoded.notes.append(Counter())
-        encoded.documents.append(_documents(job, values, encoded.notes[-1], usage))
+        encoded.documents.append(_documents(job, column, encoded.notes[-1], usage))
     return encoded
 
 
-def _check_texts(job: Job, record: Record) -> None:
-    try:
-        for key in job.reading.json_keys:
-            _documents(job, [record[key]], Counter(), Counter())
-    except TokenizationError as error:
-        raise RecordError(str(error)) from error
+def _reject_unencodable(job: Job, batch: Batch) -> None:
+    causes: dict[int, str] = {}
+    for column in texts_of(batch, job.reading.json_keys):
+        for index, value in enumerate(column.values()):
+            try:
+                _documents(job, TextColumn.of([value]), Counter(), Counter())
+            except TokenizationError as error:
+                causes.setdefault(index, str(error))
+    batch.reject(causes)
 
 
-def _documents(job: Job, values: list[Any], notes: Counter[str], usage: Counter[str]) -> Documents:
-    """Each of `values` is a text, or a list of texts that become a sequence each."""
+def _documents(job: Job, column: TextColumn, notes: Counter[str], usage: Counter[str]) -> Documents:
     if job.sentences:
-        values = list(map(job.sentences.split, values))
-    if list in set(map(type, values)):
-        groups = [value if isinstance(value, list) else [value] for value in values]
-        texts, sizes = list(chain.from_iterable(groups)), np.array(list(map(len, groups)))
-    else:
-        texts, sizes = values, np.ones(len(values), np.int64)
-    encoded = job.encoder.encode(texts, notes=notes, usage=usage)
-    return lay_out(encoded, sizes, job.tokenizer, job.tokenizer.eod if job.append_eod else None)
+        column = TextColumn.of(list(map(job.sentences.split, column.values())))
+    encoded = job.encoder.encode(column.texts, notes=notes, usage=usage)
+    eod = job.tokenizer.eod if job.append_eod else None
+    return lay_out(encoded, column.counts, job.tokenizer, eod)
 
 
 def lay_out(
@@ -109,14 +107,13 @@ def _insert(ids: NDArray[Any], places: NDArray[Any], added: NDArray[Any]) -> NDA
 
 def _from_samples(job: Job, kind: SampleFormat, batch: Batch, usage: Counter[str]) -> EncodedBatch:
     outcomes = iter(kind.encode_records(job.tokenizer, job.encoder, batch.records, usage))
-    made: list[RecordSamples] = []
 
-    def take_outcome(record: Record) -> None:
+    def take_outcome(record: Record) -> RecordSamples:
         if isinstance(outcome := next(outcomes), MegatokError):
             raise RecordError(str(outcome)) from outcome
-        made.append(outcome)
+        return outcome
 
-    batch.keep(take_outcome)
+    made = batch.map(take_outcome)
     notes = Counter[str]()
     for each in made:
         notes.update(each.notes)

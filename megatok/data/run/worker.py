@@ -11,11 +11,11 @@ import numpy as np
 
 from megatok.checks import replace_surrogates
 from megatok.data.reading.batches import BadRecord, Batch
-from megatok.data.reading.fields import kept_fields, texts_of
+from megatok.data.reading.fields import kept_fields
 from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import lines_before
-from megatok.data.reading.selection import hold_out, text_content
+from megatok.data.reading.selection import hold_out, hold_out_texts
 from megatok.data.run.documents import encode_batch
 from megatok.data.run.job import Job
 from megatok.data.run.parts import Assignment
@@ -75,8 +75,7 @@ class Worker:
             return [batch]
         if samples:
             return [batch, hold_out(batch, fraction, samples.content)]
-        texts_of(batch, keys)  # a record without its text is bad, and has no content to go by
-        return [batch, hold_out(batch, fraction, text_content(keys))]
+        return [batch, hold_out_texts(batch, fraction, keys)]
 
     def _is_finished(self, folder: DatasetFolder, assignment: Assignment) -> bool:
         return folder.read_manifests(assignment.name, self.job.output_names) is not None

@@ -11,7 +11,7 @@ import xxhash
 
 from megatok.data.reading.fields import kept_fields
 from megatok.data.reading.options import Reading
-from megatok.data.reading.selection import hold_out, text_content
+from megatok.data.reading.selection import hold_out, hold_out_texts
 from megatok.errors import ConfigError, FileError
 from tests.corpora import jsonl, write
 from tests.inputs import arrow, batches, parquet, records, texts
@@ -135,7 +135,7 @@ def test_a_text_is_held_out_by_its_hash_wherever_it_occurs(tmp_path):
         tmp_path / "b.parquet", parquet({"id": range(2000), "text": [v.encode() for v in values]})
     )
     (batch,) = batches(tmp_path, keep_fields="id")
-    held = hold_out(batch, 0.125, text_content(["text"]))
+    held = hold_out_texts(batch, 0.125, ["text"])
     expected = [value for value in values if xxhash.xxh3_64_intdigest(value.encode()) < 2**61]
     assert 200 < len(expected) < 300
     assert [record["text"] for record in held.records] == expected * 2

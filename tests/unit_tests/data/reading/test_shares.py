@@ -15,6 +15,7 @@ from megatok.data.reading.json_values import split_values
 from megatok.data.reading.listing import find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import cut, divide, lines_before, read_batches, shares_of
+from megatok.data.reading.text_columns import texts_of
 from megatok.errors import FileError, RecordError
 from tests.corpora import jsonl, write
 from tests.inputs import arrow, batches, parquet, texts
@@ -26,10 +27,11 @@ def numbered(read):
     """Each text with its number in the whole file."""
     found = []
     for batch in read:
-        for record, which, number in zip(batch.records, *batch.origins(), strict=True):
+        (column,) = texts_of(batch, ["text"])
+        for text, which, number in zip(column.values(), *batch.origins(), strict=True):
             extent = batch.extents[which]
             before = lines_before(extent.share, Reading()) if extent.counted_from else 0
-            found.append((before + number, record["text"]))
+            found.append((before + number, text))
     return found
 
 

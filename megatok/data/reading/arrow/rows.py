@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow
 
 from megatok.checks import replace_surrogates
+from megatok.data.reading.arrow.texts import texts_in_table
 from megatok.data.reading.batches import Batch, Record, Segment, not_utf8, too_long
 from megatok.data.reading.options import Reading
 from megatok.errors import first_line
@@ -43,13 +45,8 @@ class TableRows(Segment):
 
     def parse_into(self, batch: Batch, first: int, reading: Reading) -> None:
         if self.size <= reading.max_document_bytes:
-            try:
-                records = _records(self.table, reading)
-            except _CONVERSION_ERRORS:
-                pass
-            else:
-                batch.records += records
-                batch.positions += range(first, first + len(records))
+            with suppress(*_CONVERSION_ERRORS):
+                self._add_all(batch, first, reading)
                 return
         for row in range(len(self)):
             try:
@@ -63,6 +60,14 @@ class TableRows(Segment):
                     batch.bad[first + row] = too_long(reading)
                 else:
                     batch.add(first + row, record)
+
+    def _add_all(self, batch: Batch, first: int, reading: Reading) -> None:
+        if reading.text_sources and (texts := texts_in_table(self.table, reading)):
+            others = [name for name in self.table.column_names if name in reading.other_columns]
+            records = _records(self.table.select(others), reading) if others else None
+            batch.add_texts(first, texts, records)
+        else:
+            batch.add_all(first, _records(self.table, reading))
 
 
 def _records(table: Any, reading: Reading) -> list[Record]:

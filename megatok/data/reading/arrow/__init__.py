@@ -1,0 +1,1 @@
+"""What is read through pyarrow, which takes long to import."""

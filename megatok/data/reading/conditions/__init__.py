@@ -1,0 +1,1 @@
+"""The conditions of `--where`. They are parsed, never run as code."""
