@@ -9,7 +9,7 @@ import pytest
 
 from megatok.data import IndexedReader
 from megatok.data.reading.options import Reading
-from megatok.data.run import folder_output, parts
+from megatok.data.run import parts, planning
 
 WORDS = ["the", "river", "bends;", "12,345", "boats\n\tМир", "猫", "🦊", "café", "don't", "x=y+1"]
 WORDS += ['"quoted"', "back\\slash"]
@@ -60,5 +60,5 @@ def megatron_pair(folder, tok, values, *, append_eod):
 def small_parts(monkeypatch):
     """Makes a small corpus span many parts, and a part several batches."""
     monkeypatch.setattr(Reading, "of", partial(Reading.of, batch_bytes=700))
-    for module in (parts, folder_output):
+    for module in (parts, planning):
         monkeypatch.setattr(module, "default_part_bytes", lambda corpus_bytes: 4000)

@@ -2,17 +2,22 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from megatok.data.store.folder import DatasetFolder, Part
-from megatok.data.store.manifest import Manifest
+from megatok.data.store.manifest import Manifest, read_manifest
 from megatok.data.store.names import PLAN_FILE
 from megatok.errors import FileError, MismatchError
-from megatok.io import storage
 
 SIZE_LIMIT = "max_document_bytes"
 """The one option in a plan that a later run may raise, since a run that it stops says to."""
+
+
+def first_name(part: str) -> str:
+    """A part's name without the ending that it got when it was made again."""
+    return "-".join(part.split("-")[:3])
 
 
 class Earlier:
@@ -33,6 +38,12 @@ class Earlier:
             self.finished = {part.name for part in self.plan.parts} - missing
         self.ever_finished = self.finished | self.indexed
         """Also those that the index lists, but whose files have been lost since."""
+        self._listed_as = {first_name(name): name for name in self.indexed}
+        self._checksums: dict[str, list[str]] = {}
+
+    def is_indexed(self, part: str) -> bool:
+        """Whether the index lists it, or the part that it replaces."""
+        return first_name(part) in self._listed_as
 
     @cached_property
     def parts(self) -> Sequence[Part]:
@@ -43,22 +54,28 @@ class Earlier:
                 return self.plan.parts
         return []
 
+    def binds_as(self, other: "Earlier") -> bool:
+        return (self.plan, self.indexed, self.parts) == (other.plan, other.indexed, other.parts)
+
     def manifests(self, part: str) -> list[Manifest]:
         """None at all for a part that is unfinished or damaged."""
-        try:
-            return (self.plan and self.folder.read_manifests(part, self.plan.datasets)) or []
-        except (FileError, MismatchError):
-            return []
+        return self.folder.read_manifests(part, self.plan.datasets) if self.plan else []
 
-    def manifests_of(self, parts: Sequence[str]) -> list[list[Manifest]]:
-        return storage.overlapped(self.manifests, parts, at=self.folder.location)
+    def input_checksums(self, part: str) -> list[str]:
+        """Even if its other files are damaged. Empty if no manifest tells."""
+        if self.plan and part not in self._checksums:
+            name = self._listed_as.get(first_name(part), part)
+            with suppress(FileError):
+                manifest = read_manifest(self.folder.prefix(name, self.plan.datasets[0]))
+                self._checksums[part] = manifest.input_checksums if manifest else []
+        return self._checksums.get(part, [])
 
     def check_options(self, here: Mapping[str, Any]) -> None:
         if self.plan is None or not self.parts:
             return
         there = self.plan.options
         differing = sorted(name for name in {*there, *here} if there.get(name) != here.get(name))
-        if differing == [SIZE_LIMIT] and self._may_raise(there.get(SIZE_LIMIT), here[SIZE_LIMIT]):
+        if differing == [SIZE_LIMIT] and here[SIZE_LIMIT] > there.get(SIZE_LIMIT, 0):
             return
         if differing:
             found = "; ".join(
@@ -72,15 +89,8 @@ class Earlier:
                 "write to another folder."
             )
 
-    def remove_failed_try(self, job: str) -> None:
+    def remove_failed_try(self, planned: Sequence[str]) -> None:
         """Clear away the empty parts that a run with other options left before it failed."""
-        if self.plan and self.plan.job != job and not self.parts and not self.indexed:
-            for name in self.finished:
+        if self.plan and not self.parts and not self.indexed:
+            for name in self.finished.difference(planned):
                 self.folder.remove_part(name, self.plan.datasets)
-
-    def _may_raise(self, old: object, new: int) -> bool:
-        """Only if the lower limit can have left its mark on no part."""
-        if not isinstance(old, int) or new < old:
-            return False
-        found = self.manifests_of(list(self.finished))
-        return not any(manifest.counts.skipped for manifests in found for manifest in manifests)

@@ -21,8 +21,15 @@ from megatok.data.run.summary import Summary
 from megatok.data.run.worker import Worker, check_unchanged, stored_name
 from megatok.data.store import names
 from megatok.data.store.folder import DatasetFolder
-from megatok.data.store.manifest import Shard, check_replaceable, library_versions
+from megatok.data.store.manifest import (
+    Input,
+    Shard,
+    check_replaceable,
+    library_versions,
+    read_manifest,
+)
 from megatok.data.store.workspace import workspace_for
+from megatok.errors import MismatchError
 from megatok.io import storage
 
 logger = logging.getLogger("megatok")
@@ -55,6 +62,9 @@ class _FileRun:
             workspaces.enter_context(workspace_for(location + names.shard_suffix(shard)))
             for location in request.locations
         ]
+        for main, *held_out in zip(*self._prefixes, strict=True):
+            for prefix in held_out:
+                self._check_own_holdout(prefix, main)
 
     def finish(self, job: Job) -> Summary:
         if self._workspaces[0].job == self._name_of_work(job.distrusting_engine()):
@@ -67,10 +77,12 @@ class _FileRun:
         try:
             scheduler = self._make_and_join(job, joiner, found_work=found_work)
             check_unchanged(self._shares)
-            manifests, shard = joiner.manifests(), self._shard()
+            manifests, shard = joiner.manifests(), self._shard(job)
             for manifest in chain(*manifests):
                 manifest.shard = shard
             self._request.check_skipped([each[0] for each in manifests])
+            if shard is None:
+                self._request.check_some_chosen(manifests[0][0])
         except BaseException:
             if not self._can_resume:
                 for workspace in self._workspaces:
@@ -106,6 +118,18 @@ class _FileRun:
         scheduler.run(work, parts, take, found=lambda part: {} if joiner.has(part.name) else None)
         return scheduler
 
+    def _check_own_holdout(self, held_out: str, main: str) -> None:
+        """It may replace only what was held out of the output that it replaces, or of this run."""
+        if not storage.exists(f"{held_out}.idx"):
+            return
+        inputs = {Input(stored_name(file), file.size) for file, _ in self._shares}
+        own = (inputs, self._request.job.tokenizer.fingerprint, self._request.job.holdout)
+        if (found := _origin(held_out)) is None or found not in (own, _origin(main)):
+            raise MismatchError(
+                f"{held_out} holds the held-out records of another corpus, or other data. Give "
+                "each output its own --holdout-output."
+            )
+
     def _name_of_work(self, job: Job, side: int = 0) -> str:
         """Stands for all that a later run must have in common with this one to take up its work."""
         return digest([self._facts, job.distrusts_engine, side])
@@ -117,7 +141,7 @@ class _FileRun:
         sizes = [request.shard, request.part_bytes, reading.batch_bytes, reading.max_document_bytes]
         return digest([ascii(files), sizes, request.job.options, library_versions()])
 
-    def _shard(self) -> Shard | None:
+    def _shard(self, job: Job) -> Shard | None:
         """What the shards of a job must agree on. Each node may have its own copy of the files."""
         if self._request.shard is None:
             return None
@@ -127,12 +151,21 @@ class _FileRun:
             for file, held in self._shares
             if len(held) < (file.size or 0)
         }
-        job = digest([self._request.job.options, files])
-        return Shard(*self._request.shard, job=job, cut_files=cut_files)
+        name = digest([job.options, files])
+        return Shard(*self._request.shard, name, cut_files, job.distrusts_engine)
 
     def _lines_before(self, file: str, byte: int) -> int:
         """Asked only if a shard skips a line of the file in whose middle it starts."""
         return lines_before(self._shares[0], self._request.job.reading)
+
+
+def _origin(prefix: str) -> tuple[set[Input], str, float | None] | None:
+    """What the two sides of a holdout have in common."""
+    manifest = read_manifest(prefix)
+    if manifest is None or manifest.policy is None:
+        return None
+    fraction = (manifest.policy.selection or {}).get("holdout")
+    return set(manifest.inputs), manifest.tokenizer.fingerprint, fraction
 
 
 def _make_or_ship(worker: Worker, part: Assignment, report: Report) -> tuple[Tally, Shipment]:

@@ -5,28 +5,26 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
-
-import msgspec
 
 from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.run.earlier import SIZE_LIMIT, Earlier
 from megatok.data.run.job import Job, digest, redone_if_caught
-from megatok.data.run.parts import Assignment, bytes_in, default_part_bytes
-from megatok.data.run.planning import part_input, plan_parts
+from megatok.data.run.parts import Assignment, bytes_in
+from megatok.data.run.planning import PlannedPart, plan_parts
 from megatok.data.run.request import Request
 from megatok.data.run.schedule import Report, Scheduler, Tally
 from megatok.data.run.summary import Summary
 from megatok.data.run.worker import Worker, check_unchanged
-from megatok.data.store.blend import MAX_DATASETS
 from megatok.data.store.folder import DatasetFolder, Part, Plan, is_dataset_folder
 from megatok.data.store.manifest import Manifest, join_manifests
-from megatok.errors import ConfigError, MismatchError, RunError
+from megatok.errors import ConfigError, FileError, MismatchError, RunError
 from megatok.io import storage
+from megatok.tokenizer.engines.encoder import EngineMismatchError
 
 logger = logging.getLogger("megatok")
 
-_HOPELESS_PARTS = 1_000_000  # in one file: so many are refused before they are listed
 _SLOW_FILE_BYTES = 100 << 20
 
 
@@ -39,54 +37,48 @@ def write_folder(request: Request, files: Sequence[InputFile]) -> Summary:
             )
     if unstamped := [file for file in files if not file.stamp]:
         logger.warning("Only its size will show if a file such as %a changes.", str(unstamped[0]))
-    return redone_if_caught(
-        lambda job: _FolderRun(request, job, files).finish(), request.job, files
-    )
+
+    def attempt(job: Job) -> Summary:
+        run = _FolderRun(request, job, files)
+        while not run.write_plan():
+            run = _FolderRun(request, job, files)
+        return run.finish()
+
+    return redone_if_caught(attempt, request.job, files)
 
 
 class _FolderRun:
-    """Making one writes the plan. With a holdout there are two folders, with the same parts."""
+    """With a holdout there are two folders, with the same parts."""
 
     def __init__(self, request: Request, job: Job, files: Sequence[InputFile]) -> None:
-        self._request, self._job, self._datasets = request, job, job.output_names
         self._folders = [DatasetFolder(location) for location in request.locations]
-        self._folder, job_name = self._folders[0], digest(job.options)
-        main, *holdouts = found = list(map(Earlier, self._folders))
-        for earlier in found:
+        self._found = list(map(Earlier, self._folders))
+        main, *holdouts = self._found
+        if main.plan and main.plan.distrusts_engine and main.plan.job == digest(job.options):
+            job = job.distrusting_engine()
+        self._request, self._job, self._datasets = request, job, job.output_names
+        self._folder = main.folder
+        for earlier in self._found:
             earlier.check_options(self._options(earlier.folder))
-        self._indexed = main.indexed
-        self._parts = self._plan_parts(files, main, job_name)
-        self._plan = Plan(
-            job=job_name,
-            options=self._options(self._folder),
-            datasets=self._datasets,
-            parts=[Part(each.name, list(map(part_input, each.shares))) for each in self._parts],
-        )
-        known = _names([*(main.plan.parts if main.plan else ()), *self._plan.parts])
+        self._parts = plan_parts(request, job, files, self._found)
+        known = _names([*(main.plan.parts if main.plan else ()), *self._parts])
         for holdout in holdouts:
             if holdout.parts and not holdout.finished.issubset(known):
                 raise MismatchError(
                     f"{holdout.folder.location} holds the held-out records of another corpus. "
                     "Give each output its own --holdout-output."
                 )
-        for earlier in found:
-            earlier.remove_failed_try(job_name)
-        if job.distrusts_engine or (main.plan and main.plan.distrusts_engine):
-            self._distrust_engine()
-        else:
-            self._write_plan(self._plan)
 
-    def _distrust_engine(self) -> None:
-        """From now until the next index, in this run and any other, only the reference counts."""
-        self._job = self._job.distrusting_engine()
-        self._write_plan(msgspec.structs.replace(self._plan, distrusts_engine=True))
-        if self._indexed:
-            logger.warning(
-                "The %d part(s) in the index of %a are not made again. To rule out the engine "
-                "there too, write a new folder with --engine reference.",
-                len(self._indexed),
-                self._folder.location,
-            )
+    def write_plan(self) -> bool:
+        """False if another run has got further meanwhile, which this one must take into account."""
+        for earlier, now in zip(self._found, map(Earlier, self._folders), strict=True):
+            if now.plan != self._plan(now.folder) and not now.binds_as(earlier):
+                return False
+        for earlier in reversed(self._found):
+            earlier.remove_failed_try(_names(self._parts))
+            if (plan := self._plan(earlier.folder)) != earlier.plan:
+                earlier.folder.write_plan(plan)
+        return True
 
     def finish(self) -> Summary:
         index, count = self._request.shard or (0, 1)
@@ -109,46 +101,39 @@ class _FolderRun:
         side = {} if folder is self._folder else {"holds": "the held-out records"}
         return self._job.options | side | {SIZE_LIMIT: self._job.reading.max_document_bytes}
 
-    def _write_plan(self, plan: Plan) -> None:
-        for folder in reversed(self._folders):
-            wanted = msgspec.structs.replace(plan, options=self._options(folder))
-            if folder.read_plan() != wanted:
-                folder.write_plan(wanted)
-
-    def _plan_parts(
-        self, files: Sequence[InputFile], earlier: Earlier, job: str
-    ) -> list[Assignment]:
-        total = bytes_in(map(Share.whole, files))
-        part_bytes = self._request.part_bytes or default_part_bytes(total)
-        too_many = ConfigError(
-            f"With --part-bytes {part_bytes:,}, this folder would have more than the "
-            f"{MAX_DATASETS:,} datasets that Megatron can blend. Raise it."
+    def _plan(self, folder: DatasetFolder) -> Plan:
+        return Plan(
+            job=digest(self._job.options),
+            options=self._options(folder),
+            distrusts_engine=self._job.distrusts_engine,
+            datasets=self._datasets,
+            parts=[Part(part.name, part.inputs) for part in self._parts],
         )
-        if max(file.size or 0 for file in files) // part_bytes > _HOPELESS_PARTS:
-            raise too_many
-        parts = plan_parts(
-            files,
-            earlier,
-            job=job,
-            part_bytes=part_bytes,
-            reading=self._job.reading,
-            follow_changes=self._request.follow_changes,
-        )
-        if len(parts) > MAX_DATASETS:
-            raise too_many
-        return parts
 
-    def _to_make(self, parts: Sequence[Assignment]) -> list[Assignment]:
-        """Those that a folder lacks, once what this run cannot take over has been removed."""
-        lacking = set()
-        for now in map(Earlier, self._folders):
-            lacking |= set(_names(parts)) - now.finished
-            unindexed = list(now.finished.intersection(_names(parts)) - now.indexed)
-            for name, manifests in zip(unindexed, now.manifests_of(unindexed), strict=True):
-                if not manifests or not all(map(self._job.can_reuse, manifests)):
-                    now.folder.remove_part(name, self._datasets)
-                    lacking.add(name)
-        return [part for part in parts if part.name in lacking]
+    def _to_make(self, parts: Sequence[PlannedPart]) -> list[Assignment]:
+        """Those that a folder lacks, or holds damaged, or that this run cannot take over."""
+        found = list(map(Earlier, self._folders))
+
+        def is_lacking(part: PlannedPart) -> bool:
+            lacks = False
+            for now in found:
+                manifests = now.manifests(part.name) if part.name in now.finished else []
+                is_usable = part.name in now.indexed or all(map(self._job.can_reuse, manifests))
+                if not is_usable and part.shares:
+                    now.folder.remove_part(part.name, self._datasets)
+                lacks = lacks or not manifests or not is_usable
+            return lacks
+
+        verdicts = storage.overlapped(is_lacking, parts, at=self._folder.location)
+        assignments = []
+        for part in compress(parts, verdicts):
+            if part.shares is None:
+                raise FileError(
+                    f"{part.name} of {self._folder.location} must be made again, and for that its "
+                    f"inputs must be named, such as {part.inputs[0].location}. Name them too."
+                )
+            assignments.append(Assignment(part.name, part.shares))
+        return assignments
 
     def _make(self, parts: Sequence[Assignment]) -> Scheduler:
         request = self._request
@@ -167,46 +152,55 @@ class _FolderRun:
                 request.check_skipped_so_far(scheduler)
 
         scheduler.run(work, parts, take, ahead=math.inf)
-        # A server has been asked with every request whether its file is still the same.
-        check_unchanged([share for share in shares if not share.file.is_remote])
+        _check_local_files(shares)
         return scheduler
 
     def _missing(self, made: Sequence[Assignment]) -> set[str]:
         """The parts that still stand between the folders and their indexes."""
-        found, planned = list(map(Earlier, self._folders)), _names(self._parts)
-        plan = found[0].plan
-        if plan is None or _names(plan.parts) != planned:
-            raise RunError(
-                f"Another run has planned {self._folder.location} for other inputs or options. "
-                "Let it finish, then run this one again."
-            )
-        missing = {name for now in found for name in planned if name not in now.finished}
+        self._check_alone()
+        plan = self._plan(self._folder)
+        missing = {part.name for folder in self._folders for part in folder.missing(plan)}
         if lost := missing.intersection(_names(made)):
             raise RunError(
                 f"A worker wrote {min(lost)}, but it is not in {self._folder.location}. Choose a "
                 "folder that all processes share, and that no other run is clearing."
             )
-        if plan.distrusts_engine:
-            for now in found:
-                new = list(now.finished - now.indexed)
-                for name, manifests in zip(new, now.manifests_of(new), strict=True):
-                    if any(manifest.engine != "reference" for manifest in manifests):
-                        missing.add(name)
         return missing
 
+    def _check_alone(self) -> None:
+        """Raise if a run with other parts has planned or finished the folder meanwhile."""
+        plan, planned = self._folder.read_plan(), _names(self._parts)
+        if plan and plan.distrusts_engine and not self._job.distrusts_engine:
+            raise EngineMismatchError("In another shard, the engine differed from the reference.")
+        listed = set(self._folder.read_index() or ()) - self._found[0].indexed
+        if plan is None or _names(plan.parts) != planned or not listed.issubset(planned):
+            raise RunError(
+                f"Another run has planned {self._folder.location} for other inputs or options. "
+                "Let it finish, then run this one again."
+            )
+
     def _write_indexes(self) -> list[list[Manifest]]:
-        if new := [name for name in _names(self._parts) if name not in self._indexed]:
-            self._request.check_skipped([self._joined(each, new)[0] for each in self._folders])
+        if new := [part for part in self._parts if not self._found[0].is_indexed(part.name)]:
+            # Another shard may have failed on this, after it had finished its parts.
+            _check_local_files([share for part in new for share in part.shares or ()])
+            joined = [self._joined(folder, _names(new))[0] for folder in self._folders]
+            self._request.check_skipped(joined)
+            if len(new) == len(self._parts):
+                self._request.check_some_chosen(joined[0])
         # The main folder comes last, so that its index vouches for the other.
-        joined = [folder.write_index(self._plan) for folder in reversed(self._folders)]
-        self._write_plan(self._plan)  # without distrust of the engine, which may be mended later
-        return [[manifests[name] for name in self._datasets] for manifests in reversed(joined)]
+        indexed = [folder.write_index(self._plan(folder)) for folder in reversed(self._folders)]
+        self._check_alone()  # of two runs that race, at least one sees the other
+        return [[manifests[name] for name in self._datasets] for manifests in reversed(indexed)]
 
     def _joined(self, folder: DatasetFolder, parts: Sequence[str]) -> list[Manifest]:
         """For each dataset, one manifest of these parts. None at all if there are no parts."""
-        read = partial(folder.read_manifests, datasets=self._datasets)
-        found = filter(None, storage.overlapped(read, parts, at=folder.location))
-        return list(filter(None, map(join_manifests, zip(*found, strict=True))))
+        joined = (join_manifests(folder.manifests_in_turn(parts, name)) for name in self._datasets)
+        return list(filter(None, joined))
+
+
+def _check_local_files(shares: Sequence[Share]) -> None:
+    """A server is asked whether its file is still the same while it is read."""
+    check_unchanged([share for share in shares if not share.file.is_remote])
 
 
 def _make_in_folder(worker: Worker, part: Assignment, report: Report) -> tuple[Tally, None]:
@@ -230,5 +224,5 @@ def _warn_of_a_lone_file(shares: Sequence[Share]) -> None:
         )
 
 
-def _names(parts: Sequence[Part | Assignment]) -> list[str]:
+def _names(parts: Sequence[Part | PlannedPart | Assignment]) -> list[str]:
     return [part.name for part in parts]

@@ -85,6 +85,11 @@ class Job:
             self.sentences.split("")
         if self.holdout is not None and not 0 < self.holdout < 1:
             raise ConfigError(f"--holdout is {self.holdout}. Give a fraction between 0 and 1.")
+        if self.holdout and len(self.reading.json_keys) > 1:
+            raise ConfigError(
+                "With several --json-keys, --holdout could put one key's text on both sides. "
+                "Run each key apart."
+            )
 
     def distrusting_engine(self) -> "Job":
         return replace(self, engine_refusal=_DISTRUSTED)
@@ -199,10 +204,9 @@ def text_keys(json_keys: Sequence[str], samples: SampleFormat | None) -> tuple[s
     if samples is None and not keys:
         raise ConfigError("json_keys is empty. Name the field that holds the text.")
     if samples and keys not in ((), ("text",)):
-        logger.warning(
-            "--json-keys is not used for %s records, whose fields have fixed names. To read a "
-            "field under another name, use --rename.",
-            samples.name,
+        raise ConfigError(
+            f"--json-keys is not used for {samples.name} records, whose fields have fixed names. "
+            "Drop it. To read a field under another name, use --rename."
         )
     return () if samples else keys
 
@@ -218,8 +222,7 @@ def redone_if_caught(attempt: Callable[[Job], T], job: Job, files: Sequence[Inpu
                 "Run again with --engine reference."
             ) from error
         logger.warning(
-            "%s Its work is dropped and redone with the reference. Use --engine reference for any "
-            "other shards too, and please report this.",
+            "%s Its work is dropped and redone with the reference. Please report this.",
             error,
         )
     return attempt(job.distrusting_engine())

@@ -47,6 +47,7 @@ def preprocess(
     max_document_bytes: int = MAX_DOCUMENT_BYTES,
     part_bytes: int | None = None,
     follow_changes: bool = False,
+    append: bool = False,
     engine: str = "auto",
     workers: int | None = None,
     executor: str = "local",
@@ -64,8 +65,11 @@ def preprocess(
     if tokenizer is None:
         raise ConfigError("No tokenizer is given. Pass tokenizer=megatok.build_tokenizer(...).")
     check_choice("engine", engine, ENGINES)
-    if follow_changes and output_dir is None:
-        raise ConfigError("--follow-changes is for --output-dir. One file is always made anew.")
+    if (follow_changes or append) and output_dir is None:
+        flag = "--append" if append else "--follow-changes"
+        raise ConfigError(f"{flag} is for --output-dir. One file is always made anew.")
+    if follow_changes and append:
+        raise ConfigError("--append keeps what --follow-changes would drop. Give only one.")
     if append_eod and samples and hasattr(samples, "append_eod"):
         # The format appends it, since it decides whether that token is trained.
         samples, append_eod = replace(samples, append_eod=True), False  # type: ignore[type-var]
@@ -94,12 +98,15 @@ def preprocess(
         shard=shard,
         part_bytes=part_bytes,
         follow_changes=follow_changes,
+        append=append,
         max_bad_fraction=max_bad_fraction,
         start_executor=choose_executor(executor, workers, ray_address),
         progress=progress,
     )
     write = write_files if output_dir is None else write_folder
-    summary = write(request, job.find_files(inputs))
+    files = job.find_files(inputs)
+    request.check_part_bytes(files)
+    summary = write(request, files)
     return replace(summary, seconds=time.monotonic() - started)
 
 

@@ -1,170 +1,122 @@
 """Planning the parts of a dataset folder, so that those it has stay and new files get new ones."""
 
-import logging
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
 from megatok.data.reading.input_files import InputFile, Share
-from megatok.data.reading.options import Reading
-from megatok.data.run.earlier import Earlier
-from megatok.data.run.job import digest
-from megatok.data.run.parts import Assignment, pack
+from megatok.data.run.appending import without_copies
+from megatok.data.run.changes import kept_groups
+from megatok.data.run.earlier import SIZE_LIMIT, Earlier, first_name
+from megatok.data.run.groups import Group, Key, by_key, groups_of
+from megatok.data.run.job import Job, digest
+from megatok.data.run.parts import bytes_in, default_part_bytes, pack
+from megatok.data.run.request import Request
 from megatok.data.run.worker import stored_name
-from megatok.data.store.folder import Part, PartInput
-from megatok.errors import FileError, MismatchError
+from megatok.data.store.blend import MAX_DATASETS
+from megatok.data.store.folder import PartInput
+from megatok.errors import ConfigError
+from megatok.io import storage
 
-logger = logging.getLogger("megatok")
 
-
-class _Key(NamedTuple):
-    """What makes an input the same one from run to run."""
-
+class PlannedPart(NamedTuple):
     name: str
-    repeat: int
-    """A file that is named twice is read twice."""
+    inputs: list[PartInput]
+    shares: list[Share] | None
+    """None if not all of its inputs are at hand, as under --append."""
 
-
-@dataclass
-class _Group:
-    """Parts that stay or go together: one of whole files, or all the ranges of one file."""
-
-    keys: list[_Key]
-    parts: list[Part] = field(default_factory=list)
+    @classmethod
+    def of(cls, name: str, shares: list[Share]) -> "PlannedPart":
+        return cls(name, list(map(_part_input, shares)), shares)
 
 
 def plan_parts(
-    files: Sequence[InputFile],
-    earlier: Earlier,
-    *,
-    job: str,
-    part_bytes: int,
-    reading: Reading,
-    follow_changes: bool,
-) -> list[Assignment]:
-    """The folder's parts: first those of its index, then the rest in the order of their inputs.
+    request: Request, job: Job, files: Sequence[InputFile], found: Sequence[Earlier]
+) -> list[PlannedPart]:
+    """The parts of the folders `found`: first those of the index, then the rest by their inputs.
 
     So documents keep their numbers when a folder grows, and the order in a fresh folder does not
     depend on how often its run was interrupted.
     """
-    repeats = Counter[str]()
-    current = {_next_key(stored_name(file), repeats): file for file in files}
-    kept = _unchanged_groups(earlier, current, follow_changes=follow_changes)
-    group_of = {key: group for group in kept for key in group.keys}
-    indexed = {group.keys[0] for group in kept if group.parts[0].name in earlier.indexed}
-    parts = [
-        assignment
-        for group in kept
-        if group.keys[0] in indexed
-        for assignment in _assignments(group, current)
-    ]
-    rest = (key for key in current if key not in group_of or group_of[key].keys[0] not in indexed)
-    for is_planned, keys in groupby(rest, key=group_of.__contains__):
-        if is_planned:
-            for key in keys:
-                if key == group_of[key].keys[0]:
-                    parts += _assignments(group_of[key], current)
+    earlier = found[0]
+    groups = groups_of(earlier)
+    current = by_key(without_copies(files, groups, earlier) if request.append else files)
+    parts: list[PlannedPart] = []
+    waiting: dict[Key, Group] = {}
+    placed: set[Key] = set()
+    for group in kept_groups(groups, current, earlier, request):
+        if earlier.is_indexed(group.parts[0].name) or not all(key in current for key in group.keys):
+            parts += _parts_of(group, current)
+            placed.update(group.keys)
         else:
-            for shares in pack((Share.whole(current[key]) for key in keys), part_bytes, reading):
-                content = digest([job, list(map(part_input, shares))])[:12]
-                parts.append(Assignment(f"part-{len(parts):05d}-{content}", shares))
-    return parts
+            waiting |= dict.fromkeys(group.keys, group)
+    outdated = _outdated([*parts, *_all_parts(waiting, current)], job, found)
+
+    part_bytes = request.part_bytes or default_part_bytes(bytes_in(map(Share.whole, files)))
+    rest = (key for key in current if key not in placed)
+    for is_planned, keys in groupby(rest, key=waiting.__contains__):
+        if is_planned:
+            parts += _all_parts({key: waiting[key] for key in keys}, current)
+            continue
+        for shares in pack((Share.whole(current[key]) for key in keys), part_bytes, job.reading):
+            content = digest([job.options, _terms(job), list(map(_part_input, shares))])[:12]
+            parts.append(PlannedPart.of(f"part-{len(parts):05d}-{content}", shares))
+            if len(parts) > MAX_DATASETS:
+                raise ConfigError(
+                    f"With --part-bytes {part_bytes:,}, this folder would have more than the "
+                    f"{MAX_DATASETS:,} datasets that Megatron can blend. Raise it."
+                )
+    # A finished part never changes, so one that is made again gets a new name.
+    ending = digest(_terms(job))[:6]
+    return [
+        part._replace(name=f"{first_name(part.name)}-{ending}") if part.name in outdated else part
+        for part in parts
+    ]
 
 
-def part_input(share: Share) -> PartInput:
+def _terms(job: Job) -> list[object]:
+    """What may change during a folder's life, though a part's bytes can depend on it."""
+    return [job.reading.max_document_bytes, job.distrusts_engine]
+
+
+def _outdated(parts: Sequence[PlannedPart], job: Job, found: Sequence[Earlier]) -> set[str]:
+    """Those that a caught engine, or a lower limit on a record's size, may have left a mark on."""
+    plan = found[0].plan
+    if plan is None or [plan.options.get(SIZE_LIMIT), plan.distrusts_engine] == _terms(job):
+        return set()
+    is_raised = plan.options.get(SIZE_LIMIT) != job.reading.max_document_bytes
+
+    def is_outdated(part: PlannedPart) -> bool:
+        for manifests in (earlier.manifests(part.name) for earlier in found):
+            if not manifests:  # a run on the old terms may be about to finish it
+                return True
+            if job.distrusts_engine and manifests[0].engine != "reference":
+                return True
+            if is_raised and manifests[0].counts.skipped and part.shares:
+                return True
+        return False
+
+    verdicts = storage.overlapped(is_outdated, parts, at=found[0].folder.location)
+    return {part.name for part, verdict in zip(parts, verdicts, strict=True) if verdict}
+
+
+def _all_parts(groups: dict[Key, Group], current: dict[Key, InputFile]) -> Iterator[PlannedPart]:
+    """Each group's parts, in the place of its first input."""
+    for key, group in groups.items():
+        if key == group.keys[0]:
+            yield from _parts_of(group, current)
+
+
+def _parts_of(group: Group, current: dict[Key, InputFile]) -> Iterator[PlannedPart]:
+    for part in group.parts:
+        if all(key in current for key in group.keys):
+            pairs = zip(group.keys, part.inputs, strict=True)
+            shares = [Share(current[key], range(each.start, each.stop)) for key, each in pairs]
+            yield PlannedPart.of(part.name, shares)
+        else:
+            yield PlannedPart(part.name, part.inputs, None)
+
+
+def _part_input(share: Share) -> PartInput:
     file, held = share
     return PartInput(stored_name(file), file.size, file.stamp, held.start, held.stop)
-
-
-def _next_key(name: str, repeats: Counter[str]) -> _Key:
-    repeats[name] += 1
-    return _Key(name, repeats[name])
-
-
-def _groups(earlier: Earlier) -> list[_Group]:
-    groups: list[_Group] = []
-    repeats = Counter[str]()
-    for part in earlier.parts:
-        if not groups or all(each.start == 0 for each in part.inputs):
-            groups.append(_Group([_next_key(each.location, repeats) for each in part.inputs]))
-        groups[-1].parts.append(part)
-    for group in groups:
-        if not _covers_its_files(group):  # a wrong digit would lose documents in silence
-            raise FileError(
-                f"The plan in {earlier.folder.location} is damaged at {group.parts[0].name}. "
-                "Copy it again, or write to another folder."
-            )
-    return groups
-
-
-def _covers_its_files(group: _Group) -> bool:
-    if {len(part.inputs) for part in group.parts} != {len(group.keys)} or not group.keys:
-        return False
-    for ranges in zip(*(part.inputs for part in group.parts), strict=True):
-        starts, stops = [each.start for each in ranges], [each.stop for each in ranges]
-        is_one_file = len({(each.location, each.bytes) for each in ranges}) == 1
-        has_gaps = [0, *stops] != [*starts, ranges[0].bytes or 1]
-        if not is_one_file or has_gaps or stops != sorted(stops):
-            return False
-    return True
-
-
-def _assignments(group: _Group, current: dict[_Key, InputFile]) -> Iterator[Assignment]:
-    for part in group.parts:
-        pairs = zip(group.keys, part.inputs, strict=True)
-        shares = [Share(current[key], range(each.start, each.stop)) for key, each in pairs]
-        yield Assignment(part.name, shares)
-
-
-def _unchanged_groups(
-    earlier: Earlier, current: dict[_Key, InputFile], *, follow_changes: bool
-) -> list[_Group]:
-    kept, changes, dropped = [], [], []
-    for group in _groups(earlier):
-        finished = [part.name for part in group.parts if part.name in earlier.ever_finished]
-        if removed := [key.name for key in group.keys if key not in current]:
-            changes += [f"{name} is no longer among the inputs" for name in removed]
-        elif not (changed := _changed_files(group, current, earlier)):
-            kept.append(group)
-            continue
-        elif finished:  # else nothing has been made of it yet, as when a bad line was mended
-            changes += [f"{name} has changed" for name in changed]
-        dropped += finished
-    if changes:
-        more = f" (and {len(changes) - 1:,} more)" if len(changes) > 1 else ""
-        found = f"Since {earlier.folder.location} was written, {changes[0]}{more}."
-        if not follow_changes:
-            raise MismatchError(
-                f"{found} Put the inputs back, or add --follow-changes to make the folder hold "
-                "them as they are now."
-            )
-        logger.warning("%s", found)
-    if dropped:
-        logger.warning(
-            "%d finished part(s), such as %s, leave the dataset. Their files stay, since a "
-            "training job may be reading them; delete them when none is.",
-            len(dropped),
-            dropped[0],
-        )
-    return kept
-
-
-def _changed_files(group: _Group, current: dict[_Key, InputFile], earlier: Earlier) -> list[str]:
-    planned = dict(zip(group.keys, group.parts[0].inputs, strict=True))
-    if resized := [key.name for key, then in planned.items() if current[key].size != then.bytes]:
-        return resized
-    touched = {key for key, then in planned.items() if current[key].stamp != then.stamp}
-    if not touched or any(part.name not in earlier.finished for part in group.parts):
-        return sorted(key.name for key in touched)
-    # A copy, a chmod or a touch changes the stamp too. Reading is much cheaper than encoding.
-    changed = set()
-    for part, assignment in zip(group.parts, _assignments(group, current), strict=True):
-        manifests = earlier.manifests(part.name)
-        noted = manifests[0].input_checksums if manifests else []
-        checksums = dict(zip(group.keys, noted, strict=False))
-        for key, share in zip(group.keys, assignment.shares, strict=True):
-            if key in touched and share.checksum() != checksums.get(key):
-                changed.add(key.name)
-    return sorted(changed)

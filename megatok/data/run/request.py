@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from megatok.checks import whole_number
+from megatok.data.reading.input_files import InputFile
 from megatok.data.run.job import Job
 from megatok.data.run.schedule import Scheduler, StartExecutor
 from megatok.data.store.manifest import Manifest
@@ -13,6 +14,7 @@ from megatok.errors import ConfigError, RecordError
 # A run stops early only if the rest of its input could not make up for what it has skipped,
 # even by holding this many times as many records for its size.
 _DENSITY_MARGIN = 4
+_MOST_PARTS = 1_000_000  # more are refused before the inputs are cut, which would take minutes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,7 @@ class Request:
     shard: tuple[int, int] | None
     part_bytes: int | None
     follow_changes: bool
+    append: bool
     max_bad_fraction: float | None
     start_executor: StartExecutor
     progress: Callable[[Progress], None] | None
@@ -42,6 +45,22 @@ class Request:
                 raise ConfigError(f"--max-bad-fraction is {fraction}. Give a number from 0 to 1.")
             if self.job.reading.on_bad_record != "skip":
                 raise ConfigError("--max-bad-fraction caps skipping. Add --on-bad-record skip.")
+
+    def check_part_bytes(self, files: Sequence[InputFile]) -> None:
+        total = sum(file.size or 0 for file in files)
+        if self.part_bytes and total // self.part_bytes > _MOST_PARTS:
+            raise ConfigError(
+                f"--part-bytes {self.part_bytes:,} would cut {total:,} bytes into "
+                f"{total // self.part_bytes:,} parts. Give a size with its unit, as in 256M."
+            )
+
+    def check_some_chosen(self, whole: Manifest) -> None:
+        """Judge a whole output, of which a shard or a folder's new parts are only some."""
+        if whole.counts.records == whole.counts.filtered > 0:
+            raise RecordError(
+                f"None of the {whole.counts.records:,} records meets --where, so there is nothing "
+                "to write. Check the names of the fields, and the values."
+            )
 
     def check_skipped(self, manifests: Sequence[Manifest]) -> None:
         """Judge new output before it is published, by one manifest for each of `locations`."""

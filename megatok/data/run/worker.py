@@ -78,7 +78,7 @@ class Worker:
         return [batch, hold_out_texts(batch, fraction, keys)]
 
     def _is_finished(self, folder: DatasetFolder, assignment: Assignment) -> bool:
-        return folder.read_manifests(assignment.name, self.job.output_names) is not None
+        return bool(folder.read_manifests(assignment.name, self.job.output_names))
 
 
 def check_none_bad(bad: Sequence[BadRecord], reading: Reading) -> None:

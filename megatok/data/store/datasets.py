@@ -270,6 +270,7 @@ def _check_shards(pairs: Sequence[Pair]) -> None:
                 "of shards. Remove the stale ones, and run those shards again."
             )
         _check_cut_files(stem, family)
+        _check_engine(stem, family)
         _check_complete(stem, list(family))
 
 
@@ -292,6 +293,17 @@ def _check_cut_files(stem: str, family: dict[names.ShardName, Pair]) -> None:
                     f"Shards {first_shard} and {shard.index} of {stem} share an input that changed "
                     "in between, so documents may be lost or doubled. Run both again."
                 )
+
+
+def _check_engine(stem: str, family: dict[names.ShardName, Pair]) -> None:
+    known = {name: pair.manifest for name, pair in family.items() if pair.manifest}
+    caught = [name for name, each in known.items() if each.shard and each.shard.distrusts_engine]
+    if caught and (suspect := [name for name, each in known.items() if each.engine != "reference"]):
+        raise MismatchError(
+            f"Shard {caught[0].number} of {stem} caught the engine giving wrong ids, and "
+            f"{len(suspect)} other(s) were made with it, such as shard {suspect[0].number}. Run "
+            "those again with --engine reference."
+        )
 
 
 def _check_complete(stem: str, shards: Sequence[names.ShardName]) -> None:

@@ -25,7 +25,7 @@ from megatok.data.store.pairs import Listing, Pair
 from megatok.data.store.sources import LineCounter
 from megatok.data.store.staging import Staging, writing_to
 from megatok.data.store.writer import skipped_lines
-from megatok.errors import FileError
+from megatok.errors import FileError, MismatchError
 from megatok.io import storage
 from megatok.io.files import parse_json
 from megatok.io.urls import is_remote
@@ -35,6 +35,7 @@ logger = logging.getLogger("megatok")
 FORMAT = 1
 _START = re.compile(rb'\s*\{\s*"megatok"\s*:\s*"(plan|index)"')
 _START_BYTES = 64
+_MANIFESTS_AT_ONCE = 256
 _NEEDED = (".idx", ".json", ".bin")
 _STAGINGS = ".staging"
 _PART_NAME = re.compile(r"[A-Za-z0-9-]+")
@@ -134,12 +135,23 @@ class DatasetFolder:
             staging.close()
             shutil.rmtree(staging.folder, ignore_errors=True)
 
-    def read_manifests(self, part: str, datasets: Sequence[str]) -> list[Manifest] | None:
-        """None if the part is unfinished. Raises if its files do not fit together."""
-        prefixes = [self.prefix(part, dataset) for dataset in datasets]
-        if not all(storage.exists(prefix + suffix) for prefix in prefixes for suffix in _NEEDED):
-            return None
-        return [_manifest_of(Pair(prefix)) for prefix in prefixes]
+    def read_manifests(self, part: str, datasets: Sequence[str]) -> list[Manifest]:
+        """None at all if the part is unfinished, or if its files do not fit together."""
+        pairs = [Pair(self.prefix(part, dataset)) for dataset in datasets]
+        try:
+            for pair in pairs:
+                _manifest_of(pair)
+                pair.open_sources()
+        except (FileError, MismatchError):
+            return []
+        return list(map(_manifest_of, pairs))
+
+    def manifests_in_turn(self, parts: Sequence[str], dataset: str) -> Iterator[Manifest]:
+        """Of finished parts. Only some are held at once, since each describes the vocabulary."""
+        for first in range(0, len(parts), _MANIFESTS_AT_ONCE):
+            some = parts[first : first + _MANIFESTS_AT_ONCE]
+            pairs = [Pair(self.prefix(part, dataset)) for part in some]
+            yield from storage.overlapped(_manifest_of, pairs, at=self.location)
 
     def remove_part(self, part: str, datasets: Sequence[str]) -> None:
         for suffix in reversed(SUFFIXES):
@@ -154,22 +166,28 @@ class DatasetFolder:
     def write_index(self, plan: Plan) -> dict[str, Manifest]:
         """Finish the folder, of which no part may be missing. Gives each dataset's manifest."""
         parts, joined = [_IndexedPart(part.name, {}) for part in plan.parts], {}
-        for dataset in plan.datasets:
-            pairs = [Pair(self.prefix(part.name, dataset)) for part in parts]
-            manifests = storage.overlapped(_manifest_of, pairs, at=self.location)
-            for part, manifest in zip(parts, manifests, strict=True):
+        names = [part.name for part in parts]
+
+        def listed(dataset: str) -> Iterator[Manifest]:
+            for part, manifest in zip(parts, self.manifests_in_turn(names, dataset), strict=True):
                 part.datasets[dataset] = Listing.of(manifest)
-            whole = join_manifests(manifests)
+                yield manifest
+
+        for dataset in plan.datasets:
+            whole = join_manifests(listed(dataset))
             if whole is None:
                 raise FileError(
                     f"The parts in {self.location} were made by different tokenizers. "
                     "Choose an empty folder."
                 )
             joined[dataset] = whole
-            if dataset == plan.datasets[0]:
-                self._gather_skipped(dataset, pairs)
+        first = plan.datasets[0]
+        if joined[first].counts.skipped:
+            self._gather_skipped(first, names)
+        else:
+            storage.remove(self.skipped_file(first))
         self._write(INDEX_FILE, _Index(datasets=plan.datasets, parts=parts))
-        self._remove_stagings({part.name for part in parts})
+        self._remove_stagings(set(names))
         return joined
 
     def skipped_file(self, dataset: str) -> str:
@@ -274,15 +292,12 @@ class DatasetFolder:
             "Run the same 'megatok preprocess' again, or those of its shards that did not finish."
         )
 
-    def _gather_skipped(self, dataset: str, pairs: Sequence[Pair]) -> None:
+    def _gather_skipped(self, dataset: str, parts: Sequence[str]) -> None:
         """Only with all parts at hand can a line in a range be counted from the top of its file."""
-        if not any(_manifest_of(pair).counts.skipped for pair in pairs):
-            storage.remove(self.skipped_file(dataset))
-            return
         with self.staging(dataset) as staging:
             counter, spool = LineCounter(), staging.spool("skipped")
-            for pair in pairs:
-                for line in skipped_lines(pair, counter):
+            for part in parts:
+                for line in skipped_lines(Pair(self.prefix(part, dataset)), counter):
                     spool.append(line)
             staging.publish({self.skipped_file(dataset): spool})
 

@@ -137,6 +137,8 @@ class Shard(msgspec.Struct):
     """Equal among the shards of one job."""
     cut_files: dict[str, str] = {}
     """A checksum of each input, by its number, of which a neighbouring shard has read the rest."""
+    distrusts_engine: bool = False
+    """Whether it caught the engine giving wrong ids, which may be in other shards too."""
 
 
 class Manifest(msgspec.Struct, kw_only=True):

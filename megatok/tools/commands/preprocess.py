@@ -41,7 +41,7 @@ After an interruption, or when new files have come, run the same command again.
 _SAMPLE_FLAGS = (conversation_flags, motion_flags)
 _PASSED_ON = """
     output_dir append_eod split_sentences keep_newlines lang keep_fields part_bytes follow_changes
-    holdout holdout_output max_bad_fraction engine workers executor ray_address shard
+    holdout holdout_output max_bad_fraction engine workers executor ray_address shard append
 """
 _BYTES_IN = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
@@ -74,6 +74,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--follow-changes",
         action="store_true",
         help="update a dataset folder although some of its inputs have changed or gone",
+    )
+    add(
+        "--append",
+        action="store_true",
+        help="add the inputs to a dataset folder without naming its earlier ones",
     )
     add("--split-sentences", action="store_true", help="write a sequence per sentence, with NLTK")
     add("--keep-newlines", action="store_true", help="keep the whitespace between sentences")

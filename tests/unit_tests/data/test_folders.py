@@ -5,15 +5,19 @@ import json
 import multiprocessing
 import os
 import shutil
+from contextlib import nullcontext
 
 import pyarrow.parquet
 import pytest
 
 from megatok import MegatokError
 from megatok.data import IndexedReader, preprocess
+from megatok.data.run import folder_output, worker
 from megatok.data.run.parts import default_part_bytes
 from megatok.data.run.worker import Worker
+from megatok.data.store.folder import DatasetFolder
 from megatok.data.store.merge import merge
+from megatok.io import storage
 from megatok.tools.cli import main
 from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, write
 from tests.vocabularies import tokenizer
@@ -127,6 +131,82 @@ def test_two_runs_that_race_on_a_part_leave_it_whole(corpus, tmp_path, monkeypat
     assert merged(tmp_path / "d", tmp_path / "whole") == expected
 
 
+def test_an_edit_to_a_line_that_spans_two_parts_is_not_missed(tmp_path, monkeypatch):
+    """The first part reads the line before the edit, and the second part's range holds the edit."""
+    corpus = write(tmp_path / "in.jsonl", jsonl(["x" * 100 + "old", "end"]))
+
+    def edit_after_reading(*arguments):
+        write(corpus, corpus.read_bytes().replace(b"old", b"new"))
+        return encode(*arguments)
+
+    encode = worker.encode_batch
+    with monkeypatch.context() as patch, pytest.raises(MegatokError, match="changed during"):
+        patch.setattr(worker, "encode_batch", edit_after_reading)
+        run(corpus, tmp_path / "d", part_bytes=70)
+    run(corpus, tmp_path / "d", part_bytes=70)
+    assert byte_texts(tmp_path / "d") == ["x" * 100 + "new", "end"]
+
+
+@pytest.mark.parametrize("moment", ["plan_parts", "write_plan"])
+def test_a_run_is_refused_if_one_with_other_inputs_ends_while_it_plans(
+    moment, tmp_path, monkeypatch
+):
+    first, second = (write(tmp_path / f"{name}.jsonl", jsonl([name])) for name in ("one", "two"))
+    owner = folder_output if moment == "plan_parts" else DatasetFolder
+    original = getattr(owner, moment)
+
+    def after_the_first_run(*arguments):
+        monkeypatch.setattr(owner, moment, original)
+        run(first, tmp_path / "d")
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, moment, after_the_first_run)
+    for _ in range(2):
+        with pytest.raises(MegatokError, match=r"Another run has planned|--follow-changes"):
+            run(second, tmp_path / "d")
+        assert byte_texts(tmp_path / "d") == ["one"]
+
+
+class TestAppending:
+    @pytest.fixture
+    def folder(self, corpus, tmp_path):
+        run(corpus, tmp_path / "d")
+        corpus.rename(tmp_path / "away")
+        return tmp_path / "d"
+
+    def test_the_earlier_inputs_need_not_be_there(self, folder, tmp_path):
+        before, new = stamps(folder), write(tmp_path / "new.jsonl", jsonl(["new"]))
+        with pytest.raises(MegatokError, match="use --append"):
+            run(new, folder)
+        assert [run([new, new], folder, append=True).made_parts for _ in range(2)] == [1, 0]
+        assert byte_texts(folder) == [*TEXTS, "new"]
+        assert before.items() < stamps(folder).items()
+
+    def test_no_file_goes_in_twice_under_another_name(self, folder, tmp_path, caplog):
+        for name in ("new", "same"):
+            write(tmp_path / f"away/{name}.jsonl", jsonl(["new"]))
+        write(tmp_path / "away/equal-in-size.jsonl", jsonl(["old"]))
+        run(tmp_path / "away", folder, append=True)
+        assert byte_texts(folder) == [*TEXTS, "old", "new"]
+        assert "14 input(s) are left out as copies" in caplog.text
+
+    def test_a_copy_that_has_no_checksum_is_refused(self, folder, tmp_path):
+        url = f"memory://{tmp_path.name}/a.jsonl"
+        storage.write(url, (tmp_path / "away/a.jsonl").read_bytes())
+        with pytest.raises(MegatokError, match=r"seems to be .*in/a\.jsonl"):
+            run(url, folder, append=True)
+
+    def test_other_content_under_an_old_name_is_refused(self, corpus, folder):
+        with pytest.raises(MegatokError, match=r"a\.jsonl has changed.* a new name"):
+            run(write(corpus / "a.jsonl", jsonl(["other"])), folder, append=True)
+        assert byte_texts(folder) == TEXTS
+
+    def test_a_lost_part_needs_its_input(self, folder, tmp_path):
+        min(folder.glob("parts/*.bin")).unlink()
+        with pytest.raises(MegatokError, match=r"part-00000.* made again.*in/a\.jsonl"):
+            run(write(tmp_path / "new.jsonl", jsonl(["new"])), folder, append=True)
+
+
 class TestGrowing:
     @pytest.fixture
     def folder(self, corpus, tmp_path):
@@ -214,6 +294,23 @@ class TestGrowing:
         assert run(corpus, folder).made_parts == 1
         assert byte_texts(folder) == TEXTS
 
+    @pytest.mark.parametrize("kind", ["bin", "idx", "json", "sources"])
+    def test_a_part_that_is_cut_short_is_made_again(self, kind, corpus, folder):
+        (path,) = folder.glob(f"parts/part-00002*.{kind}")
+        whole = path.read_bytes()
+        write(path, whole[:-4])
+        assert run(corpus, folder).made_parts == 1
+        assert path.read_bytes() == whole
+
+    @pytest.mark.parametrize("mended", [False, True])
+    def test_a_bad_new_file_can_be_deleted_or_mended(self, mended, corpus, folder):
+        new = write(corpus / "new.jsonl", jsonl([*TEXTS[:100], None]))
+        with pytest.raises(MegatokError, match="line 101"):
+            run(corpus, folder)
+        write(new, jsonl(TEXTS[:100])) if mended else new.unlink()
+        run(corpus, folder)
+        assert byte_texts(folder) == TEXTS + TEXTS[:100] * mended
+
     def test_lost_parts_still_bind_the_inputs_and_the_options(self, corpus, folder):
         shutil.rmtree(folder / "parts")
         with pytest.raises(MegatokError, match="other options"):
@@ -268,6 +365,19 @@ class TestAfterAFailure:
         run(corpus, tmp_path / "d", json_keys=["content"])
         assert byte_texts(tmp_path / "d") == TEXTS[:50]
         assert list(tmp_path.glob("d/parts/*_text_document*")) == []
+
+
+@pytest.mark.parametrize("others", [0, 100])
+def test_a_raised_limit_brings_in_the_record_that_it_kept_out(others, tmp_path):
+    texts = [*TEXTS[:others], "long" * 500, *TEXTS[:others]]
+    corpus = write(tmp_path / "in.jsonl", jsonl(texts))
+    with nullcontext() if others else pytest.raises(MegatokError, match="All 1 records are bad"):
+        run(corpus, tmp_path / "d", on_bad_record="skip", max_document_bytes=1000)
+    before = stamps(tmp_path / "d") if others else {}
+    summary = run(corpus, tmp_path / "d", on_bad_record="skip")
+    assert (summary.made_parts, summary.skipped_file) == (1, None)
+    assert byte_texts(tmp_path / "d") == texts
+    assert before.items() < stamps(tmp_path / "d").items()
 
 
 def test_a_damaged_manifest_in_an_unfinished_folder_is_made_again(corpus, tmp_path):

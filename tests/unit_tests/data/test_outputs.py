@@ -92,11 +92,31 @@ def test_a_repeated_text_is_never_on_both_sides_of_a_holdout(run, tmp_path):
     assert [records[number - 1]["text"] for number in numbers] == held
 
 
-def test_two_folders_cannot_share_a_holdout(tmp_path):
-    options = {"tokenizer": tokenizer("bytes"), "holdout": 0.5, "holdout_output": tmp_path / "held"}
-    preprocess(write(tmp_path / "a.jsonl", jsonl(TEXTS[:9])), output_dir=tmp_path / "a", **options)
+def test_two_outputs_cannot_share_a_holdout(run, tmp_path):
+    options = {"holdout": 0.5, "holdout_output": tmp_path / "held"}
+    corpus = write(tmp_path / "a.jsonl", jsonl(TEXTS[:9]))
+    held_out = run(corpus, **options).held_out_prefixes[0]
+    before = byte_texts(held_out)
     with pytest.raises(MegatokError, match="another corpus"):
-        preprocess(write(tmp_path / "b.jsonl", jsonl("xyz")), output_dir=tmp_path / "b", **options)
+        run(write(tmp_path / "b.jsonl", jsonl("xyz")), output=tmp_path / "b", **options)
+    assert byte_texts(held_out) == before
+    kept = run([corpus, tmp_path / "b.jsonl"], **options).prefixes[0]  # its own output may
+    assert sorted(byte_texts(kept) + byte_texts(held_out)) == sorted([*TEXTS[:9], *"xyz"])
+
+
+def test_a_condition_that_leaves_no_record_is_an_error(run, tmp_path):
+    with pytest.raises(MegatokError, match="None of the 1 records meets --where"):
+        run(write(tmp_path / "in.jsonl", lines([{"text": "a", "score": 1}])), where=["score>1"])
+    with pytest.raises(MegatokError):
+        IndexedReader(tmp_path / "out/o")
+
+
+def test_a_part_size_without_its_unit_is_refused_before_the_inputs_are_cut(run, tmp_path):
+    for number in range(50):
+        with write(tmp_path / f"in/{number}.jsonl", jsonl(["a"])).open("r+b") as sparse:
+            sparse.truncate(200 << 20)
+    with pytest.raises(MegatokError, match="as in 256M"):
+        run(tmp_path / "in", part_bytes=256)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +127,9 @@ def test_two_folders_cannot_share_a_holdout(tmp_path):
         ({"holdout": 0.1, "holdout_output": "out/../out/o"}, "the output itself"),
         ({"max_bad_fraction": 0.1}, "Add --on-bad-record skip"),
         ({"max_bad_fraction": 5, "on_bad_record": "skip"}, "from 0 to 1"),
+        ({"holdout": 0.1, "holdout_output": "held", "json_keys": ["a", "b"]}, "each key apart"),
+        ({"samples": ConversationSamples(), "json_keys": ["turns"]}, "not used for conversations"),
+        ({"append": True, "follow_changes": True}, "--append"),
         ({"part_bytes": 0}, "part_bytes is 0"),
         ({"shard": (2, 2)}, "no shard 2/2"),
         ({"output_prefix": "a", "output_dir": "b"}, "either --output-dir"),
@@ -153,7 +176,7 @@ def test_a_programming_error_is_no_bad_record(run, tmp_path, monkeypatch):
         run(write(tmp_path / "in.jsonl", jsonl(["1"])), tokenizer=tok, on_bad_record="skip")
 
 
-def test_conversations_keep_their_masks_sources_and_eod(run, tmp_path, caplog):
+def test_conversations_keep_their_masks_sources_and_eod(run, tmp_path):
     def conversation(number):
         turns = [("user", f"Question {number}?"), ("assistant", f"Answer {number}.")]
         return {"messages": [{"role": role, "content": text} for role, text in turns], "id": number}
@@ -166,9 +189,7 @@ def test_conversations_keep_their_masks_sources_and_eod(run, tmp_path, caplog):
         samples=ConversationSamples(),
         append_eod=True,
         keep_fields=["id"],
-        json_keys=["turns"],
     )
-    assert "--json-keys is not used for conversations" in caplog.text
     ids = IndexedReader(summary.prefixes[0])
     for number in (0, 99):
         trained = ids[number][ids.mask[number] == 1].tolist()
@@ -222,6 +243,29 @@ def test_a_mismatch_in_one_shard_of_a_folder_condemns_the_others_parts(faulty_en
     runs = [preprocess(corpus, shard=(index, 2), **options) for index in (1, 0, 1)]
     assert [each.missing_parts > 0 for each in runs] == [True, True, False]
     assert byte_texts(tmp_path / "d") == texts
+
+
+def test_a_mismatch_while_a_folder_grows_has_its_earlier_parts_made_again(faulty_engine, tmp_path):
+    options = {"tokenizer": tokenizer("bytes"), "output_dir": tmp_path / "d", "workers": 1}
+    preprocess(write(tmp_path / "in/b.jsonl", jsonl(TEXTS[:60])), **options)
+    before = {path: path.read_bytes() for path in tmp_path.glob("d/parts/*")}
+    for name in ("caught", "after"):  # the engine stays out, though nothing catches it then
+        write(tmp_path / f"in/{name}.jsonl", jsonl([name]))
+        assert preprocess(tmp_path / "in", **options).engine == "reference"
+    assert byte_texts(tmp_path / "d") == [*TEXTS[:60], "caught", "after"]
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+def test_a_mismatch_in_one_shard_of_a_file_keeps_the_others_from_merging(faulty_engine, tmp_path):
+    texts = ["caught", *TEXTS[:20]]
+    arguments = write(tmp_path / "in.jsonl", jsonl(texts)), tmp_path / "o", tokenizer("bytes")
+    for index in (0, 1):
+        preprocess(*arguments, shard=(index, 2), workers=1)
+    with pytest.raises(MegatokError, match=r"such as shard 1.* --engine reference"):
+        merge([str(tmp_path / "o")], str(tmp_path / "whole"))
+    preprocess(*arguments, shard=(1, 2), workers=1, engine="reference")
+    merge([str(tmp_path / "o")], str(tmp_path / "whole"))
+    assert byte_texts(tmp_path / "whole") == texts
 
 
 def test_the_summary_says_how_much_the_reference_encoded(tmp_path):
