@@ -110,7 +110,7 @@ class Batch:
         self.records += records
 
     def add_texts(self, first: int, texts: dict[str, Texts], records: list[Record] | None) -> None:
-        """The same, with each key's texts apart. `records` has the other fields, if any is used."""
+        """The same, with texts apart by field. `records` has the other fields, if any is used."""
         self.texts_apart[first] = texts
         self.add_all(first, records or [_NO_FIELDS] * len(next(iter(texts.values()))))
 

@@ -109,7 +109,7 @@ class Block(Segment):
         from megatok.data.reading.arrow.texts import texts_in_json  # pyarrow takes long to import
 
         texts = texts_in_json(self.content, reading)
-        return texts if texts and len(texts[reading.json_keys[0]]) == len(self) else None
+        return texts if texts and all(len(each) == len(self) for each in texts.values()) else None
 
     def _has_objects_on_all_lines(self) -> bool:
         """If so, none spans two lines, and it is enough to count them to know that each has one."""

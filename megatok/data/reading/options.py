@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from megatok.data.reading.conditions.parsing import Condition, parse_conditions
+from megatok.data.reading.conditions.condition import Condition
+from megatok.data.reading.conditions.parsing import parse_conditions
 from megatok.errors import ConfigError
 
 INPUT_FORMATS = ("auto", "jsonl", "parquet", "arrow", "csv", "tsv", "tsv-unquoted", "text")
@@ -114,8 +115,15 @@ class Reading:
     def identity(self) -> dict[str, Any]:
         """The options that decide what a record becomes. The others only decide if a run stops."""
         names = ("json_keys", "input_format", "encoding", "rename", "where", "keep_fields")
+        options = {name: getattr(self, name) for name in names}
+        if self.list_checksums:
+            options["where_lists"] = self.list_checksums
         # Through JSON, so that it equals the copy that was stored in a file.
-        return dict(json.loads(json.dumps({name: getattr(self, name) for name in names})))
+        return dict(json.loads(json.dumps(options)))
+
+    @property
+    def list_checksums(self) -> list[str]:
+        return [each.list_checksum for each in self.conditions if each.list_checksum]
 
 
 def _columns(field: str) -> tuple[str, str]:

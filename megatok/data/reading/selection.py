@@ -1,25 +1,30 @@
 """Choosing among records of any kind: `--rename`, then `--where`, then `--holdout`."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import xxhash
 
 from megatok.data.reading.batches import Batch, Record
-from megatok.data.reading.conditions.parsing import Condition
+from megatok.data.reading.conditions.condition import Condition
 from megatok.data.reading.fields import value_at
+from megatok.data.reading.options import Reading
 from megatok.data.reading.text_columns import texts_of
-from megatok.errors import MegatokError, RecordError
+from megatok.errors import ConfigError, MegatokError, RecordError
 
 
 def rename(batch: Batch, names: Sequence[tuple[str, str]]) -> None:
     """All at once, so that two fields can swap. Of two that take one name, the first wins."""
+    renamed = Counter[str]()
     for record in filter(None, batch.records):
         moved = [(old, new, value_at(record, old)) for old, new in names]
         moved = [(old, new, value) for old, new, value in moved if value is not None]
         for old, _, _ in moved:
             record.pop(old, None)
+            renamed[old] += 1
         for old, new, value in reversed(moved):
             present = record.get(new)
             if value == "" and present is not None:
@@ -27,19 +32,42 @@ def rename(batch: Batch, names: Sequence[tuple[str, str]]) -> None:
             if present not in (None, "", value):
                 batch.notes[f"records whose {new!r} was replaced by their {old!r}"] += 1
             record[new] = value
+    for old, new in names:
+        for columns in batch.texts_apart.values():
+            if old in columns:
+                columns[new] = columns.pop(old)
+                renamed[old] += len(columns[new])
+        if lacking := batch.records_read - renamed[old]:
+            batch.notes[_not_renamed_note(old)] += lacking
 
 
 def apply_conditions(batch: Batch, conditions: Sequence[Condition]) -> None:
-    def fails(record: Record) -> bool:
-        for condition in conditions:
-            holds = condition.holds(value_at(record, condition.field))
-            if holds is None:
-                batch.notes[f"records filtered out for lack of {condition.field!r}"] += 1
-            if not holds:
-                return True
-        return False
+    """A record counts as removed by the first condition that it fails."""
+    for condition in conditions:
+        outcomes = batch.map(partial(_meets, condition))
+        if lacking := outcomes.count(None):
+            batch.notes[f"records filtered out for lack of {condition.field!r}"] += lacking
+        removed = len(batch.split_off([not each for each in outcomes]).records)
+        batch.notes[f"records removed by {condition.spelling}"] += removed
+        batch.filtered += removed
 
-    batch.filtered += len(batch.split_off(batch.map(fails)).records)
+
+def _meets(condition: Condition, record: Record) -> bool | None:
+    return condition.holds(value_at(record, condition.field))
+
+
+def check_renamed(reading: Reading, notes: Mapping[str, int], records: int) -> None:
+    """Raise if, of all of a dataset's records, none had a field that was to be renamed."""
+    for old, new in reading.rename:
+        if records and notes.get(_not_renamed_note(old)) == records:
+            raise ConfigError(
+                f"--rename {old}={new} is given, but none of the {records:,} records has a field "
+                f"{old!r}. Check its spelling, or drop it."
+            )
+
+
+def _not_renamed_note(old: str) -> str:
+    return f"records without a field {old!r} to rename"
 
 
 def hold_out(batch: Batch, fraction: float, content: Callable[[Record], Any]) -> Batch:

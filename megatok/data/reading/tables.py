@@ -13,6 +13,7 @@ import pyarrow.parquet
 
 from megatok.data.reading import streams
 from megatok.data.reading.arrow.rows import TableRows
+from megatok.data.reading.arrow.types import without_views
 from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.reading.options import Reading
 from megatok.data.reading.streams import Chunks
@@ -169,7 +170,7 @@ def _arrow_segments(
         for batch in filter(len, batches):
             table = pyarrow.Table.from_batches([batch]).select(_columns(names, reading, name))
             table.validate(full=True)  # Arrow trusts a file's offsets, and would crash on bad ones
-            yield from _table_steps(table, reading)
+            yield from _table_steps(without_views(table), reading)
 
     return _segments(steps(), names, reading)
 
@@ -196,15 +197,19 @@ def _next_step(step: Any, reading: Reading) -> int:
 
 
 def _segments(steps: Iterable[Any], names: list[str], reading: Reading) -> Iterator[TableRows]:
-    held, size, rows = [], 0, 0
+    def segment() -> TableRows:
+        return TableRows(table=without_views(pyarrow.concat_tables(held)), names=names, size=size)
+
+    held: list[Any] = []
+    size = rows = 0
     for step in steps:
         held.append(step)
         size, rows = size + step.nbytes, rows + len(step)
         if size >= reading.batch_bytes or rows >= _MAX_SEGMENT_ROWS:
-            yield TableRows(table=pyarrow.concat_tables(held), names=names, size=size)
+            yield segment()
             held, size, rows = [], 0, 0
     if held:
-        yield TableRows(table=pyarrow.concat_tables(held), names=names, size=size)
+        yield segment()
 
 
 def _columns(names: list[str], reading: Reading, file: InputFile) -> list[str]:

@@ -128,6 +128,7 @@ class Job:
         selection = {
             "rename": dict(self.reading.rename),
             "where": list(self.reading.where),
+            "where_lists": self.reading.list_checksums,
             "holdout": self.holdout,
         }
         chosen = {name: value for name, value in selection.items() if value} or None

@@ -118,7 +118,8 @@ class _PartWriter:
         for number, output in enumerate(self._job.outputs):
             documents = encoded.documents[number]
             self._pairs[number].add(documents, None if output.content == "mask" else sources)
-            self._notes[number].update(encoded.notes[number] + batch.notes)
+            self._notes[number].update(+encoded.notes[number])
+            self._notes[number].update(batch.notes)  # a condition that removes nothing is told too
             self._empty[number] += int(np.count_nonzero(documents.sizes == 0))
         for bad in batch.bad_records():
             file = bad.share.file

@@ -45,7 +45,8 @@ def add_corpus_args(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="CONDITION",
-        help="take only the records that meet all of these, as in 'score>=0.5' 'lang in (en, de)'",
+        help="take only the records that meet all of these, as in 'score>=0.5' 'lang in (en, de)' "
+        "'id not in @FILE' 'text not contains @FILE'",
     )
     group.add_argument(
         "--input-format",

@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import pyarrow
 
 from megatok.checks import replace_surrogates
 from megatok.data.reading.arrow.texts import texts_in_table
+from megatok.data.reading.arrow.types import is_nanosecond_timestamp, without_nanoseconds
 from megatok.data.reading.batches import Batch, Record, Segment, not_utf8, too_long
 from megatok.data.reading.options import Reading
 from megatok.errors import first_line
@@ -71,7 +73,7 @@ class TableRows(Segment):
 
 
 def _records(table: Any, reading: Reading) -> list[Record]:
-    records: list[Record] = table.to_pylist()
+    records: list[Record] = without_nanoseconds(table).to_pylist()
     for column in table.schema:
         if restore := _restorer(column):
             for record in records:
@@ -87,6 +89,8 @@ def _restorer(field: Any) -> Restore | None:
     kind = field.type
     if _is_json(field):
         return _parse_json
+    if is_nanosecond_timestamp(kind):
+        return _parse_timestamp
     if pyarrow.types.is_struct(kind):
         return _struct_restorer(list(kind))
     if pyarrow.types.is_map(kind):
@@ -120,6 +124,17 @@ def _parse_json(text: str) -> Any:
     if "\\ud" not in text.lower():
         return value
     return json.loads(replace_surrogates(json.dumps(value, ensure_ascii=False)))
+
+
+def _parse_timestamp(text: str) -> datetime | str:
+    """One whose nanoseconds matter stays text, in ISO's form."""
+    moment = datetime.fromisoformat(text)
+    nanoseconds = text.partition(".")[2][6:9]
+    if nanoseconds == "000":
+        return moment
+    spelled = moment.isoformat(timespec="microseconds")
+    end = spelled.index(".") + len(".123456")
+    return spelled[:end] + nanoseconds + spelled[end:]
 
 
 def _parse_text_of_turn(text: str) -> Any:

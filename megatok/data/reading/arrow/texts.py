@@ -20,18 +20,18 @@ _STRINGS = (pyarrow.string(), pyarrow.large_string())
 
 
 def texts_in_table(table: Any, reading: Reading) -> dict[str, Texts] | None:
-    """For each key, the text of every row."""
+    """The text of every row, by the name of its column."""
     try:
         columns = _text_columns(table, reading)
         for column in columns.values():
             column.validate(full=True)  # Parquet's strings may be any bytes
     except pyarrow.ArrowInvalid:
         return None
-    return {key: _as_texts(column) for key, column in columns.items()} or None
+    return {name: _as_texts(column) for name, column in columns.items()} or None
 
 
 def texts_in_json(content: bytes, reading: Reading) -> dict[str, Texts] | None:
-    """For each key, the text of every object, however those are spread over lines."""
+    """The same for JSON objects, however those are spread over lines."""
     if not _HAS_STRICT_PARSER:
         return None
     whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
@@ -41,7 +41,7 @@ def texts_in_json(content: bytes, reading: Reading) -> dict[str, Texts] | None:
         )
     except pyarrow.ArrowInvalid:
         return None
-    return {key: _as_texts(each) for key, each in _text_columns(table, reading).items()} or None
+    return {name: _as_texts(each) for name, each in _text_columns(table, reading).items()} or None
 
 
 @cache
@@ -55,18 +55,16 @@ def _text_columns(table: Any, reading: Reading) -> dict[str, Any]:
     columns = {}
     for key in reading.json_keys:
         filled = [
-            column
+            (name, column)
             for name, column in zip(table.column_names, table.columns, strict=True)
             if name in reading.columns_for(key) and column.null_count < len(column)
         ]
-        if len(filled) != 1 or filled[0].null_count:
+        if len(filled) != 1:
             return {}
-        [column] = filled
-        if column.type == pyarrow.string_view():  # as Polars writes them
-            column = column.cast(pyarrow.large_string())
-        if column.type not in _STRINGS:
+        [(name, column)] = filled
+        if column.null_count or column.type not in _STRINGS:
             return {}
-        columns[key] = column
+        columns[name] = column
     return columns
 
 

@@ -1,140 +1,143 @@
-"""The comparisons of `--where`, such as `score>=0.5`. They are parsed, never run as code."""
+"""From the text of a `--where`, such as `score>=0.5 and id not in @FILE`, to its conditions."""
 
-import math
-import operator
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from datetime import date
-from decimal import Decimal
 from typing import Any
 
-import numpy as np
+from megatok.checks import has_surrogates
+from megatok.data.reading.conditions import kinds
+from megatok.data.reading.conditions.condition import (
+    ORDERS,
+    Comparison,
+    Condition,
+    Containing,
+    Listed,
+)
+from megatok.data.reading.conditions.kinds import Kind
+from megatok.data.reading.conditions.value_list import read_value_list
+from megatok.errors import ConfigError
 
-from megatok.errors import ConfigError, RecordError
-
-Constant = str | int | float | bool | None
-
-_ORDERS: dict[str, Callable[[Any, Any], bool]] = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
-_KEYWORDS: dict[str, Constant] = {"true": True, "false": False, "null": None, "none": None}
-_WORD = r"""(?:"[^"]*"|'[^']*'|[^\s"'<>=!,()\[\]&|]++)"""
+_QUOTED = r"""(?:"[^"]*"|'[^']*')"""
+_WORD = rf"""(?:{_QUOTED}|[^\s"'<>=!,()\[\]&|]++)"""
 _CONDITION = re.compile(
-    rf"""\s*(?P<field>{_WORD})
+    rf"""\s*(?P<whole>(?P<field>{_WORD})
     (?: \s*(?P<sign>[<>!=]=|[<>=])\s*(?P<value>{_WORD})
-      | \s+(?P<membership>(?:not\s+)?in)\s*[(\[]\s*(?P<values>{_WORD}(?:\s*,\s*{_WORD})*+)\s*[)\]]
-    )
+      | \s+(?P<negation>not\s+)?(?P<verb>in|contains)
+        (?: \s*[(\[]\s*(?P<values>{_WORD}(?:\s*,\s*{_WORD})*+)\s*[)\]]
+          | \s+@(?P<file>{_QUOTED}|\S++)
+          | (?<=contains)\s+(?P<phrase>{_WORD})
+        )
+    ))
     (?:\s*\Z|\s+and\s+(?=\S))""",
     re.VERBOSE | re.IGNORECASE,
 )
-_INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
-_DECIMAL = re.compile(r"[+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-
-
-@dataclass(frozen=True)
-class Condition:
-    field: str
-    sign: str
-    """One of <, <=, >, >=, "in" and "not in". An equation is "in" with one constant."""
-    constants: tuple[Constant, ...]
-
-    def holds(self, value: Any) -> bool | None:
-        """None where the value is missing, unless that is what the condition asks about."""
-        if self._is_missing(value):
-            return self.sign == "in" if None in self.constants else None
-        pairs = [(self._like(each, value), each) for each in self.constants if each is not None]
-        if self.sign in _ORDERS:
-            return _ORDERS[self.sign](*pairs[0])
-        is_among = any(found == constant for found, constant in pairs)
-        return is_among if self.sign == "in" else not is_among
-
-    def _is_missing(self, value: Any) -> bool:
-        if isinstance(value, str):  # a spreadsheet's cell, where a number is expected
-            is_compared_as_text = any(isinstance(each, str) for each in self.constants)
-            return not is_compared_as_text and value in ("", "NaN", "nan")
-        return value is None or (isinstance(value, float) and math.isnan(value))
-
-    def _like(self, constant: Constant, value: Any) -> Any:
-        """`value` as the same kind of thing as `constant`."""
-        found: Constant
-        if isinstance(constant, str):
-            kind, found = "text", _as_text(value)
-        elif isinstance(constant, bool):
-            kind, found = "true or false", _as_truth(value)
-        else:
-            assert constant is not None
-            kind, found = "a number", _as_number(value, constant)
-        if found is None:
-            raise RecordError(
-                f"{self.field!r} holds {value!r:.30}, which --where cannot compare with {kind}. "
-                "In a condition, quotes make a value text"
-            )
-        return found
+_DATE = re.compile("[0-9]{4}-[0-9]{2}-[0-9]{2}(?P<time>[T ].+)?")
+_YEAR_LAST = re.compile("[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}")
+_NULLS = ("null", "none")
 
 
 def parse_conditions(text: str) -> list[Condition]:
-    """The conditions in one `--where`, which are joined by `and`."""
+    """The conditions in one `--where`, which are joined by `and`. It reads their lists."""
     conditions, position = list[Condition](), 0
     while position < len(text) or not conditions:
-        if not (found := _CONDITION.match(text, position)):
+        if has_surrogates(text) or not (found := _CONDITION.match(text, position)):
             raise ConfigError(
                 f"Cannot read the condition {text!r:.200}. Write it as in 'score>=0.5', "
-                "'lang in (en, de)' or 'lang==en and year<2020', and put quotes round a value "
-                "that holds spaces or signs."
+                "'lang in (en, de)', 'id not in @FILE', 'url contains .org/' or "
+                "'lang==en and year<2020', and put quotes round a value that holds spaces or signs."
             )
-        if found["membership"]:
-            sign, words = " ".join(found["membership"].lower().split()), found["values"]
-        else:
-            sign, words = found["sign"], found["value"]
-            sign = {"=": "in", "==": "in", "!=": "not in"}.get(sign, sign)
-        constants = tuple(map(_constant, re.findall(_WORD, words)))
-        if sign in _ORDERS and (constants[0] is None or isinstance(constants[0], bool)):
-            raise ConfigError(f"In {text!r:.200}, {words} has no order. Use == or != with it.")
-        conditions.append(Condition(_unquoted(found["field"]), sign, constants))
+        conditions.append(_condition(found))
         position = found.end()
     return conditions
 
 
+def _condition(found: re.Match[str]) -> Condition:
+    spelling, sign = found["whole"], found["sign"]
+    common: dict[str, Any] = {
+        "spelling": spelling,
+        "field": _unquoted(found["field"]),
+        "is_negated": sign == "!=" or bool(found["negation"]),
+    }
+    searches = (found["verb"] or "").lower() == "contains"
+    if found["file"]:
+        lines, checksum = read_value_list(_unquoted(found["file"]))
+        if searches:
+            return Containing(phrases=tuple(lines), list_checksum=checksum, **common)
+        return Listed(lines=frozenset(map(str.strip, lines)), list_checksum=checksum, **common)
+
+    words = re.findall(_WORD, found["value"] or found["values"] or found["phrase"])
+    if starred := [word for word in words if "*" in word and not _is_quoted(word)]:
+        raise ConfigError(
+            f"In {spelling!r:.200}, the * of {starred[0]} is no wildcard. Use contains or "
+            "not contains for a part of a text, or quotes if the star itself is meant."
+        )
+    if searches:
+        if not all(phrases := tuple(map(_unquoted, words))):
+            raise ConfigError(f"In {spelling!r:.200}, every text contains ''. Give a phrase.")
+        return Containing(phrases=phrases, **common)
+    if sign in ORDERS:
+        kind = _ordered_kind(words[0], spelling)
+        constants = frozenset([kind.of(_unquoted(words[0]))])
+        return Comparison(kind=kind, constants=constants, order=sign, **common)
+    return _equation(words, common)
+
+
+def _equation(words: list[str], common: dict[str, Any]) -> Comparison:
+    null = next((word for word in words if word.lower() in _NULLS), None)
+    words = [word for word in words if word.lower() not in _NULLS]
+    found = set(map(_kind, words))
+    if kinds.TEXT in found:  # as in (123, a17)
+        found = {kinds.TEXT}
+    if len(found) > 1:
+        raise ConfigError(
+            f"The values in {common['spelling']!r:.200} are of different kinds. Give one kind, or "
+            "put them in quotes to make them text."
+        )
+    kind = next(iter(found), None)
+    constants = frozenset(kind.of(_unquoted(word)) for word in words) if kind else frozenset()
+    return Comparison(kind=kind, constants=constants, null=null, **common)
+
+
+def _kind(word: str) -> Kind:
+    """Quotes make a word text, unless it is a date with a time, whose space needs them."""
+    text = _unquoted(word)
+    date = _DATE.fullmatch(text)
+    if date and date["time"] and kinds.MOMENT.of(text):
+        return kinds.MOMENT
+    if _is_quoted(word):
+        return kinds.TEXT
+    if date and kinds.DAY.of(text):
+        return kinds.DAY
+    others = (kind for kind in (kinds.TRUTH, kinds.NUMBER) if kind.of(text) is not None)
+    return next(others, kinds.TEXT)
+
+
+def _ordered_kind(word: str, spelling: str) -> Kind:
+    """The order of text is seldom what is meant by a word that starts with a digit."""
+    text, kind = _unquoted(word), _kind(word)
+    if kind == kinds.TRUTH or word.lower() in _NULLS:
+        raise ConfigError(f"In {spelling!r:.200}, {word} has no order. Use == or != with it.")
+    if kind != kinds.TEXT:
+        return kind
+    if _DATE.fullmatch(text) and kinds.DAY.of(text):
+        return kinds.DAY
+    if kinds.YEAR_AND_MONTH.fullmatch(text):
+        return kinds.MONTH
+    if _YEAR_LAST.match(text):
+        raise ConfigError(
+            f"In {spelling!r:.200}, {word} is not a date that has an order. Write the year first, "
+            "as in 2024-01-31, there and in the records."
+        )
+    if word.lstrip("+-.")[:1].isdigit():
+        raise ConfigError(
+            f"In {spelling!r:.200}, {word} is neither a number nor a date such as 2024-01-31. "
+            "If the order of text is meant, put it in quotes."
+        )
+    return kinds.TEXT
+
+
+def _is_quoted(word: str) -> bool:
+    return len(word) > 1 and word[0] == word[-1] and word[0] in "\"'"
+
+
 def _unquoted(word: str) -> str:
-    return word[1:-1] if word[0] in "\"'" else word
-
-
-def _constant(word: str) -> Constant:
-    if word.lower() in _KEYWORDS:
-        return _KEYWORDS[word.lower()]
-    number = _number_in(word)
-    return _unquoted(word) if number is None else number
-
-
-def _number_in(text: str) -> int | float | None:
-    if _INTEGER.fullmatch(text):
-        return int(text)
-    return float(text) if _DECIMAL.fullmatch(text) else None
-
-
-def _as_text(value: Any) -> str | None:
-    if isinstance(value, date):
-        return value.isoformat()
-    return value if isinstance(value, str) else None
-
-
-def _as_truth(value: Any) -> bool | None:
-    found = _KEYWORDS.get(value.strip().lower()) if isinstance(value, str) else value
-    return found if isinstance(found, bool) else None
-
-
-def _as_number(value: Any, constant: float) -> int | float | None:
-    if isinstance(value, str):
-        return _number_in(value.strip())
-    if isinstance(value, float):
-        # A column of 32-bit floats holds 0.7 as 0.699999988, which must still pass ">=0.7".
-        is_rounded = abs(constant) <= _LARGEST_FLOAT32 and value == float(np.float32(constant))
-        return constant if is_rounded and isinstance(constant, float) else value
-    if isinstance(value, Decimal):
-        return float(value)
-    return value if isinstance(value, int) else None
+    return word[1:-1] if _is_quoted(word) else word

@@ -94,7 +94,10 @@ def test_a_missing_field_is_counted_and_one_of_another_kind_is_a_bad_record(tmp_
     rows = [{"text": "a", "m": {"n": value}} for value in (1, "1", None, "many", [1])]
     (batch,) = batches(write(tmp_path / "in", lines([*rows, {"text": "a"}])), where="m.n>0")
     assert (len(batch.records), batch.filtered) == (2, 2)
-    assert batch.notes == {"records filtered out for lack of 'm.n'": 2}
+    assert batch.notes == {
+        "records filtered out for lack of 'm.n'": 2,
+        "records removed by m.n>0": 2,
+    }
     assert [bad.number for bad in batch.bad_records()] == [4, 5]
     assert "'m.n' holds 'many', which --where cannot compare with a number" in batch.bad[3]
 

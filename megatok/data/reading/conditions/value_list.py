@@ -1,0 +1,34 @@
+"""The file that a condition names as `@FILE`, with one value a line."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from megatok.errors import FileError
+from megatok.io.files import read_text
+
+
+class ValueList(NamedTuple):
+    lines: list[str]
+    """Without the blank ones."""
+    checksum: str
+    """Another list makes another job, whatever the file is called."""
+
+
+def read_value_list(name: str) -> ValueList:
+    try:
+        text = read_text(Path(name).expanduser())
+    except FileError as error:
+        if not isinstance(error.__cause__, UnicodeError):
+            raise
+        raise FileError(f"The list {name} is not UTF-8 text. Write one value a line.") from error
+    lines = list(filter(str.strip, text.replace("\r", "\n").split("\n")))
+    if not lines or "\0" in text:
+        raise FileError(f"The list {name} holds no lines of text. Write one value a line.")
+    if all(line[0] == '"' == line[-1] for line in lines):
+        raise FileError(
+            f"Every line of the list {name} is in quotes, as {lines[0]:.60} is, and --where would "
+            "look for the quotes too. Write the values without them, as 'jq -r' does."
+        )
+    return ValueList(lines, xxhash.xxh3_128_hexdigest("\n".join(lines).encode()))
