@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from megatok.checks import whole_number
 from megatok.data.reading.batches import Record
 from megatok.data.records.base import RecordSamples, encode_transcripts
-from megatok.data.records.shapes import ConversationRecord, paths_of, read_conversation
+from megatok.data.records.shapes import ConversationRecord, read_conversation
+from megatok.data.records.stored_values import parsed
 from megatok.errors import ConfigError, MegatokError, RecordError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.tokenizers import ConversationTokenizer
@@ -25,6 +26,7 @@ from megatok.tokenizer.templates.media import Medium
 from megatok.tokenizer.templates.messages import MEDIA_PARTS, Message, text_of
 from megatok.tokenizer.templates.renderers import FIXED_DATE
 from megatok.tokenizer.templates.sample import Sample
+from megatok.tokenizer.templates.spans import PROMPT_DIFFERS
 
 if TYPE_CHECKING:
     from megatok.tokenizer.engines.encoder import Encoder
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
 NOTHING_TO_TRAIN = "left out with nothing to train on"
 CUT = "cut to max_length"
 TOO_LONG = "left out for max_length"
+UNREAD_FIELD = "records whose field {!r:.40} is not read"
+UNREAD_OPTION = "records with {!r:.40} in chat_template_kwargs, which the template does not read"
 # Each sample of split turns repeats the turns before it, so together they grow as a square.
 MAX_SPLIT_TURNS = 1000
 MAX_SPLIT_CHARACTERS = 1 << 26
@@ -40,6 +44,7 @@ _BATCH_CHARACTERS = 1 << 18
 # A huge text is not encoded to its end.
 _CHARACTERS_PER_ID = 32  # far more than any real text has
 _SPARE_IDS = 64
+_NOTES_OF_TURNS = {REASONING_STRIPPED, CALLS_WITHOUT_END, PROMPT_DIFFERS}
 _END_OF_WORD = re.compile(r"[^\W\d](?=[ \n])")
 
 
@@ -94,7 +99,7 @@ class ConversationSamples:
         return "conversations"
 
     def check(self, tokenizer: Tokenizer) -> None:
-        _conversational(tokenizer)
+        _conversational(tokenizer).checked_options(self.template_options)
         if self.append_eod and tokenizer.eod is None:
             raise ConfigError("This tokenizer has no eod token to append. Drop --append-eod.")
 
@@ -104,7 +109,7 @@ class ConversationSamples:
             [turn["role"], text_of(turn), len(turn.get("tool_calls", ()))]
             for turn in conversation.messages
         ]
-        paths = {kind: found for kind in MEDIA_PARTS if (found := paths_of(conversation, kind))}
+        paths = {kind: found for kind in MEDIA_PARTS if (found := conversation.paths_of(kind))}
         return [turns, conversation.media | paths]
 
     def encode(self, tokenizer: Tokenizer, record: Record) -> Sample:
@@ -168,12 +173,12 @@ class ConversationSamples:
         messages, notes = conversation.messages, conversation.notes
         image_tokens = conversation.image_tokens
         image_tokens = self.image_tokens if image_tokens is None else image_tokens
-        options = {**FIXED_DATE, **self.template_options, **conversation.options}
+        options = {**self.template_options, **conversation.options}
         if conversation.tools:
             options["tools"] = conversation.tools
-        encoder = tokenizer.conversation_encoder(
-            tools=options.get("tools"), image_tokens=image_tokens
-        )
+        encoder = tokenizer.encoder_for(messages, options, image_tokens)
+        if conversation.other_fields or conversation.options:
+            options |= _fields_for(encoder, conversation)
         comes_with = [kind for kind, paths in conversation.media.items() if paths]
 
         def render(turns: list[Message], *, masks: bool = True) -> Transcript:
@@ -293,6 +298,29 @@ class ConversationSamples:
         return Sample(ids[:limit], mask[:limit], [span for span in images if span[0] < limit])
 
 
+def _fields_for(encoder: ConversationEncoder, conversation: ConversationRecord) -> dict[str, Any]:
+    """Those of a record's other fields that the template reads. The rest are counted."""
+    read, notes = encoder.renderer.variables, conversation.notes
+    passed = {}
+    for name, value in conversation.other_fields.items():
+        if name in read and name not in conversation.options:
+            passed[name] = _as_option(value)
+        else:
+            notes[UNREAD_FIELD.format(name)] = 1
+    for name in sorted(conversation.options.keys() - read - {"tools", *FIXED_DATE}):
+        notes[UNREAD_OPTION.format(name)] = 1
+    return passed
+
+
+def _as_option(value: Any) -> Any:
+    """A table may hold a list as JSON text, and a CSV file holds a switch as a word."""
+    if not isinstance(value, str):
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    return parsed(value) if value.startswith(("[", "{")) else value
+
+
 def _media_fields(rendered: _RenderedRecord, samples: list[Sample]) -> dict[str, Any]:
     """For the record's source: the paths of its images and videos, and their positions."""
     fields: dict[str, Any] = {}
@@ -303,7 +331,7 @@ def _media_fields(rendered: _RenderedRecord, samples: list[Sample]) -> dict[str,
         )
         positions = [[list(span) for span, m in each if m.kind == kind] for each in places]
         if count := max(map(len, positions), default=0):
-            paths = paths_of(rendered.conversation, kind)
+            paths = rendered.conversation.paths_of(kind)
             fields[f"{kind}s"] = paths if len(paths) >= count else [None] * count
             fields[f"{kind}_positions"] = positions
     return fields
@@ -342,7 +370,7 @@ def _split(
         size += len(transcript.text)
         if size > MAX_SPLIT_CHARACTERS:
             raise _too_big_to_split(f"{MAX_SPLIT_CHARACTERS:,} characters in a record's samples")
-        for note in transcript.notes.keys() & {REASONING_STRIPPED, CALLS_WITHOUT_END}:
+        for note in transcript.notes.keys() & _NOTES_OF_TURNS:
             notes[note] += 1
         yield transcript
 

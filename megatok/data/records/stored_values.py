@@ -1,7 +1,7 @@
 """Undoing the ways in which tables, and files exported from them, store nested values."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatok.errors import RecordError
@@ -49,3 +49,15 @@ def at(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def first_of(fields: Mapping[str, Any], names: Sequence[str]) -> str | None:
+    """The first of `names` with a value. A CSV file has "" for the fields of other rows."""
+    found = [name for name in names if name in fields]
+    return next((name for name in found if fields[name] != ""), found[0] if found else None)
+
+
+def take(fields: dict[str, Any], *names: str) -> Any:
+    """Remove the first of `names` with a value from `fields`, and give that value."""
+    name = first_of(fields, names) if fields else None
+    return None if name is None else fields.pop(name)

@@ -1,4 +1,4 @@
-"""A record's turns and tools in OpenAI's shape, from ShareGPT's, ms-swift's or a table's."""
+"""A record's turns in OpenAI's shape, from ShareGPT's, ms-swift's, XTuner's or a table's."""
 
 import json
 import re
@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from megatok.data.records.stored_values import as_list, at, parsed, present, without_nulls
+from megatok.data.records.stored_values import as_list, at, parsed, present
 from megatok.errors import RecordError, TokenizationError
-from megatok.tokenizer.templates.calls import Call, calls_in, wrapped_tool
+from megatok.tokenizer.templates.blocks import openai_turns
+from megatok.tokenizer.templates.calls import calls_in
 from megatok.tokenizer.templates.messages import Message, checked_turn, is_plain
 
 CONTENT_AS_JSON = "turns whose content is a JSON value, taken as its text"
-NULL_ARGUMENTS = "tool calls with a null argument, which is kept"
 
 _ROLES = {
     "human": "user",
@@ -21,6 +21,8 @@ _ROLES = {
 }
 _CALL_ROLES = ("function_call", "tool_call")
 _PLAIN_ROLES = ("user", "assistant", "system")
+_PAIRS = ({"human": "user", "assistant": "assistant"}, {"input": "user", "output": "assistant"})
+_SPEAKER = re.compile(r"\n\n(Human|Assistant):")
 _LEADING_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
 
@@ -32,6 +34,15 @@ def turns_or_text(value: Any) -> Any:
         if turns and all(at(turn, "role") or at(turn, "from") for turn in turns):
             return turns
     return value
+
+
+def dialogue_or_text(value: Any) -> Any:
+    """As `turns_or_text`, and the turns of a string as hh-rlhf writes them."""
+    if not isinstance(value, str) or not value.startswith("\n\nHuman:"):
+        return turns_or_text(value)
+    pieces = _SPEAKER.split(value.removesuffix("\n\nAssistant:"))  # which ends a prompt
+    said = zip(pieces[1::2], pieces[2::2], strict=True)
+    return [{"role": speaker, "content": text.removeprefix(" ")} for speaker, text in said]
 
 
 def turns_of(value: Any, role: str, notes: Counter[str]) -> list[Message]:
@@ -61,11 +72,10 @@ def messages_in(turns: list[Any], notes: Counter[str]) -> list[Message]:
 def _append(messages: list[Message], turn: Any, notes: Counter[str]) -> None:
     if not isinstance(turn, Mapping):
         raise TokenizationError(f"{turn!r:.60} is no message. Give it a role and content.")
-    if "human" in turn and "assistant" in turn:
-        messages.append(checked_turn({"role": "user", "content": turn["human"]}))
-        messages.append(checked_turn({"role": "assistant", "content": turn["assistant"]}))
-        return
     message = present(turn)
+    if roles := next((each for each in _PAIRS if each.keys() <= message.keys()), None):
+        _append_pair(messages, message, roles, notes)
+        return
     if "content" not in message and "value" in message:
         message["content"] = message.pop("value")
     if "role" not in message and isinstance(speaker := message.pop("from", None), str):
@@ -84,7 +94,18 @@ def _append(messages: list[Message], turn: Any, notes: Counter[str]) -> None:
         notes[CONTENT_AS_JSON] += 1
     if "tool_calls" in message:
         message["tool_calls"] = as_list(message["tool_calls"], "tool_calls")
-    messages.append(checked_turn(message))
+    messages += map(checked_turn, openai_turns(message))
+
+
+def _append_pair(
+    messages: list[Message], pair: dict[str, Any], roles: dict[str, str], notes: Counter[str]
+) -> None:
+    """A question and its answer in one object. Other fields, such as flags, are the answer's."""
+    if system := pair.pop("system", None):
+        _append(messages, {"role": "system", "content": system}, notes)
+    asked, answered = ({"role": role, "content": pair.pop(key)} for key, role in roles.items())
+    _append(messages, asked, notes)
+    _append(messages, pair | answered, notes)
 
 
 def _append_calls(messages: list[Message], turn: Message) -> None:
@@ -103,61 +124,3 @@ def _append_calls(messages: list[Message], turn: Message) -> None:
 
 def _not_json(value: object) -> None:
     raise RecordError(f"A turn's content holds a {type(value).__name__}. Give text.")
-
-
-# Tools.
-
-
-def tools_in(fields: dict[str, Any]) -> list[Any] | None:
-    if "tools" in fields:
-        tools = as_list(fields["tools"], "tools")
-    else:  # OpenAI's older form
-        tools = list(map(wrapped_tool, as_list(fields.get("functions", []), "functions")))
-    return [_with_parsed_schema(parsed(tool)) for tool in tools] or None
-
-
-def _with_parsed_schema(tool: Any) -> Any:
-    """Tables often hold the part of a definition that varies as JSON text."""
-    if not isinstance(tool, dict):
-        return tool
-    if "function" in tool:
-        return tool | {"function": _with_parsed_schema(parsed(tool["function"]))}
-    return tool | {"parameters": parsed(tool["parameters"])} if "parameters" in tool else tool
-
-
-def without_padding(
-    tools: list[Any] | None, messages: list[Message], calls: list[Call], notes: Counter[str]
-) -> tuple[list[Any] | None, list[Message]]:
-    """JSON Lines exported from a table has a null for every field of any other row's calls.
-
-    A null may also be meant. We drop them only where one cannot be: as the schema of a parameter,
-    or as an argument that the tool does not have.
-    """
-    declared = {}
-    for tool in tools or ():
-        function = at(tool, "function") or tool
-        if isinstance(properties := at(function, "parameters", "properties"), dict):
-            declared[str(function.get("name"))] = properties
-    is_padded = any(None in properties.values() for properties in declared.values())
-    count = 0
-    for call in calls:
-        function = call["function"]
-        arguments = function["arguments"]
-        if isinstance(arguments, dict) and None in arguments.values():
-            count += 1
-            nulls = {key for key, value in arguments.items() if value is None}
-            if not nulls.issubset(declared.get(str(function.get("name")), nulls)):
-                is_padded = True
-    if is_padded:
-        try:
-            return without_nulls(tools), [_with_bare_calls(message) for message in messages]
-        except RecursionError:
-            raise RecordError("The conversation is nested too deeply. Flatten it.") from None
-    if count:
-        notes[NULL_ARGUMENTS] = count
-    return tools, messages
-
-
-def _with_bare_calls(message: Message) -> Message:
-    calls = message.get("tool_calls")
-    return message | {"tool_calls": without_nulls(calls)} if calls else message

@@ -4,6 +4,7 @@ import os
 import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, Literal, overload
 
@@ -22,14 +23,16 @@ from megatok.tokenizer.extended import ExtendedTokenizer
 from megatok.tokenizer.loading import as_tokenizer
 from megatok.tokenizer.templates import media, probes
 from megatok.tokenizer.templates.encoder import ConversationEncoder
-from megatok.tokenizer.templates.messages import checked_messages
+from megatok.tokenizer.templates.messages import Message, checked_messages
 from megatok.tokenizer.templates.prompt_formats import (
     IMAGE,
     IMAGE_TAGS,
     format_named,
     with_processor_markup,
 )
+from megatok.tokenizer.templates.renderers import FIXED_DATE, RESERVED_OPTIONS, JinjaRenderer
 from megatok.tokenizer.templates.sample import Sample
+from megatok.tokenizer.templates.tool_styles import TOOL_FIELDS
 
 Conversation = Sequence[Mapping[str, Any]]
 Int64Array = NDArray[np.int64]
@@ -108,9 +111,33 @@ class ConversationTokenizer(ExtendedTokenizer):
                 image_tags=self._image_tags,
                 system_message=self._system_message,
                 trains_role_markers=self._format.template is None,  # Megatron's ids stay
+                defaults=FIXED_DATE,
                 pad=self.pad,
             )
         return self._encoders[source]
+
+    def encoder_for(
+        self, messages: Sequence[Message], options: Mapping[str, Any], image_tokens: Any = 1
+    ) -> ConversationEncoder:
+        tools = options.get("tools") or any(map(messages[0].get, TOOL_FIELDS))
+        return self.conversation_encoder(tools=tools, image_tokens=image_tokens)
+
+    def checked_options(self, options: object, tools: object = None) -> dict[str, Any]:
+        """The variables for a template. One that no template reads is likely misspelt."""
+        if not isinstance(options, Mapping | None):
+            raise ConfigError(f"template_options is {options!r:.60}. Give a dict.")
+        if options and isinstance(self._renderer, JinjaRenderer):  # other code may read any
+            read = (
+                self._renderer.variables | self.conversation_encoder(tools=True).renderer.variables
+            )
+            always = {"tools", *FIXED_DATE, *RESERVED_OPTIONS}
+            for name in sorted(options.keys() - read - always):
+                advice = [f"Give {each!r}." for each in get_close_matches(str(name), read, n=1)]
+                raise ConfigError(
+                    f"The chat template does not read the option {name!r:.40}. "
+                    + (advice[0] if advice else "Remove it.")
+                )
+        return {**(options or {}), **({"tools": tools} if tools else {})}
 
     def _parsed_in_content(self) -> list[str] | None:
         """The control tokens that content may spell. None is all of them."""
@@ -141,12 +168,13 @@ class ConversationTokenizer(ExtendedTokenizer):
             image_tokens: The positions that each image or video takes, or a number for each.
             with_mask: Without it nothing is trained, and the template need not show its spans.
         """
-        if not isinstance(template_options, Mapping | None):
-            raise ConfigError(f"template_options is {template_options!r:.60}. Give a dict.")
-        options = {**(template_options or {}), **({"tools": tools} if tools else {})}
-        encoder = self.conversation_encoder(tools=options.get("tools"), image_tokens=image_tokens)
-        transcript = encoder.render(
+        messages, options = (
             checked_messages(conversation),
+            self.checked_options(template_options, tools),
+        )
+        encoder = self.encoder_for(messages, options, image_tokens)
+        transcript = encoder.render(
+            messages,
             options,
             prompt=add_generation_prompt,
             masks=with_mask,

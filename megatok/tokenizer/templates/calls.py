@@ -58,8 +58,19 @@ def _nested(call: Any) -> Call | None:
     function = {key: value for key, value in function.items() if value is not None}
     if "arguments" not in function:  # Llama's calls have `parameters`
         function["arguments"] = function.pop("parameters", {})
+    function["arguments"] = _encoded_once(function["arguments"])
     call["function"] = function
     return call if "type" in call else {"type": "function", **call}
+
+
+def _encoded_once(arguments: Any) -> Any:
+    """Exporters often turn arguments that are JSON text already into JSON text again."""
+    while isinstance(arguments, str) and arguments.lstrip().startswith('"'):
+        try:
+            arguments = json.loads(arguments)
+        except ValueError:
+            break
+    return arguments
 
 
 def _parsed(text: str) -> Any:

@@ -26,13 +26,14 @@ from megatok.tokenizer.templates.messages import (
 )
 from megatok.tokenizer.templates.prompt_formats import IMAGE
 from megatok.tokenizer.templates.renderers import (
+    RESERVED_OPTIONS,
     MethodRenderer,
     Renderer,
     Rendering,
     jinja_renderer,
 )
 from megatok.tokenizer.templates.sample import Sample
-from megatok.tokenizer.templates.spans import trained_spans
+from megatok.tokenizer.templates.spans import trained_spans, unserved_turns
 from megatok.tokenizer.templates.tool_styles import tool_style
 
 CONTROLS_AS_TEXT = "conversations with control tokens kept as text"
@@ -42,7 +43,6 @@ CALLS_WITHOUT_END = "tool calls after which the template writes no end of turn"
 PROMPT_NOT_TRAINED = "turns that ask to be trained but are not the assistant's"
 UNREAD_FIELD = "conversations with a field {!r:.40} in a turn, which nothing reads"
 
-_RESERVED_OPTIONS = ("messages", "add_generation_prompt")
 # transformers acts on these. As variables of the template they would do nothing, in silence.
 _UNSUPPORTED_ARGUMENTS = (
     *("continue_final_message", "padding", "truncation", "max_length"),
@@ -58,6 +58,7 @@ class ConversationEncoder:
         image_tags: What goes around `<image>`; None if the tokenizer has no such token.
         system_message: A system turn to put first, in place of any that is given.
         trains_role_markers: Whether the next role's marker ends a turn that has no end of its own.
+        defaults: Variables for the template, unless the options give others.
         pad: An id that must not be trained.
     """
 
@@ -70,12 +71,14 @@ class ConversationEncoder:
         image_tags: tuple[str, str] | None = None,
         system_message: str | None = None,
         trains_role_markers: bool = True,
+        defaults: Mapping[str, Any] = {},
         pad: int | None = None,
     ) -> None:
         self.tokenizer, self.renderer = tokenizer, renderer
         self._tool_style = tool_style(renderer)
         self._image_tags, self._system_message = image_tags, system_message
         self._trains_role_markers, self._pad = trains_role_markers, pad
+        self._defaults = defaults
         self._markers = tokenizer.all_markers()
         self._hidden: frozenset[str] = frozenset()
         self._unprotected: list[str] = []
@@ -106,13 +109,19 @@ class ConversationEncoder:
     ) -> Transcript:
         """`comes_with` holds `image` or `video` if there are some, which `<image>` then places."""
         messages, notes = [each.copy() for each in checked], Counter[str]()
+        if not options.get("tools") and (tools := self._tool_style.take_tools(messages[0])):
+            options = {**options, "tools": tools}
         if self._system_message is not None:
             if messages[0]["role"] == "system":
                 del messages[0]
             messages.insert(0, {"role": "system", "content": self._system_message})
-        if reserved := [name for name in _RESERVED_OPTIONS if name in options]:
+        if reserved := [name for name in RESERVED_OPTIONS if name in options]:
             raise TokenizationError(f"{reserved[0]!r} cannot be a template option. Remove it.")
-        options = {name: value for name, value in options.items() if value is not None}
+        options = {
+            name: value
+            for name, value in {**self._defaults, **options}.items()
+            if value is not None
+        }
         if options.get("tools"):
             options["tools"] = self._tool_style.tools(options["tools"])
             if not self._tool_style.writes_tools:
@@ -156,6 +165,8 @@ class ConversationEncoder:
                 role_markers=self.role_markers,
             )
             text += appended
+            for note in unserved_turns(self.renderer, messages, options, rendering, turns):
+                notes[note] += 1
             lone_calls = sum(len(messages[index].get("tool_calls", ())) == 1 for index in turns)
             if lone_calls and probes.forgets_end_of_lone_call(self.renderer):
                 notes[CALLS_WITHOUT_END] = lone_calls

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from megatok.errors import TokenizationError
+from megatok.tokenizer.templates.blocks import openai_turns
 from megatok.tokenizer.templates.calls import calls_in
 
 Message = dict[str, Any]
@@ -52,7 +53,7 @@ def checked_messages(conversation: object) -> list[Message]:
     messages: list[Message] = []
     try:
         for turn in conversation:
-            messages.append(checked_turn(turn))
+            messages += [dict(turn)] if is_plain(turn) else map(checked_turn, openai_turns(turn))
     except TokenizationError as error:
         raise TokenizationError(f"Turn {len(messages) + 1}: {error}") from None
     return messages
@@ -97,8 +98,6 @@ def is_plain(turn: Any) -> bool:
 
 def checked_turn(turn: Any) -> Message:
     """Without null fields. Its content is a string or `Parts`, or a tool's JSON value."""
-    if is_plain(turn):
-        return dict(turn)
     if not isinstance(turn, dict | Mapping) or not isinstance(turn.get("role"), str):
         raise TokenizationError(f"{turn!r:.60} is no message. Give it a role and content.")
     message = _with_train_flag({key: value for key, value in turn.items() if value is not None})

@@ -2,13 +2,19 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from megatok.errors import TokenizationError
 from megatok.tokenizer.core.markers import Span
-from megatok.tokenizer.templates.messages import SYSTEM_ROLES, TOOL_ROLES, Message
+from megatok.tokenizer.templates.messages import (
+    REASONING_MARKERS,
+    SYSTEM_ROLES,
+    TOOL_ROLES,
+    Message,
+)
 from megatok.tokenizer.templates.renderers import Renderer, Rendering
 from megatok.tokenizer.templates.tool_styles import (
     ANSWER,
@@ -26,6 +32,8 @@ Switches = tuple[tuple[str, Any], ...]
 """The options that may change a header, such as `enable_thinking`."""
 
 _NEXT_QUESTION, _LAST_ANSWER = "Kwiz", "Zurv"
+_THOUGHT = "Zyrv"
+REASONING = {"reasoning_content": _THOUGHT, "thinking": _THOUGHT}
 
 
 def _turn(role: str, content: str) -> Message:
@@ -164,7 +172,35 @@ def headers(renderer: Renderer, after_role: str | None, switches: Switches) -> t
     found = {header, header.rstrip()}
     if header and prompt[:1] == header[0]:
         found.add(prompt)  # it goes further, and opens the reasoning, which is not trained either
+    if REASONING_MARKERS[1] in header:  # it closes an empty block, where a turn may have a full one
+        found |= _headers_before_reasoning(renderer, lead, options, header)
     return tuple(sorted(found, key=len, reverse=True))
+
+
+def _headers_before_reasoning(
+    renderer: Renderer, lead: list[Message], options: Mapping[str, Any], header: str
+) -> set[str]:
+    in_content = {"content": _THOUGHT.join(REASONING_MARKERS) + ANSWER}
+    found = set()
+    for fields in (REASONING, in_content):
+        with suppress(TokenizationError):
+            probe = _probe(renderer, [*lead, _ANSWERED[0] | fields], options)
+            start, is_written, _ = _block(probe, len(lead)).partition(_THOUGHT)
+            if is_written:
+                found.add(_shared_start(header, start))
+    return found
+
+
+@lru_cache(maxsize=256)
+def question_prompt(renderer: Renderer, switches: Switches) -> str:
+    """The generation prompt after a user's turn."""
+    return _generation_prompt(renderer, _ASKED, dict(switches))
+
+
+@lru_cache(maxsize=256)
+def last_answer_follows_prompt(renderer: Renderer, switches: Switches) -> bool:
+    prompted = renderer.render(_ASKED, dict(switches), prompt=True).text
+    return renderer.render([*_ASKED, *_ANSWERED], dict(switches)).text.startswith(prompted)
 
 
 def _shared_start(one: str, other: str) -> str:
@@ -206,7 +242,7 @@ def ending(renderer: Renderer, switches: Switches) -> Ending:
     last_closing = _block(probe, 3).partition(_LAST_ANSWER)[2]
 
     next_headers = []
-    prompt = _generation_prompt(renderer, _ASKED, options)
+    prompt = question_prompt(renderer, switches)
     if prompt.strip() and last_closing.endswith(prompt) and not closing.endswith(prompt):
         next_headers.append(prompt)  # written after the last turn, whether asked for or not
     if text.startswith(_NEXT_QUESTION, first_end):  # its header, if any, came with the answer

@@ -11,7 +11,7 @@ from itertools import product
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
@@ -24,6 +24,7 @@ from megatok.tokenizer.templates.messages import Message, other_fields
 
 # Some templates print the date, and the same input must give the same files on any day.
 FIXED_DATE = {"today": "2025-01-01"}
+RESERVED_OPTIONS = ("messages", "add_generation_prompt")
 
 
 class Rendering(NamedTuple):
@@ -43,6 +44,8 @@ class Rendering(NamedTuple):
 class Renderer(ABC):
     source: str
     """The template's text, if it is known."""
+    variables: frozenset[str] = frozenset()
+    """The names that the template is known to read, beside those that every template is given."""
 
     @abstractmethod
     def render(
@@ -56,17 +59,21 @@ class JinjaRenderer(Renderer):
 
     def __init__(self, source: str, variables: Iterable[tuple[str, str]]) -> None:
         self.source = source
-        self._variables: dict[str, Any] = {"tools": None, "documents": None, **dict(variables)}
+        self._variables: dict[str, Any] = {"tools": None, **dict(variables)}
         environment = _environment()
         try:
             tree = _MarkLoops().visit(environment.parse(source))
-            self._template = environment.from_string(tree.set_environment(environment))
+            tree.set_environment(environment)
+            read = meta.find_undeclared_variables(tree)
+            self._template = environment.from_string(tree)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             line = f" (line {error.lineno})" if hasattr(error, "lineno") else ""
             raise ConfigError(
                 f"The chat template is not valid Jinja{line}: {first_line(error)} Mend it, or "
                 "give another with --chat-template."
             ) from error
+        self.variables = frozenset(read.difference(self._variables, RESERVED_OPTIONS))
+        self._variables["documents"] = None
         self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy
         # Some templates for vision models read content only as a list of parts, and some for tools
         # loop over them without asking whether there are any.
@@ -132,6 +139,7 @@ class MethodRenderer(Renderer):
     def __init__(self, method: Callable[..., str], template: JinjaRenderer | None) -> None:
         self._method, self._template = method, template
         self.source = template.source if template else ""
+        self.variables = template.variables if template else frozenset()
 
     def render(
         self, messages: Sequence[Message], options: Mapping[str, Any], *, prompt: bool = False

@@ -1,13 +1,16 @@
 """From a rendering to the characters that are trained."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.templates import probes
 from megatok.tokenizer.templates.messages import Message
 from megatok.tokenizer.templates.renderers import Renderer, Rendering
+
+PROMPT_DIFFERS = "turns trained after another prompt than a server gives"
+EARLIER_PROMPT_DIFFERS = f"{PROMPT_DIFFERS}, which --split-turns mends"
 
 
 def trained_spans(
@@ -65,6 +68,26 @@ def trained_spans(
         else:
             spans.append((start, end))
     return spans, appended
+
+
+def unserved_turns(
+    renderer: Renderer,
+    messages: Sequence[Message],
+    options: Mapping[str, Any],
+    rendering: Rendering,
+    turns: Sequence[int],
+) -> Iterator[str]:
+    """A note for each of `turns` that does not open with the generation prompt."""
+    switches, differing = probes.switches_of(options), []
+    for index in turns:
+        if index and index in rendering.blocks and messages[index - 1]["role"] == "user":
+            prompt, start = probes.question_prompt(renderer, switches), rendering.blocks[index][0]
+            if rendering.text.find(prompt, max(start - len(prompt), 0), start + len(prompt)) < 0:
+                differing.append(index)
+    last = len(messages) - 1
+    for index in differing:
+        is_mended = index < last and probes.last_answer_follows_prompt(renderer, switches)
+        yield EARLIER_PROMPT_DIFFERS if is_mended else PROMPT_DIFFERS
 
 
 def _tagged_in(turns: Sequence[int], rendering: Rendering) -> list[Span]:

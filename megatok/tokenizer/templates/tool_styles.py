@@ -13,10 +13,12 @@ from typing import Any, Literal, NamedTuple
 
 from megatok.errors import TokenizationError
 from megatok.tokenizer.templates.calls import Call, calls_in, with_function, wrapped_tool
-from megatok.tokenizer.templates.messages import TOOL_ROLES, Message, Parts
+from megatok.tokenizer.templates.messages import SYSTEM_ROLES, TOOL_ROLES, Message, Parts
 from megatok.tokenizer.templates.renderers import Renderer
 
 MATCHED_BY_ORDER = "tool results without an id, matched to the calls by their order"
+
+TOOL_FIELDS = ("tools", "functions")
 
 # Words that no template holds.
 QUESTION, ANSWER, RESULT = "Kwaz", "Zorv", "Kwuz"
@@ -61,6 +63,21 @@ class ToolStyle:
         if not isinstance(tools, list | tuple) or self._takes_bare_tools:
             return tools
         return list(map(wrapped_tool, tools))
+
+    def take_tools(self, first: Message) -> Any:
+        """Remove and give a system turn's definitions, unless the template reads them there."""
+        for name in TOOL_FIELDS if first["role"] in SYSTEM_ROLES else ():
+            if first.get(name) and name not in self._system_fields:
+                tools = first.pop(name)
+                try:
+                    return list(
+                        map(wrapped_tool, json.loads(tools) if isinstance(tools, str) else tools)
+                    )
+                except (ValueError, TypeError, RecursionError):
+                    raise TokenizationError(
+                        f"The system turn's {name} are {tools!r:.60}. Give a list."
+                    ) from None
+        return None
 
     def example(self, role: str = "tool", *, calls: int = 1, text: str = "") -> list[Message]:
         """A question, a turn of calls and their results, in the template's style."""
@@ -157,6 +174,14 @@ class ToolStyle:
     @cached_property
     def writes_tools(self) -> bool:
         return _NAME in self._text([_ASKED])
+
+    @cached_property
+    def _system_fields(self) -> set[str]:
+        """Which of `TOOL_FIELDS` it reads in a system turn."""
+        turn = {"role": "system", "content": RESULT}
+        return {
+            each for each in TOOL_FIELDS if _NAME in self._text([turn | {each: _NAME}, _ASKED], {})
+        }
 
     @cached_property
     def _takes_bare_tools(self) -> bool:

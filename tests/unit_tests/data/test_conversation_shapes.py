@@ -10,7 +10,7 @@ import pyarrow
 import pytest
 
 from megatok.data import ConversationSamples, IndexedReader, preprocess
-from megatok.errors import MegatokError
+from megatok.errors import ConfigError, MegatokError
 from megatok.tokenizer import SFTTokenizer
 from tests.chat_templates import (
     CHATML,
@@ -110,6 +110,23 @@ def _swift(messages, tools):
     return {"conversation": written, "system_prompt": system, "tools": _dumps(tools)}
 
 
+def _anthropic(messages, tools):
+    written = []
+    for turn in messages:
+        parts = [{"type": "text", "text": turn["content"]}] if turn["content"] else []
+        for call in turn.get("tool_calls", ()):
+            name, arguments = call["function"].values()
+            parts.append({"type": "tool_use", "name": name, "input": arguments})
+        if turn["role"] == "tool":
+            written.append({"role": "user", "content": [{"type": "tool_result", "content": parts}]})
+        else:
+            written.append({"role": turn["role"], "content": parts, **_flag(turn, "weight")})
+    functions = [dict(tool["function"]) for tool in tools]
+    for function in functions:
+        function["input_schema"] = function.pop("parameters")
+    return {"messages": written, "tools": functions}
+
+
 def _prompt_and_completion(messages, tools):
     first = [turn["role"] for turn in messages].index("assistant")
     return {"prompt": messages[:first], "completion": messages[first:], "tools": tools}
@@ -126,6 +143,7 @@ SHAPES = {
     "openai": _openai_api,
     "sharegpt": _sharegpt,
     "swift": _swift,
+    "anthropic": _anthropic,
     "prompt and completion": _prompt_and_completion,
     "preference": _preference,
     "implicit preference": lambda messages, tools: {
@@ -253,7 +271,12 @@ def _read(record, tok=PLAIN):
         ({"conversation": [{"human": "Q", "assistant": "A"}]}, "Q[A]"),
         ({"messages": "", "conversations": [{"role": "Human", "content": "Q"}, A]}, "Q[A]"),
         ({"prompt": "Q", "completion": "A", "label": True}, "Q[A]"),
-        ({"prompt": "Q", "completion": "A", "label": False}, ""),
+        ({"prompt": "Q", "completion": "A", "label": "1"}, "Q[A]"),
+        ({"prompt": "\n\nHuman: Q\n\nAssistant:", "chosen": " A"}, "Q[A]"),
+        ({"problem": "Q", "solution": "So A", "answer": "A"}, "Q[So A]"),
+        ({"question": "Q", "solution": "So A", "answer": "A"}, "Q[A]"),
+        ({"conversation": [{"system": "S", "input": "Q", "output": "A"}]}, "SQ[A]"),
+        ({"chosen": "\n\nHuman: Q\n\nAssistant: A\n\nHuman: R\n\nAssistant: B"}, "Q[A]R[B]"),
     ],
 )
 def test_each_shape_trains_its_answers(record, expected):
@@ -301,7 +324,7 @@ def test_a_template_that_reads_function_calls_gets_them_as_they_are():
     tok = trl_chat("olmo3_think")
     text, notes = _read({"messages": messages}, tok)
     assert "[<function_calls>add(a=1)</function_calls><|im_end|>\n]" in text
-    assert not notes
+    assert notes == {"turns trained after another prompt than a server gives": 1}  # no <think>
     assert _read({"messages": [*messages[:2], messages[2] | {"role": "tool"}, A]}, tok)[0] == text
 
 
@@ -316,7 +339,9 @@ NULL_CALL = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"
         ({"messages": [Q | {"weight": 1}, A]}, "not the assistant's"),
         ({"prompt": "Q", "completion": "A", "hint": "H"}, "field 'hint' is not read"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "the chosen answer is used"),
-        ({"messages": [Q, A], "label": False}, "trained all the same"),
+        ({"messages": [Q, A], "documents": [{"text": "D"}]}, "field 'documents' is not read"),
+        ({"messages": [Q, A], "completion": "B"}, "field 'completion' is not read"),
+        ({"messages": [Q, A], "chat_template_kwargs": {"think": 1}}, "'think' in chat_template"),
         ({"messages": turns("Q", "A", system="S"), "system_prompt": "T"}, "system turn replaces"),
         ({"messages": [Q, A | {"content": {"a": 1}}]}, "content is a JSON value"),
         ({"messages": [Q, NULL_CALL]}, "a null argument"),
@@ -356,3 +381,114 @@ def test_a_field_that_the_template_reads_is_not_named(reading):
 def test_an_unclear_record_is_refused(record, message):
     with pytest.raises(MegatokError, match=message):
         _read(record, chat("bytes", REASONING))
+
+
+@pytest.mark.parametrize("label", [False, 0, 0.0, "false", "FALSE", "0", " no"], ids=repr)
+@pytest.mark.parametrize("name", ["label", "Label", "kto_tag"])
+def test_an_undesirable_answer_is_left_out_in_every_shape(name, label):
+    for record in (
+        {"prompt": "Q", "completion": "A"},
+        {"instruction": "R", "output": "B", "history": [["Q", "A"]]},
+        {"messages": [Q, A, R, B]},
+        {"conversations": [{"from": "human", "value": "Q"}], "completion": "A"},
+    ):
+        text, notes = _read(record | {name: label})
+        assert (text, notes["records with the label false, which are not trained"]) == ("", 1)
+
+
+CITING = "{% for each in documents or [] %}{{ each.text }};{% endfor %}" + REASONING
+
+
+@pytest.mark.parametrize("stored", [lambda value: value, _dumps], ids=["as is", "as text"])
+def test_a_records_fields_reach_a_template_that_reads_them(stored):
+    tok, given = chat("bytes", CITING), {"documents": [{"text": "D"}], "enable_thinking": False}
+    record = {"messages": [Q, A], **{name: stored(value) for name, value in given.items()}}
+    text, notes = _read(record, tok)
+    assert text.startswith("D;")
+    assert (text, notes) == (_read({"messages": [Q, A], "chat_template_kwargs": given}, tok)[0], {})
+
+
+def test_a_misspelt_option_is_refused():
+    tok, options = chat("bytes", REASONING), {"enable_thinkng": False}
+    with pytest.raises(ConfigError, match="Give 'enable_thinking'"):
+        ConversationSamples(template_options=options).check(tok)
+    with pytest.raises(ConfigError, match="Give 'enable_thinking'"):
+        tok.encode_conversation([Q, A], template_options=options)
+
+
+TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
+
+
+def _as_transformers(name, messages, tools=None):
+    return rendered_by_transformers(trl_chat(name), trl_template(name), messages, tools=tools)
+
+
+def _text(record, name):
+    (sample,), notes, _ = samples_of(ConversationSamples(), trl_chat(name), record)
+    assert not notes
+    return trl_chat(name).detokenize(sample.ids)
+
+
+@pytest.mark.parametrize("given", [{"tools": TOOLS}, {"functions": _dumps(FUNCTIONS)}], ids=list)
+def test_tools_in_the_system_turn_are_used(given):
+    (system,) = turns(system="S")
+    expected = _as_transformers("qwen2_5", [system, Q, A], TOOLS)
+    assert _text({"messages": [system | given, Q, A]}, "qwen2_5") == expected
+
+
+def _calling(name, arguments, **more):
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call], **more}
+
+
+@pytest.mark.parametrize("stored", [_dumps(_dumps({"days": 2})), {"days": 2.0}], ids=str)
+def test_arguments_are_trained_as_they_were_meant(stored):
+    expected = _as_transformers("qwen2_5", [Q, _calling("tide", {"days": 2})], TOOLS)
+    assert _text({"messages": [Q, _calling("tide", stored)], "tools": TOOLS}, "qwen2_5") == expected
+    assert "2.0" in _text({"messages": [Q, _calling("tide", {"days": 2.0})]}, "qwen2_5")
+
+
+def test_an_xlam_record_gives_a_call_and_a_schema():
+    given = {"port": {"type": "str"}, "days": {"type": "List[int], optional"}}
+    record = {
+        "query": "Q",
+        "answers": _dumps([{"name": "tide", "arguments": {"port": "Oban"}}]),
+        "tools": _dumps([{"name": "tide", "parameters": given}]),
+    }
+    properties = {"port": {"type": "string"}, "days": {"type": "array"}}
+    schema = {"type": "object", "properties": properties, "required": ["port"]}
+    tools = [{"type": "function", "function": {"name": "tide", "parameters": schema}}]
+    expected = _as_transformers("qwen2_5", [Q, _calling("tide", {"port": "Oban"})], tools)
+    assert _text(record, "qwen2_5") == expected
+
+
+def test_a_thinking_part_is_reasoning():
+    parts = [
+        {"type": "thinking", "thinking": "Why", "signature": "-"},
+        {"type": "text", "text": "A"},
+    ]
+    expected = _as_transformers("qwen3", [Q, A | {"reasoning_content": "Why"}])
+    assert _text({"messages": [Q, A | {"content": parts}]}, "qwen3") == expected
+
+
+def test_answers_after_another_prompt_than_a_servers_are_counted_with_their_remedy():
+    tok, record = trl_chat("qwen3"), {"messages": [Q, A, R, B]}
+    assert not samples_of(ConversationSamples(), tok, record).notes
+    options = {"template_options": {"enable_thinking": False}}
+    ((note, count),) = samples_of(ConversationSamples(**options), tok, record).notes.items()
+    assert ("--split-turns" in note, count) == (True, 1)
+    assert not samples_of(ConversationSamples(**options, split_turns=True), tok, record).notes
+
+
+@pytest.mark.parametrize(
+    "answer", [A | {"reasoning_content": "Why"}, A | {"content": "<think>Why</think>A"}], ids=str
+)
+def test_reasoning_is_trained_where_the_generation_prompt_closes_an_empty_block(answer):
+    always = REASONING.replace("loop.index0 > state.last_question", "true")
+    tok = SFTTokenizer(
+        chat("bytes", REASONING), chat_template=always.replace("enable_thinking is false", "true")
+    )
+    text, notes = _read({"messages": [Q, A, R, answer]}, tok)
+    assert "<think></think>[A<|im_end|>\n]" in text
+    assert text.endswith("assistant\n<think>[Why</think>A<|im_end|>\n]")
+    assert notes == {"turns trained after another prompt than a server gives": 1}
