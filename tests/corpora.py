@@ -9,7 +9,8 @@ import pytest
 
 from megatok.data import IndexedReader
 from megatok.data.reading.options import Reading
-from megatok.data.run import parts, planning
+from megatok.data.run import parts
+from megatok.data.run.folders import planning
 
 WORDS = ["the", "river", "bends;", "12,345", "boats\n\tМир", "猫", "🦊", "café", "don't", "x=y+1"]
 WORDS += ['"quoted"', "back\\slash"]

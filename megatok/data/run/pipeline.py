@@ -8,7 +8,7 @@ from megatok.data.reading.listing import Inputs
 from megatok.data.reading.options import MAX_DOCUMENT_BYTES, Reading, check_choice
 from megatok.data.records.base import SampleFormat
 from megatok.data.run.file_output import write_files
-from megatok.data.run.folder_output import write_folder
+from megatok.data.run.folders.output import write_folder
 from megatok.data.run.job import Job, text_keys
 from megatok.data.run.request import Request
 from megatok.data.run.schedule import choose_executor

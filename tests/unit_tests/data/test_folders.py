@@ -12,7 +12,8 @@ import pytest
 
 from megatok import MegatokError
 from megatok.data import IndexedReader, preprocess
-from megatok.data.run import folder_output, worker
+from megatok.data.run import worker
+from megatok.data.run.folders import output as folder_output
 from megatok.data.run.parts import default_part_bytes
 from megatok.data.run.worker import Worker
 from megatok.data.store.folder import DatasetFolder

@@ -9,10 +9,10 @@ from itertools import compress
 from typing import Any
 
 from megatok.data.reading.input_files import InputFile, Share
-from megatok.data.run.earlier import SIZE_LIMIT, Earlier
+from megatok.data.run.folders.earlier import SIZE_LIMIT, Earlier
+from megatok.data.run.folders.planning import PlannedPart, plan_parts
 from megatok.data.run.job import Job, digest, redone_if_caught
 from megatok.data.run.parts import Assignment, bytes_in
-from megatok.data.run.planning import PlannedPart, plan_parts
 from megatok.data.run.request import Request
 from megatok.data.run.schedule import Report, Scheduler, Tally
 from megatok.data.run.summary import Summary

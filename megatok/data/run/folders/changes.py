@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 
 from megatok.data.reading.input_files import InputFile
-from megatok.data.run.earlier import Earlier, first_name
-from megatok.data.run.groups import Group, Key
+from megatok.data.run.folders.earlier import Earlier, first_name
+from megatok.data.run.folders.groups import Group, Key
 from megatok.data.run.request import Request
 from megatok.errors import FileError, MismatchError
 from megatok.io import storage

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from megatok.data.reading.input_files import InputFile, Share
-from megatok.data.run.earlier import Earlier
+from megatok.data.run.folders.earlier import Earlier
 from megatok.data.run.worker import stored_name
 from megatok.data.store.folder import Part, PartInput
 from megatok.errors import FileError

@@ -5,10 +5,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 from megatok.data.reading.input_files import InputFile, Share
-from megatok.data.run.appending import without_copies
-from megatok.data.run.changes import kept_groups
-from megatok.data.run.earlier import SIZE_LIMIT, Earlier, first_name
-from megatok.data.run.groups import Group, Key, by_key, groups_of
+from megatok.data.run.folders.appending import without_copies
+from megatok.data.run.folders.changes import kept_groups
+from megatok.data.run.folders.earlier import SIZE_LIMIT, Earlier, first_name
+from megatok.data.run.folders.groups import Group, Key, by_key, groups_of
 from megatok.data.run.job import Job, digest
 from megatok.data.run.parts import bytes_in, default_part_bytes, pack
 from megatok.data.run.request import Request

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from megatok.data.reading.input_files import InputFile, Share
-from megatok.data.run.earlier import Earlier
-from megatok.data.run.groups import Group, Key, checksums_of
+from megatok.data.run.folders.earlier import Earlier
+from megatok.data.run.folders.groups import Group, Key, checksums_of
 from megatok.data.run.worker import stored_name
 from megatok.errors import MismatchError
 from megatok.io.urls import is_remote

@@ -1,0 +1,1 @@
+"""Writing a dataset folder, and planning it again whenever its inputs change."""
