@@ -108,7 +108,7 @@ def mapped(path: str, start: int, stop: int) -> memoryview:
         if mapping is None:
             with pa.memory_map(f"/dev/fd/{file.fileno()}") as opened:
                 mapping = _mappings[key] = np.frombuffer(opened.read_buffer(), np.uint8)
-    return memoryview(mapping)[start:stop]
+    return memoryview(mapping.data)[start:stop]
 
 
 def blocks(location: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:

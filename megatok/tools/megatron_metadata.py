@@ -8,7 +8,7 @@ from megatok.builders.build import build_tokenizer
 from megatok.errors import ConfigError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats import saved_folder
-from megatok.tools.megatron.data import check_data, data_paths
+from megatok.tools.megatron.data import blends_in, check_data, open_blends
 from megatok.tools.megatron.installation import running_arguments
 
 _FROM_ARGUMENTS = (
@@ -50,8 +50,14 @@ class SavedTokenizer:
 
 
 def _check_without_launcher(args: Namespace, tokenizer: Tokenizer) -> None:
-    has_masks, sizes = check_data(args, tokenizer)
-    if has_masks or sizes.keys() - set(data_paths(args)):
+    members = [member for blend in open_blends(blends_in(args)).values() for member in blend]
+    has_masks = check_data(members, tokenizer, args)
+    names_only_pairs = all(
+        set(paths) <= {pair.prefix for pair in dataset.pairs}
+        for paths, _, dataset in members
+        if dataset
+    )
+    if has_masks or not names_only_pairs:
         raise ConfigError(
             "Stock Megatron reads neither loss masks nor dataset folders. Run this job as "
             "'megatok launch SCRIPT ...'."

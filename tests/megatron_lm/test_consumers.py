@@ -67,6 +67,25 @@ def test_fim_samples_are_the_stock_tokenizers(ours, stock, tmp_path):
     assert all(ours.token_id("<fim_middle>") in sample for sample in found)
 
 
+def test_fim_on_a_folder_finds_the_datas_eod_and_can_be_traced(ours, tmp_path, run):
+    options = {"tokenizer": ours, "append_eod": True, "workers": 1}
+    [whole] = preprocess([CORPUS], tmp_path / "whole", **options).prefixes
+    preprocess([CORPUS], output_dir=tmp_path / "cut", part_bytes=900, **options)
+    assert ours.token_id("<|endoftext|>") != ours.eod
+
+    def config(path, eod):
+        fim = {"fim_rate": 1.0, "fim_spm_rate": 0.5, "fim_extra_tokens": {**FIM, "eod": eod}}
+        cache = tmp_path / "cache"
+        return gpt_config(path, kind=GPTFIMDatasetConfig, tokenizer=ours, cache=cache, **fim)
+
+    expected = samples(by_stock(config(whole, "<|im_end|>"), kind=GPTFIMDataset))
+    job = Launched(config(tmp_path / "cut", "<|endoftext|>"), kind=GPTFIMDataset).with_loaders()
+    assert samples(job.splits) == expected
+    traced = json.loads(run("trace", tmp_path / "cache", "--samples", 3, "--json"))
+    documents = job.train._query_document_sample_shuffle_indices(3)[1]
+    assert [each["document"] for each in traced["documents"]] == documents.tolist()
+
+
 def chat_prompt(tokenizer):
     renderer = chat_completions._chat_tokenizer(copy.deepcopy(tokenizer))
     assert chat_completions._has_chat_template(renderer, {})

@@ -1,7 +1,9 @@
 """Whole jobs on dataset folders, on shards, on remote data and on data with masks."""
 
 import json
+import re
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -51,7 +53,6 @@ def test_a_folder_without_a_weight_is_read_by_its_tokens_for_as_many_epochs_as_i
     folder = text_folder(tmp_path / "web", a=12, b=4)
     job = train(*as_flags(BYTES), "--data-path", folder, steps=10)
     assert letter_shares(job) == pytest.approx({"a": 0.75, "b": 0.25}, abs=0.03)
-    assert "'megatok trace' cannot follow" in job.log
 
 
 def test_trace_names_the_tokens_that_a_blend_of_folders_gave(tmp_path, run):
@@ -75,34 +76,102 @@ def test_trace_names_the_tokens_that_a_blend_of_folders_gave(tmp_path, run):
                 assert text in json.loads(line)["text"]
 
 
-def test_a_job_that_resumes_on_a_grown_folder_says_so(tmp_path):
-    folder = text_folder(tmp_path / "web", a=30)
-    flags = [*as_flags(BYTES), "--data-path", folder, "--save", tmp_path / "saved"]
-    train(*flags)
-    write_lines(folder.parent / "b.jsonl", [{"text": "b" * 60}] * 5)
+def cut_and_merged(run, folder, make):
+    """A dataset folder of several parts, and the prefix of its merge."""
+    make(output_dir=folder, part_bytes=700, workers=1)
+    assert len(list(folder.glob("parts/*.idx"))) > 3
+    run("merge", "--input", folder, "--output-prefix", f"{folder}-merged")
+    return folder, f"{folder}-merged"
+
+
+def validation_losses(job):
+    return re.findall(r"validation.* loss at .*lm loss value: (\S+)", job.log)
+
+
+@pytest.mark.parametrize("kind", ["text", "conversations"])
+def test_a_folder_its_blend_file_and_its_merge_have_the_same_losses(kind, run, tmp_path):
+    flags = ["--split", "8,2,0", "--eval-iters", 2, "--eval-interval", 2, "--num-workers", 2]
+    made = []
+    for name, count in [("web", 60), ("code", 45)]:
+        if kind == "text":
+            texts = [{"text": f"{name} {n} " * (n % 7 + 3)} for n in range(count)]
+            source, tok = write_lines(tmp_path / f"{name}.jsonl", texts), build_tokenizer(BYTES)
+            make = partial(preprocess, source, tokenizer=tok, append_eod=True)
+        else:
+            source, tok = write_chats(tmp_path / f"{name}.jsonl", count), build_tokenizer(SFT)
+            make = partial(preprocess, source, tokenizer=tok, samples=ConversationSamples())
+        made.append(cut_and_merged(run, tmp_path / name, make))
+    (web, merged_web), (code, merged_code) = made
+    if kind == "conversations":
+        flags += [*as_flags(SFT), "--sft"]
+        merged_web, merged_code = f"{web}-merged_ids", f"{code}-merged_ids"
+    else:
+        flags += as_flags(BYTES)
+    run("blend", f"web=0.7:{web}", f"code=0.2:{code}", "--output", tmp_path / "blend.txt")
+
+    expected = train(*flags, "--data-path", 0.7, merged_web, 0.2, merged_code, steps=4)
+    assert (len(expected.losses), len(validation_losses(expected))) == (4, 3)
+    for data in (
+        ["--data-path", 0.7, web, 0.2, code],
+        ["--data-args-path", tmp_path / "blend.txt", "--data-cache-path", tmp_path / "cache"],
+    ):
+        job = train(*flags, *data, steps=4)
+        assert (job.batches, job.losses) == (expected.batches, expected.losses)
+        assert validation_losses(job) == validation_losses(expected)
+
+
+def test_a_job_that_resumes_on_a_grown_folder_is_the_uninterrupted_job(tmp_path, run):
+    folder, saved = text_folder(tmp_path / "web", a=30, b=20), tmp_path / "saved"
+    flags = [*as_flags(BYTES), "--data-path", folder, "--data-cache-path", tmp_path / "cache"]
+    flags += ["--num-workers", 2]
+    unbroken = train(*flags, steps=4, dp=2)
+    train(*flags, "--save", saved, "--exit-interval", 2, steps=4, dp=2)
+
+    write_lines(folder.parent / "c.jsonl", [{"text": "c" * 60}] * 25)
     sources, tok = sorted(folder.parent.glob("*.jsonl")), build_tokenizer(BYTES)
-    preprocess(sources, tokenizer=tok, output_dir=folder, append_eod=True, workers=1)
+    update = partial(preprocess, tokenizer=tok, output_dir=folder, append_eod=True, workers=1)
+    update(sources)
+    resumed = train(*flags, "--load", saved, steps=4, dp=2)
+    assert resumed.batches == unbroken.batches[len(unbroken.batches) // 2 :]
+    assert resumed.losses == {step: unbroken.losses[step] for step in (3, 4)}
+    assert "has grown from 2 to 3" in resumed.log
+    traced = run("trace", tmp_path / "cache", "--iteration", 4, "--json").splitlines()
+    ids = [each for document in json.loads(traced[-1])["documents"] for each in document["ids"]]
+    assert ids[:-1] == resumed.batches[-1]["tokens"][0]
+    assert "c" in letter_shares(train(*flags, "--pretrained-checkpoint", saved, steps=4))
 
-    anew = train(*flags[:-2], "--pretrained-checkpoint", tmp_path / "saved", steps=1)
-    resumed = train(*flags, "--load", tmp_path / "saved", steps=3)
-    assert "The data has changed" not in anew.log
-    assert "had 30 texts in 1 part(s), and now has 35 in 2" in resumed.log
+    update(sources[1:], follow_changes=True)
+    error = train(*flags, "--load", saved, steps=4, dp=2, fails=True).error
+    assert "1 of the 2 parts" in error
+    changed = train(*flags, "--load", saved, "--allow-data-change", steps=4)
+    assert letter_shares(changed).keys() == {"b", "c"}
 
 
-def test_a_part_too_small_for_a_split_is_left_out_of_it(tmp_path):
+def test_a_folder_is_split_as_a_whole(tmp_path):
     flags = [*as_flags(BYTES), "--data-path", text_folder(tmp_path / "web", a=40, b=2)]
     job = train(*flags, "--split", "9,1,0", "--eval-iters", 1, steps=10)
-    assert letter_shares(job).keys() == {"a", "b"}
+    assert letter_shares(job).keys() == {"a"}
     assert "validation loss" in job.log
     assert "no document for validation" in train(*flags, "--split", "999,1,0", fails=True).error
 
 
-def test_a_remote_folder_of_text_trains_as_a_local_one(byte_data, bucket, tmp_path):
-    options = {"append_eod": True, "workers": 1, "output_dir": f"{bucket}/web"}
+@pytest.mark.skipif(MEGATRON < (0, 21), reason="--full-validation crashes in stock Megatron")
+def test_each_validation_folder_gets_a_loss(byte_data, tmp_path):
+    sets = [text_folder(tmp_path / "web", a=9, b=1), text_folder(tmp_path / "code", c=5, d=4)]
+    flags = [*as_flags(BYTES), "--train-data-path", byte_data, "--valid-data-path", *sets]
+    job = train(*flags, "--full-validation", "--multiple-validation-sets")
+    assert len(set(validation_losses(job))) == 2
+
+
+def test_a_remote_folder_of_text_trains_as_a_local_one(byte_data, bucket, tmp_path, run):
+    options = {"append_eod": True, "workers": 1, "output_dir": f"{bucket}/web", "part_bytes": 2000}
     preprocess([CORPUS], tokenizer=build_tokenizer(BYTES), **options)
-    flags = [*as_flags(BYTES), "--object-storage-cache-path", tmp_path, "--no-mmap-bin-files"]
-    remote = train(*flags, "--data-cache-path", tmp_path, "--data-path", f"{bucket}/web")
-    assert remote.batches == train(*flags, "--data-path", byte_data).batches
+    local = train(*as_flags(BYTES), "--data-path", 1, byte_data)
+    shown = run("blend", f"web=1:{bucket}/web", "--output", tmp_path / "blend.txt")
+    advised = re.search(r"^use +(.*)", shown, re.MULTILINE)[1].split()
+    assert train(*as_flags(BYTES), *advised, "--num-workers", 2).batches == local.batches
+    stock = ["--tokenizer-type", "NullTokenizer", "--vocab-size", 300, *advised]
+    assert len(train(*stock, launch=False).losses) == 2
 
 
 def test_a_cache_that_stock_megatron_made_is_explained(tmp_path, byte_data):

@@ -1,6 +1,7 @@
 """Megatron's own SFTDataset with our tokenizer, and our packed dataset beside it."""
 
 import json
+from argparse import Namespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from megatron.training.datasets.sft_dataset import SFTDataset, SFTDatasetConfig
 
 from megatok import build_tokenizer
 from megatok.data import ConversationSamples, preprocess
-from megatok.data.rows.sft_dataset import MegatronPackedSFTDataset
+from megatok.tools.megatron.data_hooks import DataHooks
 from tests.vocabularies import SMOLLM2
 
 CONVERSATION = [
@@ -41,7 +42,7 @@ def source(tmp_path_factory):
     return path
 
 
-def _batch(kind, paths, tok, cache):
+def _batch(paths, tok, cache):
     config = SFTDatasetConfig(
         random_seed=1,
         sequence_length=LENGTH,
@@ -55,13 +56,14 @@ def _batch(kind, paths, tok, cache):
         create_attention_mask=False,
         context_parallel_size=1,
     )
+    kind, config = DataHooks(Namespace(sft=True), tok).configure(SFTDataset, [4, 0, 0], config)
     train, _, _ = BlendedMegatronDatasetBuilder(kind, [4, 0, 0], lambda: True, config).build()
     return next(iter(torch.utils.data.DataLoader(train, batch_size=2)))
 
 
 @pytest.fixture(scope="module")
 def theirs(tok, source):
-    return _batch(SFTDataset, [source], tok, source.parent)
+    return _batch([source], tok, source.parent)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +78,7 @@ def test_megatrons_dataset_trains_the_answers_and_their_ends(tok, theirs):
 
 
 def test_our_batches_equal_megatrons_in_keys_types_and_values(tok, theirs, prefix, tmp_path):
-    ours = _batch(MegatronPackedSFTDataset, [prefix], tok, tmp_path)
+    ours = _batch([prefix], tok, tmp_path)
     assert ours.keys() == theirs.keys()
     for key, expected in theirs.items():
         assert ours[key].dtype == expected.dtype, key
@@ -89,6 +91,6 @@ def test_our_batches_equal_megatrons_in_keys_types_and_values(tok, theirs, prefi
 
 
 def test_our_datasets_blend(tok, theirs, prefix, tmp_path):
-    ours = _batch(MegatronPackedSFTDataset, [prefix, prefix], tok, tmp_path)
+    ours = _batch([prefix, prefix], tok, tmp_path)
     assert ours["dataset_id"].tolist() == [0, 1]
     assert torch.equal(ours["labels"], theirs["labels"])

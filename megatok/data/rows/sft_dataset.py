@@ -1,9 +1,6 @@
 """Ids and their loss mask, packed into rows for Megatron's `--sft` path or for transformers."""
 
-import hashlib
-import json
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,7 +13,6 @@ from megatok.data.store.manifest import check_fit
 from megatok.data.store.reader import IndexedReader
 from megatok.data.store.sources import Source
 from megatok.errors import ConfigError, FileError, import_extra
-from megatok.io.files import write_atomically
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import IGNORE_INDEX
 
@@ -86,28 +82,14 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
             raise ConfigError(
                 f"sequence_length is {sequence_length}. Give a positive multiple of {multiple}."
             )
-        self._ids, self._mask = _open_with_mask(prefix)
+        self._ids, self._mask = self._open(prefix)
         if check_tokenizer and self._ids.manifest:
             check_fit(self._ids.manifest, tokenizer, prefix)
         # The mask is by position, so a tokenizer without a pad may fill with any real id.
         self._pad, self._format = max(tokenizer.pad, 0), format
         self._length, self._multiple, self._seed = sequence_length, multiple, seed
 
-        samples = _sequences_of(self._ids, documents)
-        if not len(samples):
-            raise ConfigError(f"This part of {prefix} holds no samples. Give it a larger share.")
-        lengths = self._ids.lengths[samples].astype(np.int64)
-        if too_long := np.count_nonzero(lengths > sequence_length):
-            raise ConfigError(
-                f"{too_long:,} sample(s) of {prefix} are longer than the sequence length of "
-                f"{sequence_length}, up to {lengths.max():,}. Raise that, or preprocess with "
-                f"--max-length {sequence_length}."
-            )
-        # Shuffled, so that neighbours of equal length do not share a row.
-        order = np.random.RandomState([seed]).permutation(len(samples))
-        rows = pack(-(-lengths[order] // multiple) * multiple, sequence_length)
-        self._members = samples[order][np.argsort(rows, kind="stable")]
-        self._row_starts = np.concatenate([[0], np.bincount(rows).cumsum()])
+        self._members, self._row_starts = self._packed(documents)
         self.rows_per_epoch = len(self._row_starts) - 1
         self._size = self.rows_per_epoch
         if num_samples is not None:
@@ -177,12 +159,34 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
         """Raise MismatchError if a transformers model would not keep a row's samples apart."""
         check_samples_apart(model, batch_size=whole_number("batch_size", batch_size, least=1))
 
+    def _open(self, prefix: str) -> tuple[IndexedReader, IndexedReader]:
+        return _open_with_mask(prefix)
+
+    def _packed(self, documents: ArrayLike | None) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The sequences row after row, and where each row starts among them."""
+        prefix, multiple = self._ids.prefix, self._multiple
+        samples = _sequences_of(self._ids, documents)
+        if not len(samples):
+            raise ConfigError(f"This part of {prefix} holds no samples. Give it a larger share.")
+        lengths = self._ids.lengths[samples].astype(np.int64)
+        if too_long := np.count_nonzero(lengths > self._length):
+            raise ConfigError(
+                f"{too_long:,} sample(s) of {prefix} are longer than the sequence length of "
+                f"{self._length}, up to {lengths.max():,}. Raise that, or preprocess with "
+                f"--max-length {self._length}."
+            )
+        # Shuffled, so that neighbours of equal length do not share a row.
+        order = np.random.RandomState([self._seed]).permutation(len(samples))
+        rows = pack(-(-lengths[order] // multiple) * multiple, self._length)
+        members = samples[order][np.argsort(rows, kind="stable")]
+        return members, np.concatenate([[0], np.bincount(rows).cumsum()])
+
     def _slots(self, index: int) -> list[_Slot]:
         epoch, place = divmod(range(self._size)[index], self.rows_per_epoch)
         row = self._order_in(epoch)[place]
         slots, start = [], 0
         for sequence in self._members[self._row_starts[row] : self._row_starts[row + 1]].tolist():
-            size = int(self._ids.lengths[sequence])
+            size = self._ids.length_of(sequence)
             slots.append(_Slot(sequence, start, start + size))
             start += -(-size // self._multiple) * self._multiple
         return slots
@@ -199,94 +203,6 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
         boundaries = np.full(self._length + 1, self._length, np.int32)
         boundaries[: len(starts)] = starts
         return boundaries
-
-
-class MegatronPackedSFTDataset(PackedSFTDataset):
-    """The same, in the form that Megatron's `BlendedMegatronDatasetBuilder` builds."""
-
-    def __init__(
-        self,
-        dataset: IndexedReader,
-        dataset_path: str,
-        indices: NDArray[np.int32] | None,
-        num_samples: int | None,
-        index_split: Any,
-        config: Any,
-    ) -> None:
-        from megatron.core import utils
-
-        if indices is None:
-            raise ConfigError("Packed samples have no cache. Drop --dataloader-fast-cache-load.")
-        self.index_split, self.config = index_split, config
-        super().__init__(
-            dataset_path,
-            config.tokenizer,
-            sequence_length=getattr(config, "packed_sequence_length", None)
-            or config.sequence_length,
-            documents=indices,
-            num_samples=num_samples,
-            seed=config.random_seed,
-            multiple=_alignment(config),
-            check_tokenizer=False,  # the launcher does, and knows --allow-tokenizer-mismatch
-        )
-        # Whole epochs, as in GPTDataset: a blend may ask for a few more rows than it announced.
-        self._epochs = -(-self._size // self.rows_per_epoch)
-        self._size = self._epochs * self.rows_per_epoch
-        # Before 0.19, Megatron hands `cu_seqlens` to the attention kernel with any padding in it.
-        self._pads_cu_seqlens = hasattr(utils, "flatten_batch_for_packed_sequences")
-        self.unique_identifiers = {
-            "class": PackedSFTDataset.__name__,
-            "dataset_path": dataset_path,
-            "num_samples": num_samples,
-            "index_split": index_split.name,
-            "random_seed": config.random_seed,
-            "sequence_length": self._length,
-            "split": config.split,
-            "multiple": self._multiple,
-            "rows_per_epoch": self.rows_per_epoch,
-        }
-        is_first_rank = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
-        if config.path_to_cache and is_first_rank:
-            self._describe_in(Path(config.path_to_cache))
-
-    def _cu_seqlens(self, starts: list[int]) -> NDArray[np.int32]:
-        padded = super()._cu_seqlens(starts)
-        return padded if self._pads_cu_seqlens else padded[: len(starts) + 1]
-
-    def _describe_in(self, cache: Path) -> None:
-        """For `megatok trace`, under the names that Megatron gives to its own indexes."""
-        description = json.dumps(self.unique_identifiers, indent=4).encode()
-        digest = hashlib.md5(description, usedforsecurity=False).hexdigest()
-        stem = f"{digest}-{PackedSFTDataset.__name__}-{self.index_split.name}"
-        orders = [np.empty(0, np.int64), *map(self._order_in, range(self._epochs))]
-        arrays = {
-            "sequence_index": self._members,
-            "row_index": self._row_starts,
-            "shuffle_index": np.concatenate(orders),
-        }
-        for name, array in arrays.items():
-            with write_atomically(cache / f"{stem}-{name}.npy") as file:
-                np.save(file, array, allow_pickle=False)
-        with write_atomically(cache / f"{stem}-description.txt") as file:
-            file.write(description)
-
-    @staticmethod
-    def build_low_level_dataset(dataset_path: str, config: Any) -> IndexedReader:
-        return _open_with_mask(dataset_path)[0]
-
-    @staticmethod
-    def numel_low_level_dataset(low_level_dataset: IndexedReader) -> int:
-        return len(low_level_dataset.document_index) - 1
-
-
-def _alignment(config: Any) -> int:
-    """What a sample's length must divide by, to be shared among context and sequence ranks."""
-    ranks: int = getattr(config, "context_parallel_size", None) or 1
-    if any(getattr(config, f"{kind}_context_parallel", False) for kind in ("dynamic", "hybrid")):
-        chunks = 2 * ranks * int(config.data_parallel_size)
-    else:
-        chunks = 2 * ranks if ranks > 1 else 1
-    return chunks * (getattr(config, "sequence_parallel_size", None) or 1)
 
 
 def _open_with_mask(prefix: str) -> tuple[IndexedReader, IndexedReader]:

@@ -5,18 +5,19 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from megatok.data.store.combining import check_together
 from megatok.data.store.datasets import Dataset, find_datasets
+from megatok.data.store.fit import check_dataset_fit
 from megatok.data.store.pairs import Pair
 from megatok.errors import ConfigError
 from megatok.io import storage
-from megatok.io.urls import is_remote
+from megatok.tokenizer.base import Tokenizer
 
 logger = logging.getLogger("megatok")
 
 MAX_DATASETS = 32766  # Megatron numbers the datasets of a blend as int16
-_MEGATRONS_URLS = ("s3://", "msc://")
 _SPEC = re.compile(r"(?P<name>[^=]+)=(?P<weight>[^:]+):(?P<location>.+)", re.DOTALL)
 
 
@@ -25,7 +26,9 @@ class Component:
     """One NAME=WEIGHT:LOCATION of a blend."""
 
     name: str
+    weight: float
     share: float
+    """Its weight over that of all."""
     datasets: list[Dataset]
 
     @property
@@ -41,35 +44,56 @@ class Component:
         return self.share * trained_tokens / self.tokens
 
 
-def plan_blend(specs: Sequence[str], *, allow_tokenizer_mismatch: bool = False) -> list[Component]:
+def plan_blend(
+    specs: Sequence[str], tokenizer: Tokenizer | None, *, allow_tokenizer_mismatch: bool = False
+) -> list[Component]:
     """Each spec is NAME=WEIGHT:LOCATION. The weights need not add up to 1."""
     parsed = [_parse(spec) for spec in specs]
     total = sum(weight for _, weight, _ in parsed)
-    components = [Component(name, weight / total, _datasets(at)) for name, weight, at in parsed]
-    if (count := sum(len(each.pairs) for each in components)) > MAX_DATASETS:
-        raise ConfigError(
-            f"This blend has {count:,} parts, and Megatron takes at most {MAX_DATASETS:,}. "
-            "Join some with 'megatok merge'."
-        )
+    components = [
+        Component(name, weight, weight / total, _datasets(at)) for name, weight, at in parsed
+    ]
     datasets = [dataset for each in components for dataset in each.datasets]
-    check_together(datasets, allow_tokenizer_mismatch=allow_tokenizer_mismatch)
+    if tokenizer and not allow_tokenizer_mismatch:
+        for dataset in datasets:
+            check_dataset_fit(dataset, tokenizer, among=len(datasets))
+    is_settled = allow_tokenizer_mismatch or tokenizer is not None
+    check_together(datasets, allow_tokenizer_mismatch=is_settled, may_append=True)
     return components
+
+
+def samples_to_hold(components: Sequence[Component]) -> int:
+    """Over about how many samples stock Megatron keeps each component within a tenth of its share.
+
+    It takes from whichever pair is furthest behind, so parts of one size fall due together. A
+    component can thus be ahead or behind by one sample for each of its parts.
+    """
+    return max(math.ceil(10 * len(each.pairs) / each.share) for each in components)
 
 
 def data_args(components: Sequence[Component]) -> str:
     """The content of the file for `--data-args-path`."""
     lines = []
     for component in components:
-        per_token = component.share / component.tokens
-        for pair in component.pairs:
+        pairs = component.pairs
+        weights = _spread(component.weight, [pair.tokens for pair in pairs])
+        for pair, weight in zip(pairs, weights, strict=True):
             path = storage.absolute(pair.prefix)
             if re.search(r"[\s\x00-\x1f\x7f-\x9f]", path):
                 raise ConfigError(
                     f"{path!a} holds a space or a control character, and Megatron splits this "
                     "file at spaces. Rename it."
                 )
-            lines.append(f"{per_token * pair.tokens:.12g} {path}\n")
+            lines.append(f"{weight!r} {path}\n")
     return "".join(lines)
+
+
+def _spread(weight: float, sizes: Sequence[int]) -> list[float]:
+    """Shares that add up to `weight` to the last bit, which can decide the order of a blend."""
+    unit = math.ulp(weight)
+    units, total = int(weight / unit), sum(sizes)
+    edges = [units * done // total for done in accumulate(sizes, initial=0)]
+    return [(stop - start) * unit for start, stop in pairwise(edges)]
 
 
 def _parse(spec: str) -> tuple[str, float, str]:
@@ -83,8 +107,6 @@ def _parse(spec: str) -> tuple[str, float, str]:
 
 
 def _datasets(location: str) -> list[Dataset]:
-    if is_remote(location) and not location.startswith(_MEGATRONS_URLS):
-        logger.warning("Megatron reads only s3:// and msc:// URLs, and %a is neither.", location)
     datasets = []
     for dataset in find_datasets([location], lone_shards=True):
         # A part that was cut short in copying is better found now than when the job starts.

@@ -2,39 +2,72 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import msgspec
 
 from megatok.data.store import names
 from megatok.data.store.datasets import Dataset
-from megatok.data.store.manifest import Policy, differences
+from megatok.data.store.manifest import Policy, TokenizerRecord, differences
 from megatok.errors import MismatchError
 from megatok.io import storage
+from megatok.tokenizer.core.fingerprint import IDS_PER_DIGEST
 
 logger = logging.getLogger("megatok")
 
 _SAME_INPUT = "were made from the same input"
 
 
-def check_together(datasets: Sequence[Dataset], *, allow_tokenizer_mismatch: bool) -> None:
-    """Refuse mixed tokenizers. What else is doubled or mixed may be meant, and gets a warning."""
+def check_together(
+    datasets: Sequence[Dataset], *, allow_tokenizer_mismatch: bool, may_append: bool = False
+) -> None:
+    """Refuse mixed tokenizers. What else is doubled or mixed may be meant, and gets a warning.
+
+    With `may_append`, one tokenizer may have more ids than another, as in a job.
+    """
     if len(datasets) < 2:
         return
     if not allow_tokenizer_mismatch:
-        _check_one_tokenizer(datasets)
+        _check_one_tokenizer(datasets, may_append=may_append)
     _warn_of_repeats(datasets)
     _warn_of_mixed_forms(datasets)
 
 
-def _check_one_tokenizer(datasets: Sequence[Dataset]) -> None:
+def _check_one_tokenizer(datasets: Sequence[Dataset], *, may_append: bool) -> None:
     known = [(each.name, each.manifest.tokenizer) for each in datasets if each.manifest]
-    for name, tokenizer in known[1:]:
-        if found := differences(known[0][1], tokenizer):
+    if may_append:  # each is held against the next larger
+        known.sort(key=lambda each: each[1].vocab_size)
+    for (name, smaller), (other, larger) in pairwise(known):
+        is_appended = may_append and smaller.vocab_size < larger.vocab_size
+        compared = _comparable(smaller, larger) if is_appended else (smaller, larger)
+        if found := differences(*compared):
             raise MismatchError(
-                f"{known[0][0]} and {name} were made by different tokenizers: {found}. "
+                f"{name} and {other} were made by different tokenizers: {found}. "
                 "Preprocess one again; --allow-tokenizer-mismatch overrides this check."
+            )
+        if is_appended:
+            logger.warning(
+                "%a has more ids than %a. Only the job's tokenizer can show that both fit it: "
+                "'megatok launch' checks that, and so does this command if you name it.",
+                other,
+                name,
             )
     if 0 < len(known) < len(datasets):
         unknown = next(each.name for each in datasets if not each.manifest)
         logger.warning("%a has no manifest, so its tokenizer cannot be checked.", unknown)
+
+
+def _comparable(smaller: TokenizerRecord, larger: TokenizerRecord) -> list[TokenizerRecord]:
+    """Both, cut to the runs of ids that both have a digest of."""
+    runs = smaller.vocab_size // IDS_PER_DIGEST
+    return [
+        msgspec.structs.replace(
+            each,
+            vocab_size=runs * IDS_PER_DIGEST,
+            vocabulary_digests=each.vocabulary_digests[:runs],
+        )
+        for each in (smaller, larger)
+    ]
 
 
 def _warn_of_repeats(datasets: Sequence[Dataset]) -> None:

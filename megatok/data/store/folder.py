@@ -211,10 +211,10 @@ class DatasetFolder:
 
     def current_pairs(self) -> set[str]:
         """The names of the pairs that its index lists, or that an unfinished update has planned."""
-        lists = filter(None, (self.read_plan(), self._read(INDEX_FILE, _Index)))
+        lists: list[Plan | _Index | None] = [self.read_plan(), self._read(INDEX_FILE, _Index)]
         return {
             prefix_of(part.name, dataset)
-            for each in lists
+            for each in filter(None, lists)
             for part in each.parts
             for dataset in each.datasets
         }

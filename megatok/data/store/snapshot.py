@@ -83,7 +83,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     def _loss(self, lost: list[ListedPart], today: "Snapshot") -> str:
         name = without_secrets(today.name)
         if len(lost) == len(self.parts):
-            return f"{name} holds other data, {today._size()}, than {self.name} did, {self._size()}"
+            return f"{name} holds other data: {today._size()}, in place of {self._size()}"
         return (
             f"{len(lost):,} of the {len(self.parts):,} parts of {name} have been withdrawn or "
             f"rebuilt, the first of them {lost[0].name}"
@@ -92,4 +92,4 @@ class Snapshot(msgspec.Struct, frozen=True):
     def _size(self) -> str:
         documents = sum(part.ids.documents for part in self.parts)
         tokens = sum(part.ids.tokens for part in self.parts)
-        return f"{tokens:,} tokens in {documents:,} documents with checksum {self.checksum()[:8]}"
+        return f"{tokens:,} tokens in {documents:,} documents (checksum {self.checksum()[:8]})"

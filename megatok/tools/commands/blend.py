@@ -2,13 +2,20 @@
 
 import argparse
 import math
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
 
-from megatok.data.store.blend import data_args, plan_blend
+from megatok.builders.flags import add_tokenizer_args
+from megatok.data.store import blend
 from megatok.io.files import output_path, write_atomically
-from megatok.tools.flags.dataset import add_mismatch_flag
+from megatok.io.urls import is_remote
+from megatok.tools.flags.dataset import add_mismatch_flag, optional_tokenizer
 from megatok.tools.terminal import print_fields
 
 _UNITS = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
+_MEGATRONS_URLS = ("s3://", "msc://")
+_DESCRIPTORS_PER_PAIR = 12  # in a stock job with three splits and a cached index
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,11 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the file to write (default: blend.txt)",
     )
     add_mismatch_flag(parser)
+    add_tokenizer_args(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    components = plan_blend(args.sources, allow_tokenizer_mismatch=args.allow_tokenizer_mismatch)
-    content = data_args(components)
+    components = blend.plan_blend(
+        args.sources,
+        optional_tokenizer(args),
+        allow_tokenizer_mismatch=args.allow_tokenizer_mismatch,
+    )
+    content = blend.data_args(components)
     with write_atomically(args.output) as file:
         file.write(content.encode(errors="surrogateescape"))
     trained = args.tokens or sum(component.tokens for component in components)
@@ -47,7 +59,45 @@ def run(args: argparse.Namespace) -> None:
         )
         for component in components
     ]
-    print_fields([*rows, ("tokens", f"{trained:,.0f}"), ("use", f"--data-args-path {args.output}")])
+    prefixes = [pair.prefix for component in components for pair in component.pairs]
+    rows += [("tokens", f"{trained:,.0f}"), ("use", _flags(args.output, prefixes))]
+    print_fields(rows)
+    if limits := list(_limits_of_stock_megatron(components, prefixes)):
+        print("\n'megatok launch' reads each dataset whole. Without it, Megatron:")
+        print("".join(f"- {limit}\n" for limit in limits), end="")
+
+
+def _flags(file: Path, prefixes: list[str]) -> str:
+    flags = ["--data-args-path", str(file)]
+    if any(map(is_remote, prefixes)):
+        cache = str(file.with_name(f"{file.stem}-cache"))
+        flags += ["--data-cache-path", cache, "--object-storage-cache-path", cache]
+        flags += ["--no-mmap-bin-files"]
+    return shlex.join(flags)
+
+
+def _limits_of_stock_megatron(
+    components: list[blend.Component], prefixes: list[str]
+) -> Iterator[str]:
+    if any(is_remote(each) and not each.startswith(_MEGATRONS_URLS) for each in prefixes):
+        yield "cannot read this file, since it knows only s3:// and msc:// URLs."
+    if len(prefixes) > blend.MAX_DATASETS:
+        yield (
+            f"cannot read this file, since it blends at most {blend.MAX_DATASETS:,} pairs. Run "
+            "'megatok merge' on each dataset first."
+        )
+    elif len(prefixes) > len(components):
+        if len(components) > 1:
+            yield (
+                "keeps within a tenth of each weight only over about "
+                f"{blend.samples_to_hold(components):,} samples. If a step has fewer, "
+                "run 'megatok merge' on each dataset first."
+            )
+        yield (
+            f"splits and shuffles each of the {len(prefixes):,} parts by itself, and holds up to "
+            f"{_DESCRIPTORS_PER_PAIR * len(prefixes):,} files open. Run 'megatok merge' first if "
+            "you use --split, or if 'ulimit -n' is lower."
+        )
 
 
 def _count(text: str) -> float:

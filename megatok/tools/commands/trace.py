@@ -9,8 +9,8 @@ from typing import Any
 from megatok.builders.flags import add_tokenizer_args
 from megatok.checks import whole_number
 from megatok.data.store.manifest import check_fit
-from megatok.data.trace import SPLITS, JobSamples, TracedSample
-from megatok.errors import ConfigError
+from megatok.data.trace.runs import Found, find_runs, run_of_sample, samples_of_iteration
+from megatok.data.trace.samples import SPLITS, RunSamples, TracedSample
 from megatok.tokenizer.base import Tokenizer
 from megatok.tools.commands import show_document as show
 from megatok.tools.flags.dataset import add_mismatch_flag, optional_tokenizer
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "cache",
         type=Path,
         metavar="CACHE",
-        help="the job's --data-cache-path; if jobs have shared it, a description file in it",
+        help="the job's --data-cache-path; if jobs have shared it, the file in it that trace names",
     )
     which = parser.add_mutually_exclusive_group(required=True)
     which.add_argument(
@@ -34,7 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="A:B",
         help="the samples from A up to but not including B, counted from 0; or one sample",
     )
-    parser.add_argument("--global-batch-size", type=int, metavar="N", help="goes with --iteration")
+    parser.add_argument(
+        "--unrecorded",
+        action="store_true",
+        help="for a job that did not run under launch: trust that it had the default data loader "
+        "and one phase, and that its data has not changed",
+    )
+    parser.add_argument(
+        "--global-batch-size", type=int, metavar="N", help="for --iteration with --unrecorded"
+    )
     parser.add_argument("--split", choices=SPLITS, default="train", help="(default: train)")
     add_json_flag(parser)
     add_mismatch_flag(parser)
@@ -42,15 +50,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    wanted, samples = _wanted(args), JobSamples(args.cache, split=args.split)
-    if wanted.stop > len(samples):
-        raise ConfigError(
-            f"This asks for samples up to {wanted.stop - 1:,}, but the job had {len(samples):,}, "
-            "counted from 0. Check the iteration and the global batch size."
-        )
+    runs = find_runs(args.cache, args.split, unrecorded=args.unrecorded)
     tokenizer, checked = optional_tokenizer(args), set()
-    for number in wanted:
-        sample = samples[number]
+    opened: dict[Path, RunSamples] = {}
+    for number in _wanted(args, runs):
+        found = run_of_sample(runs, number)
+        if found.file not in opened:
+            opened[found.file] = RunSamples(found)
+        sample = opened[found.file][number]
         reader = sample.reader
         if tokenizer and not args.allow_tokenizer_mismatch and reader.prefix not in checked:
             checked.add(reader.prefix)
@@ -62,15 +69,14 @@ def run(args: argparse.Namespace) -> None:
             _print(number, sample, tokenizer)
 
 
-def _wanted(args: argparse.Namespace) -> range:
-    if (args.iteration is None) != (args.global_batch_size is None):
-        raise ConfigError("--iteration and --global-batch-size go together. Give both or neither.")
+def _wanted(args: argparse.Namespace, runs: list[Found]) -> range:
     if args.iteration is None:
         samples: range = args.samples
         return samples
-    iteration = whole_number("--iteration", args.iteration, least=1)
-    batch_size = whole_number("--global-batch-size", args.global_batch_size, least=1)
-    return range((iteration - 1) * batch_size, iteration * batch_size)
+    iteration, batch_size = whole_number("--iteration", args.iteration, least=1), None
+    if args.global_batch_size is not None:
+        batch_size = whole_number("--global-batch-size", args.global_batch_size, least=1)
+    return samples_of_iteration(runs, iteration, batch_size)
 
 
 def _sample_range(text: str) -> range:

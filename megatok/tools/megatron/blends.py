@@ -1,66 +1,47 @@
-"""Dataset folders as Megatron's blends, and building its datasets from them."""
+"""A job's data as the blends of Megatron's dataset config, and what Megatron cannot do with it."""
 
 import copy
-from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from megatok.data.store import indexed
+from megatok.data.store.blend import MAX_DATASETS
+from megatok.data.store.snapshot import Snapshot
 from megatok.errors import ConfigError, FileError
-from megatok.io import storage
-from megatok.tools.megatron.data import open_tokenized
-from megatok.tools.megatron.patching import Function
+from megatok.tools.megatron.data import ALL_SPLITS, SPLITS, Blend
+from megatok.tools.megatron.job_data import Entry, JobData
+from megatok.tools.megatron.low_level import DataPath, stock_kinds
 
-Blend = tuple[list[str], list[float] | None]
-"""Megatron's form: the prefixes, and their weights if they have any."""
-
-_MOST_PREFIXES = 32_766
-_SPLITS = ("training", "validation", "test")
+_DEFAULT_FIM_EOD = "<|endoftext|>"
 
 
-def expand_folders(read_blends: Function, args: Namespace) -> tuple[Any, Any]:
-    """Megatron's blend and its blend for each split, with each folder replaced by its parts."""
-    blend, per_split = read_blends(args)
-    # Megatron reads a split exactly once only if it has no weights.
-    reads_once = (
-        getattr(args, "train_full_dataset", False),
-        getattr(args, "full_validation", False),
-        False,
-    )
-    if blend:
-        blend = _expanded(blend, reads_once=any(reads_once))
-    if per_split:
-        given_sets = per_split[1]
-        per_split = [
-            each and _expanded(each, reads_once=once)
-            for each, once in zip(per_split, reads_once, strict=True)
-        ]
-        are_apart = given_sets and getattr(args, "multiple_validation_sets", False)
-        if are_apart and len(per_split[1][0]) != len(given_sets[0]):
+def configured(config: Any, data: JobData, kind: type, sizes: Sequence[int | None]) -> Any:
+    """A copy of `config` that reads `data`. A size of None asks for each sample once."""
+    config = copy.copy(config)
+    if blend := data.blends.get(ALL_SPLITS):
+        if None in sizes and blend[0].weight is not None:
             raise ConfigError(
-                "--multiple-validation-sets would report each part of a dataset folder as a set of "
-                "its own. Join the parts first, with 'megatok merge'."
+                "This job reads a split exactly once, as with --full-validation, which Megatron "
+                "cannot do in a weighted --data-path. Give --train-data-path and --valid-data-path."
             )
-    return blend, per_split
-
-
-def build_splits(build: Function, builder: Any, sizes: Mapping[str, int]) -> Any:
-    """Megatron's datasets. A prefix is left out of a split that gets none of its documents.
-
-    `--split` divides each prefix by itself, and Megatron never returns from an empty share.
-    """
-    config = builder.config
-    if not config.blend:
-        return build(builder)
-    blends = [
-        span and _with_documents(config.blend, span, sizes, name)
-        for span, name in zip(config.split_matrix, _SPLITS, strict=True)
-    ]
-    if all(len(blend[0]) == len(config.blend[0]) for blend in blends if blend):
-        return build(builder)
-    return [
-        blend and _build_one(build, builder, split, blend) for split, blend in enumerate(blends)
-    ]
+        config.blend = _blend(blend, reads_once=None in sizes)
+        _check_splits(config.blend[0], config.split_matrix, by_sequence=_by_sequence(kind))
+    else:
+        config.blend_per_split = [
+            _blend(data.blends[name], reads_once=size is None) if name in data.blends else None
+            for name, size in zip(SPLITS, sizes, strict=True)
+        ]
+    if not all(entry.is_pair for entry in data.entries):
+        if not (data.has_masks or _opens_as_stock(kind)):
+            raise ConfigError(
+                f"This script's {kind.__name__} opens its files by itself, and so cannot read a "
+                "dataset of several parts. Join each with 'megatok merge'."
+            )
+        config.defer_npy_index_mmap = False  # or each rank would add up all documents' lengths
+    if getattr(config, "fim_extra_tokens", None):
+        config.fim_extra_tokens = _with_real_eod(config.fim_extra_tokens, config.tokenizer)
+    return config
 
 
 @contextmanager
@@ -68,68 +49,94 @@ def explaining_a_missing_cache(config: Any) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Megatron turns it into a bare Exception about writing
-        is_missing = isinstance(error.__cause__ or error, FileNotFoundError)
-        if is_missing and getattr(config, "fast_cache_load", False):
+        cause = error.__cause__ or error
+        if not (isinstance(cause, FileNotFoundError) and str(cause.filename).endswith(".npy")):
+            raise
+        if getattr(config, "fast_cache_load", False):
             raise FileError(
                 "--dataloader-fast-cache-load finds no index for this job in "
-                f"{config.path_to_cache}. An index is named after its tokenizer, so one that stock "
-                "Megatron made is not found. Run 'megatok launch tools/prepare_cache.py' with this "
-                "job's flags."
+                f"{config.path_to_cache}. An index is named after its data and its tokenizer, so "
+                "one that stock Megatron made is not found. Run 'megatok launch "
+                "tools/prepare_cache.py' with this job's flags."
             ) from error
-        raise
+        raise FileError(
+            f"This rank does not find the index {cause.filename}. Give a --data-cache-path that "
+            "all ranks share."
+        ) from error
 
 
-def _build_one(build: Function, builder: Any, split: int, blend: Blend) -> Any:
-    """One split's dataset, from a blend of its own."""
-    kind, spans = type(builder.config), builder.config.split_matrix
-    builder, config = copy.copy(builder), copy.copy(builder.config)
-    # From 0.21 `split_matrix` is a property without a setter, which a subclass can hide.
-    config.__class__ = type(kind.__name__, (kind,), {"split_matrix": None})
-    config.split_matrix = [span if each == split else None for each, span in enumerate(spans)]
-    config.blend, builder.config = blend, config
-    dataset = build(builder)[split]
-    config.__class__ = kind  # so that it can be pickled for a data loader's workers
-    return dataset
-
-
-def _expanded(blend: Blend, *, reads_once: bool) -> Blend:
-    """A folder's parts share its weight by their tokens. Without weights, tokens alone count."""
-    paths, weights = blend
-    datasets = storage.overlapped(open_tokenized, paths, at=paths[0])
-    named = zip(paths, datasets, strict=True)
-    if all(not dataset or dataset.pairs[0].prefix == path for path, dataset in named):
-        return blend
-    prefixes, shares = [], []
-    for number, (path, dataset) in enumerate(zip(paths, datasets, strict=True)):
-        if not (dataset and (total := dataset.tokens)):
-            raise FileError(f"{path} holds no tokens. Leave it out, or preprocess it.")
-        parts = [pair for pair in dataset.pairs if pair.tokens]
-        per_token = weights[number] / total if weights else 1.0
-        prefixes += [part.prefix for part in parts]
-        shares += [part.tokens * per_token for part in parts]
-    if len(prefixes) > _MOST_PREFIXES:
+def _blend(entries: list[Entry], *, reads_once: bool) -> Blend:
+    """Weights mean nothing where each sample is read once, and Megatron refuses them there."""
+    paths: list[str] = []
+    weights: list[float] = []
+    for entry in entries:
+        weight = 1.0 if entry.weight is None else entry.weight
+        if entry.snapshot is None:
+            paths.append(entry.path)
+            weights.append(weight)
+            continue
+        pieces = _divided(entry.snapshot)
+        tokens = [piece.dataset().tokens for piece in pieces]
+        paths += map(DataPath.of, pieces)
+        weights += [weight * (each / sum(tokens)) for each in tokens]
+    if len(paths) > MAX_DATASETS:
         raise ConfigError(
-            f"The data has {len(prefixes):,} parts, and Megatron blends at most "
-            f"{_MOST_PREFIXES:,}. Join some with 'megatok merge'."
+            f"The data has {len(paths):,} datasets, and Megatron blends at most {MAX_DATASETS:,}. "
+            "Join some with 'megatok merge'."
         )
-    if not weights and (reads_once or len(prefixes) == 1):
-        return prefixes, None
-    return prefixes, shares
+    # Megatron repeats a lone dataset for as many epochs as it takes, but a blend only by weights.
+    is_weighted = entries[0].weight is not None or len(entries) == 1 < len(paths)
+    return paths, weights if is_weighted and not reads_once else None
 
 
-def _with_documents(
-    blend: Blend, span: tuple[float, float], sizes: Mapping[str, int], split: str
-) -> Blend:
-    def has_documents(prefix: str) -> bool:
-        size = sizes.get(prefix)
-        return size is None or round(span[0] * size) < round(span[1] * size)
+def _divided(snapshot: Snapshot) -> list[Snapshot]:
+    """As few runs of parts as Megatron can number, and of about one size. Nearly always one."""
+    sizes = [max(part.ids.sequences, part.ids.documents) for part in snapshot.parts]
+    count = -(-sum(sizes) // indexed.MAX_SEQUENCES)
+    aim = sum(sizes) / max(count, 1)
+    starts, held = [0], 0
+    for number, size in enumerate(sizes):
+        is_full = held >= aim and len(starts) < count
+        if held and (is_full or held + size > indexed.MAX_SEQUENCES):
+            starts.append(number)
+            held = 0
+        held += size
+    return [
+        Snapshot(snapshot.name, snapshot.folder, snapshot.parts[start:stop])
+        for start, stop in zip(starts, [*starts[1:], None], strict=True)
+    ]
 
-    prefixes, weights = blend
-    kept = [number for number, prefix in enumerate(prefixes) if has_documents(prefix)]
-    if not kept:
+
+def _by_sequence(kind: type) -> bool:
+    return issubclass(kind, stock_kinds()[0])
+
+
+def _opens_as_stock(kind: Any) -> bool:
+    return kind.build_low_level_dataset in [each.build_low_level_dataset for each in stock_kinds()]
+
+
+def _check_splits(paths: list[str], spans: list[Any], *, by_sequence: bool) -> None:
+    """`--split` divides each dataset by itself, and Megatron never returns from an empty share."""
+    for path in (each for each in paths if isinstance(each, DataPath)):
+        dataset = path.snapshot.dataset()
+        size = dataset.sequences if by_sequence else dataset.documents
+        for name, span in zip(SPLITS, spans, strict=True):
+            if span and round(span[0] * size) == round(span[1] * size):
+                raise ConfigError(
+                    f"--split leaves no document for {name} in {path}, which holds {size:,}. Give "
+                    "that split a larger share or none, or give each split its own data, as with "
+                    "--train-data-path and --valid-data-path."
+                )
+
+
+def _with_real_eod(tokens: dict[str, str], tokenizer: Any) -> dict[str, str]:
+    """FIM finds the ends of documents by the token that a flag spells."""
+    if tokenizer.eod is None or tokenizer.token_id(tokens["eod"]) == tokenizer.eod:
+        return tokens
+    spelling = tokenizer.inv_vocab[tokenizer.eod]
+    if tokens["eod"] != _DEFAULT_FIM_EOD:
         raise ConfigError(
-            f"--split leaves no document for {split}: it divides each prefix by itself, and the "
-            f"largest holds {max(sizes[each] for each in prefixes):,}. Give that split a larger "
-            "share or none, or set documents aside with 'megatok preprocess --holdout'."
+            f"--fim-eod-token is {tokens['eod']!r}, but this tokenizer's documents end with "
+            f"{spelling!r}, so FIM would run them together. Drop the flag."
         )
-    return [prefixes[each] for each in kept], weights and [weights[each] for each in kept]
+    return {**tokens, "eod": spelling}

@@ -24,7 +24,8 @@ CHECKPOINTING = "megatron.training.checkpointing"
 FINGERPRINT = "megatok_fingerprint"
 COMPAT = "megatok_compat"
 FIRST_NEW_ID = "megatok_first_new_id"
-DATA_SIZE = "megatok_data_size"
+DATA = "megatok_data"
+DATA_SIZE = "megatok_data_size"  # in place of DATA, in the checkpoints of megatok 0.1
 
 _FOLDER = "tokenizer"
 _TRACKER = "latest_checkpointed_iteration.txt"

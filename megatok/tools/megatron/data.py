@@ -1,42 +1,50 @@
-"""Holding the data paths of a Megatron job against its tokenizer."""
+"""Opening the data that a Megatron job names, and holding it against the job's tokenizer."""
 
-import inspect
 import logging
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from megatok.data.store import names
 from megatok.data.store.datasets import Dataset, open_dataset
+from megatok.data.store.fit import check_dataset_fit
 from megatok.data.store.folder import is_dataset_folder
-from megatok.data.store.manifest import Manifest, check_fit
+from megatok.data.store.manifest import Manifest
+from megatok.data.store.regrouping import Member, open_blend
 from megatok.errors import ConfigError, FileError, MegatokError, MismatchError
 from megatok.io import storage
 from megatok.tokenizer.base import Tokenizer
 
 logger = logging.getLogger("megatok")
 
+Blend = tuple[list[str], list[float] | None]
+"""Megatron's form: the paths, and their weights if they have any."""
 
-class CheckedData(NamedTuple):
-    has_masks: bool
-    sizes: dict[str, int]
-    """For each prefix, how many things `--split` divides: records if masked, else sequences."""
+SPLITS = ("training", "validation", "test")
+ALL_SPLITS = "all splits"
 
-    @property
-    def size(self) -> list[int]:
-        """The number of prefixes, and of those things in all. Moving the data keeps both."""
-        return [len(self.sizes), sum(self.sizes.values())]
+
+def blends_in(args: Namespace) -> dict[str, Blend]:
+    """Those that the arguments name, in any of Megatron's five ways."""
+    if not hasattr(args, "data_path") or getattr(args, "mock_data", False):
+        return {}
+    from megatron.training.utils import get_blend_and_blend_per_split
+
+    return named_blends(*get_blend_and_blend_per_split(args))
+
+
+def named_blends(blend: Any, per_split: Any) -> dict[str, Blend]:
+    given = {ALL_SPLITS: blend, **dict(zip(SPLITS, per_split or (), strict=False))}
+    return {name: each for name, each in given.items() if each and each[0]}
 
 
 def data_paths(args: Namespace) -> list[str]:
-    """Every path that the arguments name, in any of Megatron's five ways."""
-    if not hasattr(args, "data_path") or getattr(args, "mock_data", False):
-        return []
-    from megatron.training.utils import get_blend_and_blend_per_split
+    return list(dict.fromkeys(path for paths, _ in blends_in(args).values() for path in paths))
 
-    blend, per_split = inspect.unwrap(get_blend_and_blend_per_split)(args)  # with folders whole
-    blends = filter(None, [blend, *(per_split or ())])
-    return list(dict.fromkeys(path for paths, _ in blends for path in paths))
+
+def open_blends(blends: dict[str, Blend]) -> dict[str, list[Member]]:
+    return {name: open_blend(*blend, open_tokenized) for name, blend in blends.items()}
 
 
 def open_tokenized(path: str) -> Dataset | None:
@@ -53,50 +61,44 @@ def open_tokenized(path: str) -> Dataset | None:
     return None
 
 
-def check_data(args: Namespace, tokenizer: Tokenizer) -> CheckedData:
-    """Refuse data that the job would train wrongly on."""
-    return check_paths(
-        data_paths(args),
-        tokenizer,
-        is_sft=getattr(args, "sft", False),
-        allow_mismatch=getattr(args, "allow_tokenizer_mismatch", False),
-    )
+def check_data(members: Sequence[Member], tokenizer: Tokenizer | None, args: Namespace) -> bool:
+    """Refuse data that the job would train wrongly on. Gives whether it comes with masks."""
+    is_sft = getattr(args, "sft", False)
+    allow_mismatch = getattr(args, "allow_tokenizer_mismatch", False)
+    opened = {member.paths[0]: member.dataset for member in members}
 
+    def checked(dataset: Dataset | None) -> Manifest | None:
+        if dataset is None:
+            return None
+        return _checked_manifest(dataset, tokenizer, len(opened), allow_mismatch=allow_mismatch)
 
-def check_paths(
-    paths: list[str], tokenizer: Tokenizer, *, is_sft: bool, allow_mismatch: bool
-) -> CheckedData:
-    opened = storage.overlapped(open_tokenized, paths, at=paths[0]) if paths else []
+    manifests = storage.overlapped(checked, list(opened.values()), at=next(iter(opened), ""))
     contents: dict[str, str | None] = {}
     unchecked = []
-    for path, dataset in zip(paths, opened, strict=True):
-        manifest, contents[path] = None, None
-        if dataset:
-            manifest = _checked_manifest(dataset, tokenizer, allow_mismatch=allow_mismatch)
-            contents[path] = _content(dataset, manifest)
+    for (path, dataset), manifest in zip(opened.items(), manifests, strict=True):
+        contents[path] = _content(dataset, manifest) if dataset else None
+        if dataset and not dataset.tokens:
+            raise FileError(f"{path} holds no tokens. Leave it out, or preprocess it.")
         if not manifest and (dataset or not is_sft):
             unchecked.append(path)
     if unchecked:
         logger.warning(
             "%d of %d data paths have no manifest here, so their tokenizer is not checked: %s%s",
             len(unchecked),
-            len(paths),
+            len(opened),
             unchecked[0],
             ", ..." if unchecked[1:] else "",
         )
-    has_masks = _check_contents(contents, is_sft=is_sft)
-    pairs = [pair for dataset in opened if dataset for pair in dataset.pairs]
-    sizes = {pair.prefix: pair.documents if has_masks else pair.sequences for pair in pairs}
-    return CheckedData(has_masks, sizes)
+    return _check_contents(contents, is_sft=is_sft)
 
 
 def _checked_manifest(
-    dataset: Dataset, tokenizer: Tokenizer, *, allow_mismatch: bool
+    dataset: Dataset, tokenizer: Tokenizer | None, among: int, *, allow_mismatch: bool
 ) -> Manifest | None:
     manifest = None
     try:
-        if manifest := dataset.manifest:
-            _check_fit(manifest, tokenizer, dataset.name)
+        if (manifest := dataset.manifest) and tokenizer:
+            _check_fit(dataset, manifest, tokenizer, among)
     except (FileError, MismatchError) as error:  # another tool may have left a PREFIX.json
         if not allow_mismatch:
             raise
@@ -104,9 +106,9 @@ def _checked_manifest(
     return manifest
 
 
-def _check_fit(manifest: Manifest, tokenizer: Tokenizer, path: str) -> None:
+def _check_fit(dataset: Dataset, manifest: Manifest, tokenizer: Tokenizer, among: int) -> None:
     try:
-        check_fit(manifest, tokenizer, path)
+        check_dataset_fit(dataset, tokenizer, among=among)
     except MismatchError as error:
         made_by, compat = manifest.tokenizer, tokenizer.context.megatron_compat
         is_alike = made_by.tokenizer_type == tokenizer.context.tokenizer_type

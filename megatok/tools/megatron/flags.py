@@ -7,6 +7,7 @@ from megatok.tokenizer.formats import saved_folder
 
 JOB_FLAGS = {
     "--allow-tokenizer-mismatch": "go on if the data or the checkpoint has another tokenizer",
+    "--allow-data-change": "resume with the data as it is now, though the checkpoint had other",
     "--train-only-new-rows": (
         "of the embedding and the head, train only the rows of tokens that were added to a "
         "checkpoint's vocabulary"

@@ -12,14 +12,12 @@ from megatok.builders.build import apply_padding, build_tokenizer
 from megatok.builders.collectives import Ranks
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.distributed import check_agreement
-from megatok.data.rows.sft_dataset import MegatronPackedSFTDataset
 from megatok.errors import ConfigError, MissingDependencyError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tools.megatron import blends, packed, rows
+from megatok.tools.megatron import packed, rows
 from megatok.tools.megatron.checkpoints import (
     CHECKPOINTING,
     COMPAT,
-    DATA_SIZE,
     FINGERPRINT,
     FIRST_NEW_ID,
     Checkpoint,
@@ -27,7 +25,7 @@ from megatok.tools.megatron.checkpoints import (
     write_tokenizer,
 )
 from megatok.tools.megatron.compat import LEGACY_BUILDER, choose_compat
-from megatok.tools.megatron.data import CheckedData, check_data
+from megatok.tools.megatron.data_hooks import DataHooks
 from megatok.tools.megatron.flags import add_launch_flags, complete_saved_type, has_flag
 from megatok.tools.megatron.installation import running_arguments
 from megatok.tools.megatron.patching import (
@@ -39,11 +37,11 @@ from megatok.tools.megatron.patching import (
     wrap_everywhere,
     wrapped,
 )
-from megatok.tools.megatron.resuming import learned_ids, restore_options, warn_of_other_data
+from megatok.tools.megatron.resuming import learned_ids, restore_options
 
 logger = logging.getLogger("megatok")
 
-_UTILS = "megatron.training.utils"
+_TRAINING = "megatron.training.training"
 # Megatron 0.15 and 0.16 use the first two in one job: for the global tokenizer and the datasets'.
 _BUILDERS = (
     LEGACY_BUILDER,
@@ -63,7 +61,7 @@ class Hooks:
         """The arguments as they were typed, before Megatron or a checkpoint changed any."""
         self._config: TokenizerConfig | None = None
         self._tokenizer: Tokenizer | None = None
-        self._data: CheckedData | None = None
+        self._data: DataHooks | None = None
         self._last_saved: str | None = None
 
     def install(self) -> None:
@@ -76,14 +74,15 @@ class Hooks:
         # On the class, since Megatron's tools each make a parser of their own.
         wrap(ArgumentParser, "parse_known_args", self._parse_flags)
         wrap_everywhere(CHECKPOINTING, "load_args_from_checkpoint", self._use_checkpoint_args)
-        wrap_everywhere(_UTILS, "get_blend_and_blend_per_split", blends.expand_folders)
         for module in builders:
             wrap_everywhere(module, "build_tokenizer", self._build_tokenizer)
         wrap_everywhere("megatron.training.initialize", "_initialize_distributed", self._join_ranks)
-        wrap_everywhere("megatron.training.training", "setup_model_and_optimizer", self._set_up)
+        wrap_everywhere(_TRAINING, "setup_model_and_optimizer", self._set_up)
         wrap(LanguageModule, "setup_embeddings_and_output_layer", self._set_up_head)
         wrap_everywhere(CHECKPOINTING, "load_checkpoint", self._load_checkpoint)
+        wrap(datasets.BlendedMegatronDatasetBuilder, "__init__", self._configure_datasets)
         wrap(datasets.BlendedMegatronDatasetBuilder, "build", self._build_datasets)
+        wrap_everywhere(_TRAINING, "build_pretraining_data_loader", self._build_loader)
         wrap_everywhere(CHECKPOINTING, "save_checkpoint", self._save_checkpoint)
         with suppress(MissingDependencyError):  # older versions save no tokenizer
             wrap_everywhere(CHECKPOINTING, "save_tokenizer_assets", self._save_tokenizer_assets)
@@ -159,17 +158,17 @@ class Hooks:
         self._check()  # every time: after an in-process restart, a spare rank comes for its first
         return result
 
-    def _check(self) -> None:
+    def _check(self) -> DataHooks:
         """Collective."""
-        tokenizer = self._tokenizer
-        if tokenizer is None:
-            return
-        ranks = Ranks()
-        if len(ranks.members) > 1:
-            check_agreement(tokenizer)
-        self._data = CheckedData(*ranks.from_first(lambda: check_data(self._args, tokenizer)))
-        if self._data.has_masks:
-            packed.check_support(self._args)
+        self._data = data = DataHooks(self._args, self._tokenizer)
+        if self._tokenizer is not None:
+            if len(Ranks().members) > 1:
+                check_agreement(self._tokenizer)
+            data.check()
+        return data
+
+    def _data_hooks(self) -> DataHooks:
+        return self._data or self._check()  # some scripts make their own process group, or none
 
     # The model.
 
@@ -214,8 +213,8 @@ class Hooks:
 
         with watching_loads(examine):
             iteration, *_ = result = load(*a, **kw)
-        if loaded and iteration and self._data and Ranks().is_first:
-            warn_of_other_data(loaded, self._data)
+        if loaded and iteration:
+            self._data_hooks().resume(loaded, iteration)
         if new:
             call = named_arguments(load, *a, **kw)
             rows.add_rows(call["ddp_model"], call["optimizer"], new)
@@ -224,20 +223,26 @@ class Hooks:
 
     # Datasets and checkpoints.
 
-    def _build_datasets(self, build: Function, builder: Any) -> Any:
-        from megatron.core.datasets.gpt_dataset import GPTDataset
+    def _configure_datasets(
+        self,
+        initialize: Function,
+        builder: Any,
+        cls: type,
+        sizes: Any,
+        is_built_on_rank: Function,
+        config: Any,
+    ) -> None:
+        cls, config = self._data_hooks().configure(cls, sizes, config)
+        initialize(builder, cls, sizes, is_built_on_rank, config)
 
-        if self._data is None:  # some scripts make their own process group, or none
-            self._check()
-        has_masks, sizes = self._data or (False, {})
-        if has_masks:
-            builder.cls = MegatronPackedSFTDataset
-        elif not issubclass(builder.cls, GPTDataset):
-            sizes = {}  # it may divide something else than sequences
-        if len(sizes) > 1 and not builder.config.path_to_cache:
-            self._tell("Without --data-cache-path, 'megatok trace' cannot follow this job's blend.")
-        with blends.explaining_a_missing_cache(builder.config):
-            return blends.build_splits(build, builder, sizes)
+    def _build_datasets(self, build: Function, builder: Any) -> Any:
+        return self._data_hooks().build(build, builder)
+
+    def _build_loader(self, build: Function, *a: Any, **kw: Any) -> Any:
+        call = named_arguments(build, *a, **kw)
+        if self._data:
+            self._data.note_loader(call["dataset"], call["consumed_samples"])
+        return build(*a, **kw)
 
     def _save_checkpoint(self, save: Function, *a: Any, **kw: Any) -> Any:
         from megatron.training.checkpointing import get_checkpoint_name
@@ -247,7 +252,7 @@ class Hooks:
         setattr(self._args, FINGERPRINT, self._tokenizer.fingerprint)
         setattr(self._args, COMPAT, self._tokenizer.context.megatron_compat)
         if self._data:
-            setattr(self._args, DATA_SIZE, self._data.size)
+            self._data.store()
         call = named_arguments(save, *a, **kw)
         is_local = (
             call.get("non_persistent_ckpt") and self._args.non_persistent_ckpt_type == "local"

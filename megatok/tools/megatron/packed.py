@@ -39,4 +39,4 @@ def check_support(args: Namespace) -> None:
             "--micro-batch-size 1; a longer --seq-length packs more samples into the row."
         )
     if getattr(args, "dataloader_fast_cache_load", False):
-        raise ConfigError("Packed rows have no index cache. Drop --dataloader-fast-cache-load.")
+        raise ConfigError("Packed rows cannot load fast. Drop --dataloader-fast-cache-load.")

@@ -19,6 +19,11 @@ def wrap(owner: Any, name: str, hook: Function) -> None:
     setattr(owner, name, _around(getattr(owner, name), hook))
 
 
+def wrap_static(owner: type, name: str, hook: Function) -> None:
+    """Put `hook` around a static method."""
+    setattr(owner, name, staticmethod(_around(getattr(owner, name), hook)))
+
+
 def wrap_everywhere(module: str, name: str, hook: Function) -> None:
     """Put `hook` around a function of Megatron's, also where it has been imported by name."""
     stock = getattr(importlib.import_module(module), name, None)

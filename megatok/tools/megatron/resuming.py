@@ -1,4 +1,4 @@
-"""Holding a job's tokenizer and data against those of the checkpoint which it loads."""
+"""Holding a job's tokenizer against that of the checkpoint which it loads."""
 
 import logging
 from argparse import Namespace
@@ -11,8 +11,7 @@ from megatok.builders.config import OPTION_TYPES, TokenizerConfig
 from megatok.errors import MegatokError, MismatchError, TokenizationError
 from megatok.tokenizer.base import Tokenizer, Wrapper
 from megatok.tokenizer.chat.tokenizers import ConversationTokenizer
-from megatok.tools.megatron.checkpoints import DATA_SIZE, FINGERPRINT, Checkpoint
-from megatok.tools.megatron.data import CheckedData
+from megatok.tools.megatron.checkpoints import FINGERPRINT, Checkpoint
 
 logger = logging.getLogger("megatok")
 
@@ -112,21 +111,6 @@ def differences(earlier: Tokenizer, later: Tokenizer, *, has_chatted: bool) -> I
         yield from _format_differences(earlier, later)
 
 
-def warn_of_other_data(checkpoint: Checkpoint, data: CheckedData) -> None:
-    """For a job that resumes. Megatron skips as many samples as it had seen, in today's order."""
-    earlier = getattr(checkpoint.args, DATA_SIZE, data.size)
-    if earlier != data.size:
-        logger.warning(
-            "The data has changed since %s: it had %d texts in %d part(s), and now has %d in "
-            "%d. So its samples come in another order, and this epoch may repeat some and miss "
-            "others. To keep a growing folder's parts fixed for a run, list them with 'megatok "
-            "blend'.",
-            checkpoint.location,
-            *reversed(earlier),
-            *reversed(data.size),
-        )
-
-
 def _refuse(message: str, args: Namespace) -> None:
     if not getattr(args, "allow_tokenizer_mismatch", False):
         raise MismatchError(f"{message} --allow-tokenizer-mismatch overrides this check.")
@@ -149,7 +133,8 @@ def _tokenizer_of(checkpoint: Checkpoint, ours: Tokenizer, args: Namespace) -> T
         alike = [
             each for each in _layers(ours) if each.context.tokenizer_type == config.tokenizer_type
         ]
-        if checkpoint.has_saved_folder or not alike:
+        may_assume = getattr(args, "allow_tokenizer_mismatch", False)
+        if checkpoint.has_saved_folder or not (alike and may_assume):
             raise
         logger.warning(
             "Assuming that %s was trained with this job's %r, since its own cannot be built: %s",

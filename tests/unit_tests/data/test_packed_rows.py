@@ -6,6 +6,7 @@ import re
 import runpy
 import shutil
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,10 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 
 from megatok.data import ConversationSamples, IndexedReader, PackedSFTDataset, preprocess
-from megatok.data.rows.sft_dataset import MegatronPackedSFTDataset
 from megatok.errors import ConfigError, FileError, MismatchError
 from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer
+from megatok.tools.megatron.data_hooks import DataHooks
 from tests.chat_templates import CHATML, chat, turns
 from tests.corpora import jsonl, write
 from tests.vocabularies import tokenizer
@@ -117,9 +118,8 @@ def _built_by_megatron(prefixes, rows, **options):
         eod_mask_loss=False,
         **options,
     )
-    return BlendedMegatronDatasetBuilder(
-        MegatronPackedSFTDataset, [rows, 1, 0], lambda: True, config
-    ).build()
+    kind, config = DataHooks(Namespace(sft=True), None).configure(None, [rows, 1, 0], config)
+    return BlendedMegatronDatasetBuilder(kind, [rows, 1, 0], lambda: True, config).build()
 
 
 def test_megatrons_builder_splits_and_aligns_it(prefix):

@@ -3,6 +3,7 @@ import io
 import json
 import shutil
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from megatok.data import ConversationSamples, preprocess
 from megatok.errors import ConfigError, MegatokError
 from megatok.io import storage
 from megatok.tools import cli
-from megatok.tools.megatron.data import check_paths, open_tokenized
+from megatok.tools.megatron.data import check_data, open_blends, open_tokenized
 from tests.command import megatok
 from tests.corpora import write
 from tests.distributed import run_ranks
@@ -202,9 +203,9 @@ def test_remote_data_is_checked_like_local_data(chats, bucket):
     for file in Path(ids).parent.glob("*_conversations_*"):
         storage.write(f"{bucket}/{file.name}", file.read_bytes())
     for prefix, problem in [(ids, "comes with a loss mask"), (mask, "is a loss mask")]:
-        paths = [f"{bucket}/{Path(prefix).name}"]
+        [members] = open_blends({"all": ([f"{bucket}/{Path(prefix).name}"], None)}).values()
         with pytest.raises(ConfigError, match=problem):
-            check_paths(paths, tokenizer("bytes"), is_sft=False, allow_mismatch=True)
+            check_data(members, tokenizer("bytes"), Namespace(allow_tokenizer_mismatch=True))
 
 
 def test_ids_in_a_store_that_we_cannot_read_do_not_pass_as_text():

@@ -10,8 +10,7 @@ import pytest
 from megatok import build_tokenizer
 from megatok.errors import MismatchError
 from megatok.tools.megatron.checkpoints import FIRST_NEW_ID, Checkpoint, write_tokenizer
-from megatok.tools.megatron.data import CheckedData
-from megatok.tools.megatron.resuming import differences, learned_ids, warn_of_other_data
+from megatok.tools.megatron.resuming import differences, learned_ids
 from tests.vocabularies import MISTRAL_MODEL, OPTIONS, tokenizer
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -82,7 +81,10 @@ def test_the_flags_in_a_checkpoint_tell_its_tokenizer_system(arguments, compat, 
 
 def test_a_checkpoints_own_files_come_before_the_paths_in_its_arguments(tmp_path, caplog):
     moved = Checkpoint(str(tmp_path), Namespace(**LLAMA2 | {"tokenizer_model": "/gone/t.model"}))
-    assert learned_ids(moved, tokenizer("mistral-llama2"), JOB) == 32000
+    with pytest.raises(MismatchError, match=r"Cannot build .* --allow-tokenizer-mismatch"):
+        learned_ids(moved, tokenizer("mistral-llama2"), JOB)
+    allowing = Namespace(**vars(JOB), allow_tokenizer_mismatch=True)
+    assert learned_ids(moved, tokenizer("mistral-llama2"), allowing) == 32000
     assert "Assuming that" in caplog.text
     with pytest.raises(MismatchError, match="Cannot build the tokenizer"):
         learned_ids(moved, tokenizer("bytes"), JOB)
@@ -114,10 +116,6 @@ def test_the_arguments_that_launch_stores_are_still_read(tmp_path, caplog):
     )
     assert "Assuming" not in caplog.text  # the fingerprint tells
     assert stored[FIRST_NEW_ID] == tokenizer("bytes").vocab_size
-    warn_of_other_data(checkpoint, CheckedData(False, {"moved": 16}))
-    assert "has changed" not in caplog.text
-    warn_of_other_data(checkpoint, CheckedData(False, {"first": 16, "second": 2}))
-    assert "had 16 texts in 1 part(s), and now has 18 in 2" in caplog.text
 
 
 def test_a_checkpoint_that_names_no_tokenizer_is_warned_about(tmp_path, caplog):

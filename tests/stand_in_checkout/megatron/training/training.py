@@ -1,1 +1,1 @@
-setup_model_and_optimizer = NotImplemented
+setup_model_and_optimizer = build_pretraining_data_loader = NotImplemented

@@ -206,7 +206,7 @@ class TestBlend:
         sources = [f"web=7:{tmp_path}/web", f"code=3:{tmp_path}/code"]
         shown = run("blend", *sources, "--tokens", "0.2K", "--output", tmp_path / "blend.txt")
         prefixes, weights = get_blend_from_list((tmp_path / "blend.txt").read_text().split())
-        assert (prefixes, weights) == (paths, pytest.approx([0.7 * 3 / 4, 0.7 / 4, 0.3]))
+        assert (prefixes, weights) == (paths, pytest.approx([7 * 3 / 4, 7 / 4, 3]))
         assert "3.50 epochs" in shown
         assert "1.00 epochs" in shown
 

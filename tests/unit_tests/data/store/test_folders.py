@@ -178,11 +178,11 @@ class TestFolder:
         assert np.shares_memory(first.tokens, second.tokens)
         assert np.shares_memory(first.lengths, second.lengths)
 
-    def test_a_blend_of_more_parts_than_megatron_takes_is_refused(
+    def test_a_blend_of_more_parts_than_megatron_takes_is_for_launch_alone(
         self, folder, run, tmp_path, monkeypatch
     ):
         monkeypatch.setattr(blend, "MAX_DATASETS", 3)
-        assert "megatok merge" in run(*commands(folder, tmp_path)[3], fails=True)
+        assert "at most 3 pairs. Run 'megatok merge'" in run(*commands(folder, tmp_path)[3])
 
 
 def chats_in_shards(tmp_path):

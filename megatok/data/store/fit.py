@@ -1,0 +1,48 @@
+"""Whether a model with this tokenizer may be trained on a dataset."""
+
+import numpy as np
+
+from megatok.data.store.datasets import Dataset
+from megatok.data.store.manifest import check_fit
+from megatok.data.store.reader import IndexedReader
+from megatok.errors import MismatchError
+from megatok.io import storage
+from megatok.tokenizer.base import Tokenizer
+
+_SAMPLES_IN_ALL, _MOST_SAMPLES, _FEWEST_SAMPLES = 1024, 64, 4
+_SAMPLE_TOKENS = 1024
+
+
+def check_dataset_fit(dataset: Dataset, tokenizer: Tokenizer, *, among: int = 1) -> None:
+    """Raise unless the ids mean the same to `tokenizer`, and it would give them again.
+
+    A tokenizer that appends ids keeps the old ones' meaning, but may use its new ones for the same
+    texts. That is tried on a sample, which is smaller for a dataset `among` many.
+    """
+    manifest = dataset.manifest
+    if manifest is None:
+        return
+    check_fit(manifest, tokenizer, dataset.name)
+    first_new = manifest.tokenizer.vocab_size
+    if tokenizer.vocab_size == first_new or not dataset.sequences:
+        return
+    wanted = min(max(_SAMPLES_IN_ALL // among, _FEWEST_SAMPLES), _MOST_SAMPLES, dataset.sequences)
+    reader = IndexedReader(dataset)
+
+    def beginning(sequence: int) -> list[int]:
+        length = min(reader.length_of(sequence), _SAMPLE_TOKENS)
+        return list(reader.get(sequence, 0, length).tolist())
+
+    spread = np.linspace(0, dataset.sequences - 1, wanted).astype(int).tolist()
+    new_ids = []
+    for ids in storage.overlapped(beginning, spread, at=dataset.name):
+        again = tokenizer.encode_text(tokenizer.detokenize(ids, skip_special_tokens=True))
+        new_ids += [each for each in again if each >= first_new][:1]
+    if new_ids:
+        raise MismatchError(
+            f"{dataset.name} was tokenized before the ids from {first_new:,} were added, and "
+            f"{len(new_ids)} of {wanted} sampled texts now get such ids, as for "
+            f"{tokenizer.detokenize(new_ids[:1])!r}. The model would not learn them there. "
+            "Preprocess it again with this tokenizer; --allow-tokenizer-mismatch overrides this "
+            "check."
+        )

@@ -1,0 +1,178 @@
+"""The steps of a job that concern its data: checking it, resuming on it, and building datasets."""
+
+import logging
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from megatok.builders.collectives import Ranks
+from megatok.errors import MismatchError
+from megatok.io.files import parse_json
+from megatok.tokenizer.base import Tokenizer
+from megatok.tools.megatron import blends, low_level, packed
+from megatok.tools.megatron.checkpoints import DATA, DATA_SIZE, Checkpoint
+from megatok.tools.megatron.data import Blend, blends_in, check_data, named_blends, open_blends
+from megatok.tools.megatron.job_data import Entry, JobData
+from megatok.tools.megatron.loaders import record_loader
+from megatok.tools.megatron.packed_dataset import MegatronPackedSFTDataset
+
+logger = logging.getLogger("megatok")
+
+_FORMAT = 1
+
+
+class _StoredData(msgspec.Struct, kw_only=True):
+    format: int = _FORMAT
+    builds: list[JobData]
+    """Nearly every script builds one set of datasets."""
+
+
+class DataHooks:
+    """Every rank makes the same calls. The first alone looks at the files, and tells the others."""
+
+    def __init__(self, args: Namespace, tokenizer: Tokenizer | None) -> None:
+        self._args, self._tokenizer = args, tokenizer
+        self._opened: dict[str, JobData] = {}
+        self._trained: dict[str, JobData] = {}
+        self._resumed: Checkpoint | None = None
+        self._iteration = 0
+        self._sizes: Sequence[int | None] = ()
+        low_level.install()
+
+    def check(self) -> None:
+        """Before the model is built, so that wrong data stops the job early."""
+        given = blends_in(self._args)
+        if given and self._open(given).has_masks:
+            packed.check_support(self._args)
+
+    def resume(self, checkpoint: Checkpoint, iteration: int) -> None:
+        """A job that trains nothing, or begins a new phase, has no order to keep."""
+        args, self._iteration = self._args, iteration
+        begins_phase = iteration in (getattr(args, "phase_transition_iterations", None) or ())
+        if not (begins_phase or getattr(args, "skip_train", False)):
+            self._resumed = checkpoint
+
+    def configure(self, kind: type, sizes: Sequence[int | None], config: Any) -> tuple[type, Any]:
+        """The class and the config that Megatron's builder is to use in place of the script's."""
+        self._sizes = sizes
+        given = named_blends(config.blend, config.blend_per_split)
+        if not given:
+            return kind, config
+        key = repr((given, config.split))
+        if key not in self._trained:
+            today = msgspec.structs.replace(self._open(given), split=config.split_matrix)
+            self._trained[key] = self._as_before(today, build=len(self._trained))
+        data = self._trained[key]
+        if data.has_masks:
+            kind = MegatronPackedSFTDataset
+        return kind, blends.configured(config, data, kind, sizes)
+
+    def build(self, build: Any, builder: Any) -> Any:
+        with blends.explaining_a_missing_cache(builder.config):
+            splits = build(builder)
+        for dataset in _mid_level(splits):
+            if isinstance(getattr(dataset, "dataset", None), low_level.LowLevelDataset):
+                dataset.indices = None  # a number for each document, needed only for the index
+        train, wanted = splits[0], builder.sizes[0]
+        if train is not None and wanted and len(train) < wanted and Ranks().is_first:
+            logger.warning(
+                "The data runs out after %d of the job's %d samples: Megatron reads several "
+                "datasets without weights only once. Give weights for more epochs.",
+                len(train),
+                wanted,
+            )
+        return splits
+
+    def note_loader(self, dataset: Any, consumed: int) -> None:
+        if dataset is not None and Ranks().is_first:
+            record_loader(dataset, consumed, self._sizes, self._iteration, self._args)
+
+    def store(self) -> None:
+        """Among the arguments, which Megatron saves with the weights."""
+        if self._trained:
+            stored = _StoredData(builds=[each.for_storing() for each in self._trained.values()])
+            setattr(self._args, DATA, msgspec.json.encode(stored).decode())
+        elif self._resumed:  # saved again before any data was read, as in a conversion
+            for name in {DATA, DATA_SIZE} & vars(self._resumed.args).keys():
+                setattr(self._args, name, getattr(self._resumed.args, name))
+
+    def _open(self, given: dict[str, Blend]) -> JobData:
+        def checked() -> JobData:
+            opened = open_blends(given)
+            members = [member for blend in opened.values() for member in blend]
+            has_masks = check_data(members, self._tokenizer, self._args)
+            entries = {name: list(map(Entry.of, blend)) for name, blend in opened.items()}
+            return JobData(entries, has_masks)
+
+        key = repr(given)
+        if key not in self._opened:
+            self._opened[key] = msgspec.convert(Ranks().from_first(checked), JobData)
+        return self._opened[key]
+
+    def _as_before(self, today: JobData, *, build: int) -> JobData:
+        """Megatron skips as many samples as the checkpoint had seen, so their order must hold."""
+        checkpoint = self._resumed
+        if checkpoint is None:
+            return today
+        allows_change = getattr(self._args, "allow_data_change", False)
+        try:
+            then = _data_of(checkpoint, today, build)
+            kept = then.within(today)
+        except MismatchError as error:
+            changed = f"This job's data is not that of {checkpoint.location}: {error}."
+            if not allows_change:
+                raise MismatchError(
+                    f"{changed} Resuming would repeat some samples and miss others. Put that data "
+                    "back, or add --allow-data-change to go on with the data as it is now."
+                ) from error
+            _warn_once(f"{changed} Going on with it, as --allow-data-change says.")
+            return today
+        grown = "; ".join(kept.growth(today))
+        if grown and allows_change:
+            _warn_once(f"Taking in new parts, as --allow-data-change says: {grown}.")
+            return today
+        if grown:
+            _warn_once(
+                f"To keep its order, this job reads only the parts that it had at "
+                f"{checkpoint.location}: {grown}. --allow-data-change takes in the new ones."
+            )
+        return kept
+
+
+def _data_of(checkpoint: Checkpoint, today: JobData, build: int) -> JobData:
+    if stored := getattr(checkpoint.args, DATA, None):
+        source = f"the record of the data in {checkpoint.location}"
+        builds = parse_json(stored.encode(), _StoredData, newest=_FORMAT, source=source).builds
+        return builds[build] if build < len(builds) else today
+    # Stock Megatron records nothing, and megatok 0.1 only a size. Both read each pair by itself.
+    if whole := next((entry for entry in today.entries if not entry.is_pair), None):
+        raise MismatchError(
+            f"that checkpoint does not record its parts, and {whole.path} is now read as one "
+            "dataset, in another order than its parts were"
+        )
+    snapshots = {entry.path: entry.snapshot for entry in today.entries if entry.snapshot}
+    pairs = [snapshot.parts[0].ids for snapshot in snapshots.values()]
+    size = [len(pairs), sum(ids.documents if today.has_masks else ids.sequences for ids in pairs)]
+    if (earlier := getattr(checkpoint.args, DATA_SIZE, size)) != size:
+        raise MismatchError(
+            f"it had {earlier[1]:,} texts in {earlier[0]:,} pair(s), and now has {size[1]:,} in "
+            f"{size[0]:,}"
+        )
+    return today
+
+
+def _mid_level(datasets: Any) -> Iterator[Any]:
+    """The datasets within a builder's result, which holds lists, blends and None."""
+    members = datasets if isinstance(datasets, list) else getattr(datasets, "datasets", None)
+    if members is None:
+        yield datasets
+    else:
+        for member in members:
+            yield from _mid_level(member)
+
+
+def _warn_once(message: str) -> None:
+    if Ranks().is_first:
+        logger.warning("%s", message)

@@ -1,0 +1,125 @@
+"""What a job trains on, and what of that a resumed job must find again."""
+
+import math
+from collections.abc import Iterator
+
+import msgspec
+
+from megatok.data.store.pairs import sampled_checksum
+from megatok.data.store.regrouping import Member
+from megatok.data.store.snapshot import Snapshot
+from megatok.errors import MismatchError
+from megatok.io import storage
+from megatok.io.urls import is_remote, without_secrets
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """One dataset of a blend."""
+
+    path: str
+    weight: float | None
+    snapshot: Snapshot | None = None
+    """None for what only the script can read, such as JSON Lines."""
+    checksum: str | None = None
+    """Of such a file, if it is a local one."""
+    is_pair: bool = True
+    """Whether stock Megatron would read the same dataset at `path`."""
+
+    @classmethod
+    def of(cls, member: Member) -> "Entry":
+        (path, *others), weight, dataset = member
+        if dataset is None:
+            is_file = not is_remote(path) and storage.exists(path)
+            return cls(path, weight, checksum=sampled_checksum([path]) if is_file else None)
+        is_pair = not others and [pair.prefix for pair in dataset.pairs] == [path]
+        return cls(dataset.name if others else path, weight, Snapshot.of(dataset), None, is_pair)
+
+    def for_storing(self) -> "Entry":
+        snapshot = self.snapshot and self.snapshot.for_storing()
+        return msgspec.structs.replace(self, path=without_secrets(self.path), snapshot=snapshot)
+
+
+class JobData(msgspec.Struct, frozen=True):
+    blends: dict[str, list[Entry]]
+    """By the names of `data.SPLITS`, or the one blend `data.ALL_SPLITS` that `--split` divides."""
+    has_masks: bool
+    split: list[tuple[float, float] | None] | None = None
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for blend in self.blends.values() for entry in blend]
+
+    def for_storing(self) -> "JobData":
+        blends = {name: list(map(Entry.for_storing, each)) for name, each in self.blends.items()}
+        return msgspec.structs.replace(self, blends=blends)
+
+    def within(self, today: "JobData") -> "JobData":
+        """This same data, where it lies today. Raises with the difference if it is not there."""
+        if difference := next(self._differences(today), None):
+            raise MismatchError(difference)
+        blends = {
+            name: list(map(_found_again, blend, today.blends[name]))
+            for name, blend in self.blends.items()
+        }
+        return msgspec.structs.replace(today, blends=blends)
+
+    def growth(self, today: "JobData") -> Iterator[str]:
+        """What a job that keeps to this data leaves out of today's."""
+        for then, now in zip(self.entries, today.entries, strict=True):
+            if then.snapshot and now.snapshot:
+                kept, present = len(then.snapshot.parts), len(now.snapshot.parts)
+                if kept < present:
+                    yield f"{without_secrets(now.path)} has grown from {kept:,} to {present:,}"
+
+    def _differences(self, today: "JobData") -> Iterator[str]:
+        if self.blends.keys() != today.blends.keys():
+            yield f"it had data for {_listed(self.blends)}, and now for {_listed(today.blends)}"
+        if self.split != today.split:
+            yield f"--split was {_shares(self.split)}, and is now {_shares(today.split)}"
+        for name, then in self.blends.items():
+            now = today.blends.get(name, [])
+            if len(then) != len(now):
+                yield f"it had {_paths(then)} for {name}, and now has {_paths(now)}"
+            elif not _same_weights(then, now):
+                yield f"the weights for {name} were {_weights(then)}, and are now {_weights(now)}"
+
+
+def _found_again(then: Entry, now: Entry) -> Entry:
+    if then.snapshot and now.snapshot:
+        snapshot = then.snapshot.within(now.snapshot)
+        return Entry(now.path, then.weight, snapshot, None, now.is_pair)
+    shown = without_secrets(now.path)
+    if then.snapshot or now.snapshot or (then.checksum or then.path) != (now.checksum or shown):
+        raise MismatchError(f"{shown} holds other data than {then.path} did")
+    return msgspec.structs.replace(now, weight=then.weight)
+
+
+def _normalized(blend: list[Entry]) -> list[float]:
+    weights = [entry.weight for entry in blend if entry.weight is not None]
+    total = math.fsum(weights) or 1
+    return [weight / total for weight in weights]
+
+
+def _same_weights(then: list[Entry], now: list[Entry]) -> bool:
+    old, new = _normalized(then), _normalized(now)
+    return len(old) == len(new) and all(map(math.isclose, old, new))
+
+
+def _weights(blend: list[Entry]) -> str:
+    return _first_few([f"{share:.9g}" for share in _normalized(blend)]) or "not given"
+
+
+def _paths(blend: list[Entry]) -> str:
+    return f"{len(blend)} dataset(s), {_first_few([without_secrets(e.path) for e in blend])}"
+
+
+def _listed(blends: dict[str, list[Entry]]) -> str:
+    return " and ".join(blends)
+
+
+def _shares(split: list[tuple[float, float] | None] | None) -> str:
+    return ",".join(f"{span[1] - span[0]:.6g}" if span else "0" for span in split or ())
+
+
+def _first_few(items: list[str]) -> str:
+    return ", ".join(items[:8]) + (", ..." if items[8:] else "")
