@@ -5,9 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+from megatok.secrecy import hide_secrets
+
 
 class MegatokError(Exception):
     """Base of every error that bad input, options or files can cause."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(hide_secrets(str(message)))
 
 
 class ConfigError(MegatokError, ValueError):
@@ -65,7 +70,7 @@ def is_panic(error: BaseException) -> bool:
 
 def first_line(error: BaseException) -> str:
     """A library's error as one sentence, to quote in ours."""
-    line = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    line = hide_secrets(str(error)).strip().partition("\n")[0][:300] or type(error).__name__
     return line.rstrip(".") + "."
 
 

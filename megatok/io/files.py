@@ -10,6 +10,7 @@ from typing import BinaryIO, TypeVar
 import msgspec
 
 from megatok.errors import FileError, library_failure
+from megatok.io.urls import is_remote, normalized
 
 T = TypeVar("T")
 
@@ -116,10 +117,10 @@ def cache_folder() -> Path:
 
 
 def output_path(location: str | os.PathLike[str]) -> Path:
-    """Where to write, with `~` expanded. `Path` would take s3://bucket for a local folder "s3:"."""
-    if "://" in os.fspath(location):
-        raise FileError(f"Cannot save to the URL {location}. Save to a path, and upload that.")
-    return Path(os.path.expanduser(location))  # noqa: PTH111 - which raises for an unknown user
+    """Where to write, with `~` expanded."""
+    if is_remote(path := normalized(location)):
+        raise FileError(f"Cannot save to the URL {path}. Save to a path, and upload that.")
+    return Path(path)
 
 
 def existing_path(location: str | os.PathLike[str]) -> Path | None:

@@ -1,25 +1,26 @@
-"""The few operations on files that datasets need, at a path or at an fsspec URL.
+"""The few operations on files that megatok needs, at a path or at a URL.
 
 They are those that an object store has: read a range, list, put a whole file, and delete.
 """
 
-import fnmatch
 import hashlib
+import io
 import os
-import re
 import stat
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 from weakref import WeakValueDictionary
 
-from megatok.errors import FileError, library_failure
+from megatok.errors import FileError, MegatokError
+from megatok.io import stores, web
 from megatok.io.files import write_atomically
-from megatok.io.remote import file_system, retried
-from megatok.io.urls import is_remote, without_secrets
+from megatok.io.remote import FOLDER, Listed, Status
+from megatok.io.urls import cause_of, is_http, is_remote, normalized, without_secrets
+from megatok.secrecy import Url
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,13 +29,18 @@ PathOrUrl = str | os.PathLike[str]
 
 _LOCAL_BLOCK_BYTES, _REMOTE_BLOCK_BYTES = 1 << 20, 16 << 20
 _REQUESTS_AT_ONCE = 32
-_WILDCARD = re.compile(r"[*?[]")
 _mappings: WeakValueDictionary[tuple[int, int, int], Any] = WeakValueDictionary()
 
 
 def as_location(given: PathOrUrl) -> str:
-    """A user's path or URL, in the form that the other functions take."""
-    return os.path.expanduser(os.fspath(given).removeprefix("file://"))  # noqa: PTH111
+    """A user's name for a dataset or an output, in the form that the other functions take."""
+    location = normalized(given)
+    if Url.of(location).query:
+        raise FileError(
+            f"{without_secrets(location)} has a query or signature, which is for one file, and a "
+            "dataset is several. Name it without, or copy it to a folder."
+        )
+    return location
 
 
 def absolute(location: str) -> str:
@@ -43,45 +49,68 @@ def absolute(location: str) -> str:
 
 def identity(location: str) -> str:
     """Equal for two names of one file."""
-    return location if is_remote(location) else os.path.realpath(location)
+    return without_secrets(location) if is_remote(location) else os.path.realpath(location)
 
 
 def split(location: str) -> tuple[str, str]:
-    """The folder and the name. Unlike pathlib, this keeps the two slashes of a URL."""
-    return os.path.split(location.rstrip("/"))
+    """The folder and the name. Unlike pathlib, this keeps a URL's two slashes, and its query."""
+    url = Url.of(location)
+    folder, name = os.path.split(url.address.rstrip("/"))
+    return str(url._replace(address=folder)), name
 
 
 def join(folder: str, name: str) -> str:
-    return os.path.join(folder, name)  # noqa: PTH118 - see `split`
+    url = Url.of(folder)
+    return str(url._replace(address=os.path.join(url.address, name)))  # noqa: PTH118 - see `split`
+
+
+def status(location: str, *, fresh: bool = True) -> Status | None:
+    """None if nothing is there. Unless `fresh`, a store may answer from an earlier listing."""
+    with failure_to("read", location), suppress(FileNotFoundError, NotADirectoryError):
+        if is_http(location):
+            return web.status(location)
+        if is_remote(location):
+            return stores.status(location, fresh=fresh)
+        found = os.stat(location)  # noqa: PTH116 - a Path costs as much again
+        if stat.S_ISDIR(found.st_mode):
+            return FOLDER
+        size = found.st_size if stat.S_ISREG(found.st_mode) else None
+        return Status(size, f"{found.st_mtime_ns} {found.st_ctime_ns}", size is not None)
+    return None
 
 
 def size(location: str) -> int | None:
     """None if there is no such file."""
-    with _failure_to("read", location), suppress(FileNotFoundError, NotADirectoryError):
-        if is_remote(location):
-            info = _remotely(location, lambda system, path: system.info(path))
-            return int(info["size"]) if info["type"] == "file" else None
-        status = Path(location).stat()
-        return status.st_size if stat.S_ISREG(status.st_mode) else None
-    return None
+    found = status(location)
+    return None if found is None else found.size
 
 
 def exists(location: str) -> bool:
     return size(location) is not None
 
 
+def open_file(location: str, known: Status | None = None, start: int = 0) -> BinaryIO:
+    """Open for reading from `start`. A remote file must stay as it is `known` to be."""
+    if not is_remote(location):
+        file: BinaryIO = open(location, "rb")  # noqa: PTH123, SIM115
+    elif is_http(location):
+        file = io.BufferedReader(web.HttpFile(location, known, start=start))
+    else:
+        file = io.BufferedReader(stores.StoreFile(location, known))
+    if start:
+        file.seek(start)
+    return file
+
+
 def read(location: str, start: int = 0, stop: int | None = None) -> bytes:
     """A range of a file's bytes, which must all be there."""
     if start == stop:
         return b""
-    with _failure_to("read", location):
-        if is_remote(location):
-            content: bytes = _remotely(
-                location, lambda system, path: system.cat_file(path, start=start, end=stop)
-            )
+    with failure_to("read", location):
+        if is_remote(location) and not is_http(location):
+            content = stores.read(location, start, stop)
         else:
-            with Path(location).open("rb") as file:
-                file.seek(start)
+            with open_file(location, start=start) as file:
                 content = file.read(-1 if stop is None else stop - start)
     if stop is not None and len(content) != stop - start:
         raise _cut_short(location, stop)
@@ -99,7 +128,7 @@ def mapped(path: str, start: int, stop: int) -> memoryview:
     import numpy as np
     import pyarrow as pa  # Python's own mmap keeps a descriptor open for each mapping
 
-    with _failure_to("read", path), Path(path).open("rb") as file:
+    with failure_to("read", path), Path(path).open("rb") as file:
         status = os.fstat(file.fileno())
         if status.st_size < stop:
             raise _cut_short(path, stop)
@@ -131,47 +160,28 @@ def lines(location: str) -> Iterator[bytes]:
         yield rest
 
 
+def listed(folder: str, *, fresh: bool = True) -> Listed | None:
+    """None if there is no such folder. `fresh` is as for `status`."""
+    with failure_to("list", folder), suppress(FileNotFoundError, NotADirectoryError):
+        if is_http(folder):
+            return web.listed(folder)
+        if is_remote(folder):
+            return stores.listed(folder, fresh=fresh)
+        with os.scandir(folder or ".") as found:
+            return {entry.name: FOLDER if entry.is_dir() else None for entry in found}
+    return None
+
+
 def entries(folder: str) -> dict[str, bool]:
     """The names in a folder, sorted, and whether each is a folder. Empty if it is no folder."""
-    with _failure_to("list", folder), suppress(FileNotFoundError, NotADirectoryError):
-        if not is_remote(folder):
-            with os.scandir(folder or ".") as listed:
-                return dict(sorted((entry.name, entry.is_dir()) for entry in listed))
-        own_path = file_system(folder)[1].rstrip("/")
-        infos = _remotely(folder, lambda system, path: system.ls(path, detail=True))
-        return dict(
-            sorted(
-                (split(info["name"])[1], info["type"] == "directory")
-                for info in infos
-                if info["name"].rstrip("/") != own_path  # a file lists itself, and so does a marker
-            )
-        )
-    return {}
-
-
-def has_wildcard(pattern: str) -> bool:
-    return _WILDCARD.search(pattern) is not None
-
-
-def matches(pattern: str) -> dict[str, bool]:
-    """As `entries`, for a glob. The glob module would pass over a folder that it cannot read."""
-    parent, name = split(pattern)
-    folders = [parent]
-    if has_wildcard(parent):
-        folders = [found for found, is_folder in matches(parent).items() if is_folder]
-    return {
-        join(folder, entry): is_folder
-        for folder in folders
-        for entry, is_folder in entries(folder).items()
-        if fnmatch.fnmatchcase(entry, name) and (name.startswith(".") or not entry.startswith("."))
-    }
+    return {name: found == FOLDER for name, found in sorted((listed(folder) or {}).items())}
 
 
 def write(location: str, content: bytes) -> None:
     """A small file, which appears whole."""
-    with _failure_to("write", location):
+    with failure_to("write", location):
         if is_remote(location):
-            _remotely(location, lambda system, path: system.pipe_file(path, content))
+            stores.put(location, lambda system, path: system.pipe_file(path, content))
         else:
             with write_atomically(Path(location)) as file:
                 file.write(content)
@@ -179,18 +189,18 @@ def write(location: str, content: bytes) -> None:
 
 def move(local: Path, location: str) -> None:
     """Give a finished local file its place, where it appears whole."""
-    with _failure_to("write", location):
+    with failure_to("write", location):
         if is_remote(location):
-            _remotely(location, lambda system, path: system.put_file(str(local), path))
+            stores.put(location, lambda system, path: system.put_file(str(local), path))
             local.unlink()
         else:
             local.replace(location)
 
 
 def remove(location: str) -> None:
-    with _failure_to("remove", location), suppress(FileNotFoundError):
+    with failure_to("remove", location), suppress(FileNotFoundError):
         if is_remote(location):
-            _remotely(location, lambda system, path: system.rm_file(path))
+            stores.remove(location)
         else:
             Path(location).unlink()
 
@@ -198,7 +208,7 @@ def remove(location: str) -> None:
 def local_stand_in(url: str) -> Path:
     """The local folder where files for this URL wait to be uploaded. It is the user's alone."""
     root = Path(tempfile.gettempdir(), f"megatok-{os.getuid()}")
-    with _failure_to("make", str(root)):
+    with failure_to("make", str(root)):
         root.mkdir(mode=0o700, exist_ok=True)
     if root.lstat().st_uid != os.getuid():
         raise FileError(f"{root} belongs to another user. Set TMPDIR to another folder.")
@@ -206,17 +216,11 @@ def local_stand_in(url: str) -> Path:
 
 
 def overlapped(call: Callable[[T], R], items: Sequence[T], *, at: str) -> list[R]:
-    """`map`, with many requests under way at once if the files are `at` a URL."""
-    if not is_remote(at) or len(items) < 2:
+    """`map`, with many requests under way at once if the server `at` that location allows it."""
+    if len(items) < 2 or not stores.takes_threads(at):
         return list(map(call, items))
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(call, items))
-
-
-def _remotely(url: str, call: Callable[[Any, str], T]) -> T:
-    system, path = file_system(url)
-    system.invalidate_cache()  # other tasks write here too
-    return retried(lambda: call(system, path))
 
 
 def _cut_short(location: str, stop: int) -> FileError:
@@ -226,6 +230,14 @@ def _cut_short(location: str, stop: int) -> FileError:
     )
 
 
-def _failure_to(verb: str, location: str) -> AbstractContextManager[None]:
-    what = f"Cannot {verb} {without_secrets(location)}"
-    return library_failure(FileError, what, "Mend that, and run the same command again.")
+@contextmanager
+def failure_to(verb: str, location: str) -> Iterator[None]:
+    try:
+        yield
+    except (MegatokError, MemoryError):
+        raise
+    except Exception as error:  # every file system has errors of its own
+        raise FileError(
+            f"Cannot {verb} {without_secrets(location)}: {cause_of(error, location)} Mend that, "
+            "and run the same command again."
+        ) from None

@@ -10,9 +10,11 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NoReturn
 
 from megatok.errors import FileError, MegatokError, library_failure
 from megatok.io.files import existing_path, read_text
+from megatok.secrecy import hide_secrets
 
 COMMANDS = {
     "preprocess": "turn a corpus into Megatron's .bin and .idx files",
@@ -77,8 +79,13 @@ def _with_flag_files(argv: list[str]) -> list[str]:
     return expanded
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(hide_secrets(message))
+
+
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="megatok", description="Tokenizers and preprocessing for Megatron-style training."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

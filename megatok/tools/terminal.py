@@ -10,6 +10,7 @@ from itertools import cycle
 from typing import Any
 
 from megatok.errors import FileError
+from megatok.secrecy import hide_secrets
 
 _BACKGROUNDS = ("30;48;5;153", "30;48;5;223", "30;48;5;157")  # black on blue, sand and green
 
@@ -30,7 +31,7 @@ def print_fields(rows: Iterable[tuple[str, object]]) -> None:
     rows = list(rows)
     width = max(len(name) for name, _ in rows)
     for name, value in rows:
-        shown = f"{value:,}" if type(value) is int else str(value)
+        shown = f"{value:,}" if type(value) is int else hide_secrets(str(value))
         print(f"{printable(name):<{width}}  {printable(shown)}")
 
 

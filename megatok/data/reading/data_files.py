@@ -8,12 +8,13 @@ from typing import BinaryIO
 
 import msgspec
 
-from megatok.data.reading.trees import Tree
+from megatok.data.reading.input_files import InputTree
 from megatok.data.store import names
 from megatok.data.store.folder import is_plan_or_index
 from megatok.data.store.manifest import is_manifest
 from megatok.data.store.workspace import MARKER
 from megatok.errors import FileError
+from megatok.io.storage import join
 from megatok.io.urls import without_secrets
 
 logger = logging.getLogger("megatok")
@@ -51,9 +52,9 @@ def format_by_name(location: str) -> str | None:
     return _FORMATS.get(name.rpartition(".")[2]) if "." in name else None
 
 
-def data_files(tree: Tree, folder: str, input_format: str) -> list[str]:
+def data_files(tree: InputTree, folder: str, input_format: str) -> list[str]:
     """In sorted order. Whatever is left out and might be data is named in a warning."""
-    files = sorted(file for file in tree.files_under(folder) if not _is_marker(file))
+    files = [file for file in tree.files_under(folder) if not _is_marker(file)]
     files = _without_our_output(tree, folder, files)
     files = _without_saved_extras(tree, folder, files)
     plausible = [file for file in files if not _is_accessory(file)]
@@ -67,7 +68,7 @@ def data_files(tree: Tree, folder: str, input_format: str) -> list[str]:
             without_secrets(folder),
             ", ".join(map(repr, left_out[:5])),
         )
-    return [tree.join(folder, file) for file in plausible]
+    return [join(folder, file) for file in plausible]
 
 
 def _is_marker(file: str) -> bool:
@@ -115,19 +116,19 @@ def _folders_of(file: str) -> Iterable[str]:
         yield file
 
 
-def _without_saved_extras(tree: Tree, folder: str, files: list[str]) -> list[str]:
+def _without_saved_extras(tree: InputTree, folder: str, files: list[str]) -> list[str]:
     """A `save_to_disk` folder lists its data. Its other Arrow files are caches of `map`."""
     present = set(files)
     listed: dict[str, set[str]] = {}
     for file in files:
         saved, _, name = file.rpartition("/")
-        if name == _SAVED_STATE and tree.join(saved, _SAVED_INFO) in present:
-            state = tree.file(tree.join(folder, file))
+        if name == _SAVED_STATE and join(saved, _SAVED_INFO) in present:
+            state = tree.file(join(folder, file))
             try:
                 data = msgspec.json.decode(state.read(_MAX_STATE_BYTES), type=_SavedState).files
             except (ValueError, RecursionError) as error:
                 raise FileError(f"{state} is damaged: {error}. Save the dataset again.") from error
-            listed[saved] = {tree.join(saved, each.filename) for each in data}
+            listed[saved] = {join(saved, each.filename) for each in data}
             if missing := listed[saved] - present:
                 raise FileError(f"{state} lists {min(missing)!r}, which is missing. Copy it again.")
 
@@ -141,12 +142,12 @@ def _without_saved_extras(tree: Tree, folder: str, files: list[str]) -> list[str
     return [file for file in files if not is_extra(file)]
 
 
-def _without_our_output(tree: Tree, folder: str, files: list[str]) -> list[str]:
+def _without_our_output(tree: InputTree, folder: str, files: list[str]) -> list[str]:
     """Told by content where a name is not enough: a corpus may have an index.json too."""
     present = set(files)
 
     def passes(file: str, test: Callable[[BinaryIO], bool]) -> bool:
-        with tree.file(tree.join(folder, file)).open() as content:
+        with tree.file(join(folder, file)).open() as content:
             return test(content)
 
     our_files, our_folders = set(), set()
@@ -156,8 +157,8 @@ def _without_our_output(tree: Tree, folder: str, files: list[str]) -> list[str]:
             our_folders.add(parent)
         elif name in (names.PLAN_FILE, names.INDEX_FILE) and passes(file, is_plan_or_index):
             our_files.add(file)
-            our_folders.add(tree.join(parent, names.PARTS_FOLDER))
-        elif name.endswith(".skipped") and tree.join(parent, names.INDEX_FILE) in present:
+            our_folders.add(join(parent, names.PARTS_FOLDER))
+        elif name.endswith(".skipped") and join(parent, names.INDEX_FILE) in present:
             our_files.add(file)
         elif (prefix := names.without_suffix(file)) and f"{prefix}.idx" in present:
             is_users = name.endswith(".json") and not passes(file, is_manifest)

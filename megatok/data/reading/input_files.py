@@ -1,21 +1,19 @@
 """An input file, wherever it lies, and the share of it that one worker reads."""
 
-import io
 import os
-import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
-from megatok.errors import FileError, MegatokError, RecordError, RunError, first_line
-from megatok.io import remote
+from megatok.errors import FileError, MegatokError, RecordError, RunError
+from megatok.io import hub, storage, stores
 from megatok.io.remote import Status
-from megatok.io.urls import is_remote, without_secrets
+from megatok.io.trees import Tree
+from megatok.io.urls import cause_of, is_remote, public_name
 
 STDIN = "-"
 _SAMPLES, _SAMPLE_BYTES = 16, 1 << 12
@@ -29,13 +27,21 @@ class InputFile:
     """None for a pipe, which can be read only once."""
     stamp: str = ""
     """Changes when the file does. Empty where the file system cannot tell."""
-    in_store: tuple[str, str] | None = None
-    """The fsspec URL that led to it, and its path there. fsspec lists files without their host."""
     has_ranges: bool = True
     """Whether it can be read from the middle without reading all that comes before."""
+    pinned_url: str | None = None
+    """For a file on the Hub, the web address at which this version of it stays."""
 
     def __str__(self) -> str:
-        return "standard input" if self.location == STDIN else without_secrets(self.location)
+        return "standard input" if self.location == STDIN else public_name(self.location)
+
+    def __repr__(self) -> str:
+        return f"InputFile({str(self)!r})"
+
+    @property
+    def name(self) -> str:
+        """The last step of its path."""
+        return storage.split(self.location)[1]
 
     @property
     def is_remote(self) -> bool:
@@ -47,27 +53,27 @@ class InputFile:
         try:
             if self.location == STDIN:
                 yield sys.stdin.buffer
-            elif self.is_remote:
-                with io.BufferedReader(self._remote_file()) as file:
-                    yield file
-            else:
-                with open(self.location, "rb") as file:  # noqa: PTH123 (a Path costs as much as a small file)
+                return
+            with self._open() as file:
+                if not self.is_remote:
                     self.check_size(os.fstat(file.fileno()).st_size)
-                    yield file
+                yield file
+            if stores.may_mix_versions(self.location) and self.changed():
+                raise ValueError("it changed during the run")
         except MegatokError:
             raise
         except MemoryError:
             raise RunError(f"Memory ran out while reading {self}. Lower --workers.") from None
         except (ConnectionError, TimeoutError) as error:
             raise FileError(
-                f"Cannot fetch {self}, after several tries: {first_line(error)} Run the same "
-                "command again once the server answers."
-            ) from error
+                f"Cannot fetch {self}, after several tries: {cause_of(error, self.location)} Run "
+                "the same command again once the server answers."
+            ) from None
         except Exception as error:  # every decompressor and file system has errors of its own
             raise FileError(
-                f"Cannot read {self}: {first_line(error)} If it is cut short or corrupt, copy it "
-                "again: part of a file is never used."
-            ) from error
+                f"Cannot read {self}: {cause_of(error, self.location)} If it is cut short or "
+                "corrupt, copy it again: part of a file is never used."
+            ) from None
 
     def read(self, limit: int) -> bytes:
         """The content of a file that is expected to be small."""
@@ -77,11 +83,10 @@ class InputFile:
             raise FileError(f"{self} is over {limit:,} bytes. Is it the right file?")
         return content
 
-    def _remote_file(self) -> remote.RemoteFile:
-        status = Status(self.size, self.stamp, self.has_ranges)
-        if self.in_store:
-            return remote.StoreFile(*self.in_store, status)
-        return remote.HttpFile(self.location, status)
+    def _open(self) -> BinaryIO:
+        if self.pinned_url:
+            return hub.open_pinned(self.pinned_url, self.size)
+        return storage.open_file(self.location, Status(self.size, self.stamp, self.has_ranges))
 
     def check_size(self, found: int) -> None:
         if self.size and found != self.size:
@@ -92,22 +97,10 @@ class InputFile:
 
     def changed(self) -> bool:
         """Whether it is another file, or none, since it was listed."""
-        if self.size is None:
+        if self.size is None or self.pinned_url:
             return False
-        try:
-            return self._status()[:2] != (self.size, self.stamp)
-        except FileNotFoundError:
-            return True
-        except Exception as error:
-            raise FileError(f"Cannot tell whether {self} changed: {first_line(error)}") from error
-
-    def _status(self) -> Status:
-        if self.in_store:
-            url, path = self.in_store
-            system, _ = remote.file_system(url)
-            system.invalidate_cache(path)
-            return Status.of(remote.retried(lambda: remote.in_time(lambda: system.info(path))))
-        return remote.http_status(self.location) if self.is_remote else local_status(self.location)
+        found = storage.status(self.location)
+        return found is None or (found.size, found.stamp) != (self.size, self.stamp)
 
     def checksum(self, part: range) -> str:
         """Stands for the content of those bytes. A server's stamp does, with no second download."""
@@ -133,10 +126,24 @@ class InputFile:
         return digest.hexdigest()
 
 
+class InputTree(Tree):
+    def __init__(self) -> None:
+        super().__init__()
+        self._commits = hub.Commits()
+
+    def file(self, location: str) -> InputFile:
+        with storage.failure_to("read", location):
+            if (found := self.status(location)) is None:
+                raise FileNotFoundError("there is no such file")
+            has_ranges = found.has_ranges and found.size is not None
+            pinned_url = self._commits.pinned_url(location)
+        return InputFile(location, found.size, found.stamp, has_ranges, pinned_url)
+
+
 ParseFiles = Callable[..., Sequence[dict[str, Any] | RecordError | None]]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Bundle(InputFile):
     """Small files that make records together, such as a motion clip's captions and its codes."""
 
@@ -180,9 +187,3 @@ class Share(NamedTuple):
 
     def checksum(self) -> str:
         return self.file.checksum(self.bytes)
-
-
-def local_status(path: str) -> Status:
-    found = Path(path).stat()
-    size = found.st_size if stat.S_ISREG(found.st_mode) else None
-    return Status(size, f"{found.st_mtime_ns} {found.st_ctime_ns}", has_ranges=size is not None)

@@ -4,22 +4,19 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 from megatok.data.reading.data_files import ARCHIVE_SUFFIXES, data_files
-from megatok.data.reading.input_files import STDIN, InputFile
-from megatok.data.reading.trees import LISTING_THREADS, Disk, Site, Store, Tree, http_file
-from megatok.errors import ConfigError, FileError, MegatokError, first_line
-from megatok.io.urls import is_http, is_remote, without_secrets
+from megatok.data.reading.input_files import STDIN, InputFile, InputTree
+from megatok.errors import ConfigError, FileError
+from megatok.io import storage, stores
+from megatok.io.urls import normalized, without_secrets
 
 logger = logging.getLogger("megatok")
 
 _GivenInput = str | os.PathLike[str] | InputFile
 Inputs = _GivenInput | Iterable[_GivenInput]
 
-_THREAD_SAFE_URLS = ("s3://", "gs://", "gcs://", "az://", "abfs://", "http://", "https://")
 _SPLIT = re.compile(r"(?<![a-z])(train|training|test|val|valid|validation|dev|eval)(?![a-z])")
 
 
@@ -28,10 +25,9 @@ def find_inputs(inputs: Inputs, *, input_format: str = "auto") -> list[InputFile
     given = [inputs] if isinstance(inputs, str | os.PathLike | InputFile) else list(inputs)
     if not given or "" in given:  # an unset shell variable would stand for the current folder
         raise ConfigError("No input is given. Name a file, a folder, a glob, a URL or '-'.")
-    expand = partial(_files_of, input_format=input_format)
-    if len(given) > 1 and all(str(each).startswith(_THREAD_SAFE_URLS) for each in given):
-        with ThreadPoolExecutor(LISTING_THREADS) as pool:  # each takes a round trip
-            groups = list(pool.map(expand, given))
+    expand = partial(_files_of, tree=InputTree(), input_format=input_format)
+    if all(stores.takes_threads(str(each)) for each in given):  # each takes a round trip
+        groups = storage.overlapped(expand, given, at=str(given[0]))
     else:
         groups = list(map(expand, given))
     files = [file for group in groups for file in group]
@@ -41,48 +37,23 @@ def find_inputs(inputs: Inputs, *, input_format: str = "auto") -> list[InputFile
     return files
 
 
-def _files_of(given: _GivenInput, *, input_format: str) -> list[InputFile]:
+def _files_of(given: _GivenInput, *, tree: InputTree, input_format: str) -> list[InputFile]:
     if isinstance(given, InputFile):
         return [given]
-    name = os.fspath(given)
+    name = normalized(given)
     if name == STDIN:
         return [InputFile(STDIN, None, has_ranges=False)]
-    try:
-        files = _expand(name, input_format)
-    except MegatokError:
-        raise
-    except Exception as error:  # among them fsspec's, which names the package that a URL needs
-        raise FileError(f"Cannot list {without_secrets(name)}: {first_line(error)}") from error
+    locations: list[str] = []
+    for match, is_folder in tree.matches(name).items():
+        location = storage.absolute(match)
+        locations += data_files(tree, location, input_format) if is_folder else [location]
+    files = list(map(tree.file, dict.fromkeys(locations)))  # **/* matches a folder and its files
     if not files:
         raise FileError(
             f"There is no input file at {without_secrets(name)}. Check the path or pattern."
         )
     _warn_of_mixed_splits(name, files)
     return files
-
-
-def _expand(name: str, input_format: str) -> list[InputFile]:
-    address = name.partition("?")[0]
-    if is_http(name) and "*" not in address and not address.endswith("/"):
-        return [http_file(name)]
-    tree, folder, pattern = _locate(name)
-    paths: list[str] = []
-    for match in tree.matches(folder, pattern):
-        paths += data_files(tree, match, input_format) if tree.is_folder(match) else [match]
-    return [tree.file(path) for path in dict.fromkeys(paths)]  # ** matches a folder and its files
-
-
-def _locate(name: str) -> tuple[Tree, str, str]:
-    """The file system, a folder that is taken as it is, and the pattern below it."""
-    name = name if "::" in name else name.removeprefix("file://")
-    if not is_remote(name):
-        path = Path(name).expanduser()
-        return Disk(), path.anchor or str(Path.cwd()), "/".join(path.relative_to(path.anchor).parts)
-    if is_http(name):
-        scheme, _, host, pattern = name.split("/", 3)
-        return Site(name), f"{scheme}//{host}", pattern.rstrip("/")
-    store = Store(name)
-    return store, "/" if store.path.startswith("/") else "", store.path.strip("/")
 
 
 def _warn_of_repeats(files: Sequence[InputFile]) -> None:

@@ -183,7 +183,7 @@ class _Content:
             head, self.chunks = streams.peek(decompress(self.chunks))
         self.can_seek = file.has_ranges and not decompress
         self.is_divisible = bool(file.size) and not decompress
-        named = format_by_name(str(file)) if reading.input_format == "auto" else None
+        named = format_by_name(file.name) if reading.input_format == "auto" else None
         if table_format := _table_format(head, named or reading.input_format):
             self.format = table_format
             self.is_divisible &= table_format == "parquet"
@@ -233,7 +233,7 @@ class _Content:
 
 
 def _is_named_as_archive(file: InputFile) -> bool:
-    return str(file).lower().endswith(ARCHIVE_SUFFIXES)
+    return file.name.lower().endswith(ARCHIVE_SUFFIXES)
 
 
 def _table_format(head: bytes, said: str) -> str | None:

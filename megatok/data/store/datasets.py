@@ -15,6 +15,7 @@ from megatok.data.store.manifest import Manifest
 from megatok.data.store.pairs import Pair
 from megatok.errors import FileError, MismatchError
 from megatok.io import storage
+from megatok.io.trees import Tree, has_wildcard
 from megatok.io.urls import without_secrets
 
 logger = logging.getLogger("megatok")
@@ -126,7 +127,7 @@ def _search(name: str, *, unlike: bool) -> list[Dataset]:
     if is_dataset_folder(name):
         return _in_dataset_folder(name, unlike=unlike)
     parent, last = storage.split(name)
-    if not storage.has_wildcard(last) and is_dataset_folder(parent):
+    if not has_wildcard(last) and is_dataset_folder(parent):
         if last == names.PARTS_FOLDER:  # which may hold parts that the index does not list
             return _in_dataset_folder(parent, unlike=unlike)
         datasets = DatasetFolder(parent).open()
@@ -134,8 +135,8 @@ def _search(name: str, *, unlike: bool) -> list[Dataset]:
             return [Dataset(name, datasets[last], datasets.get(names.mask_prefix(last) or ""))]
     inside = {storage.join(name, entry): kind for entry, kind in storage.entries(name).items()}
     found = _among(inside) or _among(_beside(name, names.SHARD_PATTERN))
-    if not found and not inside and storage.has_wildcard(name):
-        found = _among(storage.matches(name), with_dataset_folders=True)
+    if not found and not inside and has_wildcard(name):
+        found = _among(Tree().matches(name), with_dataset_folders=True)
     if not found and not inside:
         found = _among(_beside(name, "_*"))
         _check_alike(name, found, unlike=unlike)
@@ -159,7 +160,7 @@ def _check_alike(name: str, found: Sequence[Dataset], *, unlike: bool) -> None:
 
 
 def _beside(stem: str, ending: str) -> dict[str, bool]:
-    """As `storage.matches`, where only `ending` is a pattern."""
+    """As `Tree.matches`, where only `ending` is a pattern."""
     folder, name = storage.split(stem)
     return {
         storage.join(folder, entry): is_folder

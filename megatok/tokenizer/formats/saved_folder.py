@@ -21,6 +21,7 @@ from megatok.io.files import (
     write_atomically,
 )
 from megatok.io.locations import locate
+from megatok.io.urls import is_remote, normalized
 
 FORMAT = 1
 INDEX = "megatok.json"
@@ -55,7 +56,9 @@ def is_saved_folder(location: str | os.PathLike[str]) -> bool:
 
 
 def find(name: str, *, revision: str | None = None, on_hub: bool = True) -> Path | None:
-    """The local folder, if `name` is a folder or a Hub repository that megatok saved."""
+    """The local folder, if `name` is a folder, a URL or a Hub repository that megatok saved."""
+    if is_remote(normalized(name)):
+        name = locate(name).name
     if is_saved_folder(name):
         return existing_path(name)
     # Asking every repository for an index would need the network even where all else is cached.

@@ -5,6 +5,7 @@ import argparse
 from megatok.builders.flags import add_tokenizer_args
 from megatok.data.store.datasets import find_datasets
 from megatok.data.store.verify import verify
+from megatok.io.urls import without_secrets
 from megatok.tools.flags.dataset import add_mismatch_flag, optional_tokenizer
 from megatok.tools.terminal import printable
 
@@ -26,4 +27,5 @@ def run(args: argparse.Namespace) -> None:
         passed = verify(dataset, tokenizer, allow_tokenizer_mismatch=args.allow_tokenizer_mismatch)
         unchecked = "" if dataset.manifest else "; no manifest, so checksums and tokenizer are not"
         parts = f"{len(dataset.pairs):,} parts; " if len(dataset.pairs) > 1 else ""
-        print(f"{printable(dataset.name)}: ok ({parts}{', '.join(passed)} checked{unchecked})")
+        name = printable(without_secrets(dataset.name))
+        print(f"{name}: ok ({parts}{', '.join(passed)} checked{unchecked})")

@@ -93,24 +93,26 @@ def test_a_link_that_leads_nowhere_is_an_error(tmp_path):
         names(tmp_path, TREE, "*/*.jsonl")
 
 
+class Flaky(MemoryFileSystem):
+    protocol, store, pseudo_dirs, cachable = "flaky", {}, [""], False
+    find, resets = fsspec.AbstractFileSystem.find, 0
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("flaky://"))
+
+    def ls(self, path, **options):
+        if path == "/data/b" and Flaky.resets:
+            Flaky.resets -= 1
+            raise ConnectionResetError(f"reset while listing {path}")
+        return super().ls(path, **options)
+
+
 @pytest.mark.parametrize("pattern", ["", "/*/*.jsonl", "/**/*.jsonl"])
 def test_a_listing_that_is_reset_is_retried_and_then_an_error(pattern, monkeypatch):
-    class Flaky(MemoryFileSystem):
-        protocol, store, pseudo_dirs, cachable = "flaky", {}, [""], False
-        find, resets = fsspec.AbstractFileSystem.find, 2
-
-        @classmethod
-        def _strip_protocol(cls, path):
-            return super()._strip_protocol(path.removeprefix("flaky://"))
-
-        def ls(self, path, **options):
-            if path == "/data/b" and Flaky.resets:
-                Flaky.resets -= 1
-                raise ConnectionResetError(f"reset while listing {path}")
-            return super().ls(path, **options)
-
     fsspec.register_implementation("flaky", Flaky, clobber=True)
     monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0)
+    Flaky.resets = 2
     Flaky().pipe({f"/data/{name}/1.jsonl": jsonl([name]).encode() for name in "ab"})
     assert texts(f"flaky://data{pattern}") == ["a", "b"]
     Flaky.resets = remote.ATTEMPTS

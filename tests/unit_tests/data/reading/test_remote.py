@@ -17,7 +17,7 @@ from megatok.data.reading.listing import find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import read_batches
 from megatok.errors import FileError
-from megatok.io import remote
+from megatok.io import remote, stores
 from tests.corpora import byte_texts, jsonl, sentences
 from tests.inputs import parquet, texts
 from tests.vocabularies import tokenizer
@@ -141,12 +141,12 @@ def test_any_file_system_is_retried_timed_out_and_read_by_ranges(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_worker_does_not_free_its_parents_file_system(server):
+def test_a_forked_worker_does_not_free_its_parents_file_system():
     """Its finalizer would close the connections that the parent goes on using."""
-    parents = weakref.ref(remote.file_system(f"{server.url}/")[0])
+    parents = weakref.ref(stores.file_system("memory://a")[0])
 
     def work():
-        assert remote.file_system(f"{server.url}/")[0] is not parents()
+        assert stores.file_system("memory://a")[0] is not parents()
         gc.collect()
         assert parents() is not None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from megatok import MegatokError, build_tokenizer
-from megatok.io import locations
+from megatok.io import locations, remote
 from tests.vocabularies import MISTRAL_MODEL, OPTIONS, tokenizer
 
 CONTENT = Path(MISTRAL_MODEL).read_bytes()
@@ -34,8 +34,8 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("MEGATOK_CACHE", str(tmp_path))
-    monkeypatch.setattr(locations, "READ_SECONDS", 1)
-    monkeypatch.setattr(locations, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(remote, "STALL_SECONDS", 1)
+    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.faults, server.ended = 0, [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}/tokenizer.model"
@@ -57,7 +57,7 @@ def test_passing_faults_are_retried(server):
     assert locations.locate(server.url).fetch().read_bytes() == CONTENT
 
 
-@pytest.mark.parametrize("faults", [[404], ["cut"] * locations.DOWNLOAD_ATTEMPTS])
+@pytest.mark.parametrize("faults", [[404], ["cut"] * remote.ATTEMPTS])
 def test_a_lasting_fault_is_an_error_and_leaves_no_file(faults, server, tmp_path):
     server.faults = list(faults)
     with pytest.raises(MegatokError, match="Cannot download http://127"):
