@@ -167,7 +167,22 @@ def _segments(share: Share, reading: Reading) -> Iterator[tuple[Segment, int, in
                 yield lines, part.start, reached
         elif share.holds_middle:
             for each in content.segments():
-                yield each, 0, content.consumed
+                yield each, 0, content.stored.consumed
+
+
+@dataclass
+class _StoredChunks:
+    """Counts what is read. Within `_Content` that would make a cycle, which keeps a chunk alive."""
+
+    file: InputFile
+    raw: BinaryIO
+    consumed: int = 0
+
+    def __iter__(self) -> streams.Chunks:
+        for chunk in streams.read_chunks(self.raw):
+            self.consumed += len(chunk)
+            yield chunk
+        self.file.check_size(self.consumed)
 
 
 class _Content:
@@ -175,10 +190,10 @@ class _Content:
 
     def __init__(self, file: InputFile, raw: BinaryIO, reading: Reading) -> None:
         self._file, self._raw, self._reading = file, raw, reading
-        self.consumed = 0
+        self.stored = _StoredChunks(file, raw)
         if file.size is None and raw.isatty():
             logger.info("Reading from the terminal; Ctrl-D ends the input.")
-        head, self.chunks = streams.peek(self._counted())
+        head, self.chunks = streams.peek(iter(self.stored))
         if decompress := streams.decompressor(head):
             head, self.chunks = streams.peek(decompress(self.chunks))
         self.can_seek = file.has_ranges and not decompress
@@ -198,12 +213,6 @@ class _Content:
         if self.format in ("auto", "jsonl"):
             self.format = _json_format(head)
         self.is_divisible &= self.format == "lines" and encoding == "utf-8"
-
-    def _counted(self) -> streams.Chunks:
-        for chunk in streams.read_chunks(self._raw):
-            self.consumed += len(chunk)
-            yield chunk
-        self._file.check_size(self.consumed)
 
     def segments(self) -> Iterator[Segment]:
         """Of the whole file."""
