@@ -50,14 +50,6 @@ def olmo2():
     return from_definition(definition)
 
 
-def smollm2():
-    """As its makers published it; transformers 5 drops the step for digits."""
-    digits = {"type": "Digits", "individual_digits": True}
-    steps = [digits, tokenizer_json.byte_level(use_regex=True)]
-    splitting = {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
-    return from_definition(tokenizer("smollm2").parsed_definition() | splitting)
-
-
 def mistral_model(pieces=(), *, size=None, dummy_prefix=True):
     """Mistral's `.model`, with further pieces as (spelling, score, kind)."""
     proto = parse_model(Path(MISTRAL_MODEL).read_bytes())
@@ -120,7 +112,7 @@ def byte_level_families(stand_in_size=None):
 
     return {
         "GPT-2": partial(tokenizer, "gpt2"),
-        "SmolLM2": smollm2,
+        "SmolLM2": lambda: tokenizer("smollm2"),
         "Pythia": partial(hub, "EleutherAI/pythia-70m"),
         "ModernBERT": partial(hub, "answerdotai/ModernBERT-base"),
         "Llama 3, ranks": partial(tokenizer, "llama3"),

@@ -77,6 +77,10 @@ OPTIONS = {
         tiktoken_special_tokens=LLAMA3_SPECIALS,
     ),
 }
+OVER_BYTES = {"base_tokenizer_type": "ByteLevelTokenizer"}
+TURNS = {"special_tokens": ["<|im_start|>", "<|im_end|>"]}
+SFT = {"tokenizer_type": "SFTTokenizer", "sft_tokenizer_prompt_format": "qwen2p0", **OVER_BYTES}
+MOTION = {"tokenizer_type": "MotionTokenizer", "motion_codebook_size": 4, **OVER_BYTES}
 
 
 @cache

@@ -1,6 +1,7 @@
 """`--add-tokens` and `--add-special-tokens`, for every type."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,6 +29,8 @@ def add_tokens(tokenizer: Tokenizer, config: TokenizerConfig) -> Tokenizer:
     special = [token for token in special if token not in left_out]
     if not (ordinary or special):
         return tokenizer
+    if ordinary and not config.rank:
+        _warn_of_broken_tokens(tokenizer, ordinary)
     from megatok.tokenizer.character.tokenizer import CharacterTokenizer  # it needs numpy
 
     if isinstance(tokenizer, CharacterTokenizer):  # it can grow, and so remains one
@@ -35,7 +38,9 @@ def add_tokens(tokenizer: Tokenizer, config: TokenizerConfig) -> Tokenizer:
         tokenizer.add_tokens(special, special_tokens=True)
         return tokenizer
     parse_special = config.parses_special(auto=True)
-    return with_added_tokens(tokenizer, ordinary, special, parse_special=parse_special)
+    return with_added_tokens(
+        tokenizer, ordinary=ordinary, special=special, parse_special=parse_special
+    )
 
 
 def _listed(config: TokenizerConfig, option: str) -> list[str]:
@@ -84,6 +89,29 @@ def _needless(tokenizer: Tokenizer, tokens: Sequence[str], *, warns: bool) -> se
         if found and warns:
             logger.warning(message, _some(found))
     return {*present, *taken}
+
+
+def _warn_of_broken_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> None:
+    """An added token is cut out of a text first, also out of what would have been one token."""
+    added = {token.encode(): token for token in tokens}
+    lengths = sorted(set(map(len, added)))
+    markers = set(tokenizer.all_markers().values())
+    broken: dict[str, int] = {}  # for each added token, the first id that holds it
+    for token_id, spelled in enumerate(tokenizer.meanings()):
+        if len(spelled) <= lengths[0] or token_id in markers:
+            continue
+        content = spelled.replace("\u2581".encode(), b" ").removeprefix(b"##")
+        for length in lengths[: bisect_left(lengths, len(content))]:
+            for start in range(len(content) - length + 1):
+                if token := added.get(content[start : start + length]):
+                    broken.setdefault(token, token_id)
+    if broken:
+        logger.warning(
+            "Adding %s breaks up longer tokens, such as %r, so that text can get longer. To add "
+            "words and parts of words, use 'megatok extend'.",
+            _some(list(broken)),
+            tokenizer.detokenize([next(iter(broken.values()))]),
+        )
 
 
 def _spells(tokenizer: Tokenizer, token_id: int, text: str) -> bool:

@@ -10,6 +10,8 @@ from pathlib import Path
 from megatok.builders.added_tokens import ADDING_OPTIONS, add_tokens
 from megatok.builders.compat import compat_of
 from megatok.builders.config import TokenizerConfig
+from megatok.builders.renaming import rename_known_tokens, rename_tokens
+from megatok.builders.roles import ROLE_OPTIONS, choose_known_roles, choose_roles
 from megatok.builders.table import TYPES, type_named
 from megatok.errors import ConfigError
 from megatok.io.files import existing_path, read_text
@@ -32,7 +34,9 @@ _FOR_EVERY_TYPE = {
     "padded_vocab_size",
     "pad_vocab_size",
     "rank",
+    "rename_tokens",
     *ADDING_OPTIONS,
+    *ROLE_OPTIONS.values(),
 }
 _FOR_A_SAVED_TOKENIZER = {"tokenizer_model", "special_tokens_in_text", "metadata_path"}
 _LIKE_A_PATH = re.compile(r"[^{]*\.(jinja2?|j2|json|txt)|[\w.~-]*/[^{\s]+", re.IGNORECASE)
@@ -48,10 +52,10 @@ def build_tokenizer(args: object) -> Tokenizer:
     if folder:
         config = replace(config, tokenizer_model=str(folder), tokenizer_revision=None)
     if folder and not _wraps_saved(config, folder):
-        tokenizer = add_tokens(_restore(config, folder, type_option="tokenizer_type"), config)
+        tokenizer = _edit(_restore(config, folder, type_option="tokenizer_type"), config)
         subject, used, warnings = "A saved tokenizer", _FOR_A_SAVED_TOKENIZER, []
     else:
-        tokenizer = add_tokens(_build(config, base_folder=folder), config)
+        tokenizer = _edit(_build(config, base_folder=folder), config)
         subject, used = str(config.tokenizer_type), _options_used(config, base_folder=folder)
         warnings = tokenizer.warnings()
     if ignored := config.given() - used - _FOR_EVERY_TYPE:
@@ -66,6 +70,11 @@ def build_tokenizer(args: object) -> Tokenizer:
         for warning in warnings:
             logger.warning(warning)
     return apply_padding(tokenizer, args)
+
+
+def _edit(tokenizer: Tokenizer, config: TokenizerConfig) -> Tokenizer:
+    """Apply the options that every type takes. A role may name a token that the others gave."""
+    return choose_roles(add_tokens(rename_tokens(tokenizer, config), config), config)
 
 
 def apply_padding(tokenizer: Tokenizer, args: object) -> Tokenizer:
@@ -94,6 +103,16 @@ def saved_folder(config: TokenizerConfig) -> Path | None:
         return None
     on_hub = name in (None, _DEFAULT_BASE)  # the other types take just one file from there
     return find(config.tokenizer_model, revision=config.tokenizer_revision, on_hub=on_hub)
+
+
+def published_source(config: TokenizerConfig) -> TokenizerConfig | None:
+    """The options of the HuggingFaceTokenizer that `config` builds, alone or as a base, if any."""
+    if saved_folder(config):
+        return None
+    if config.tokenizer_type == "PrunedTokenizer" and config.pruned_id_map is None:
+        return None  # its folder is read another way
+    own = _base_config(config) if type_named(config.tokenizer_type).wraps else config
+    return own if own.tokenizer_type == "HuggingFaceTokenizer" else None
 
 
 def _wraps_saved(config: TokenizerConfig, folder: Path) -> bool:
@@ -148,10 +167,13 @@ def _build(config: TokenizerConfig, *, base_folder: Path | None = None) -> Token
 
 def _build_base(config: TokenizerConfig, folder: Path | None) -> Tokenizer:
     if folder is None:
-        return _build(_base_config(config))
-    # How special tokens in text are treated is then the wrapper's choice alone.
-    config = replace(config, special_tokens_in_text="auto")
-    return _restore(config, folder, type_option="base_tokenizer_type")
+        base = _build(_base_config(config))
+    else:
+        # How special tokens in text are treated is then the wrapper's choice alone.
+        unchosen = replace(config, special_tokens_in_text="auto")
+        base = _restore(unchosen, folder, type_option="base_tokenizer_type")
+    # Before the wrapper looks for a free token to pad with, or adds one that it lacks.
+    return choose_known_roles(rename_known_tokens(base, config), config)
 
 
 def _base_config(config: TokenizerConfig) -> TokenizerConfig:

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, get_type_hints
 
 import msgspec
 
-from megatok.checks import whole_number
+from megatok.checks import has_surrogates, whole_number
 from megatok.errors import ConfigError
 from megatok.io.locations import Location, locate
 
@@ -71,6 +71,14 @@ class TokenizerConfig:
     add_tokens_file: str | None = _option(None, "more of those: one a line, or a .json list")
     add_special_tokens: Sequence[str] | None = _option(None, "special tokens to append after them")
     add_special_tokens_file: str | None = _option(None, "more of those, likewise")
+    rename_tokens: Sequence[str] | None = _option(
+        None, "OLD=NEW pairs: new spellings for reserved tokens, which keep their ids"
+    )
+
+    eod_token: str | None = _option(None, "the token that ends a document")
+    bos_token: str | None = _option(None, "the token that begins a text")
+    eos_token: str | None = _option(None, "the token that ends a text, and stops generation")
+    pad_token: str | None = _option(None, "the token that fills up rows")
 
     make_vocab_size_divisible_by: int = _option(128, "pad each rank's share to this", least=1)
     tensor_model_parallel_size: int = _option(1, "the number of ranks that share it", least=1)
@@ -87,6 +95,11 @@ class TokenizerConfig:
     tokenizer_hf_no_use_fast: bool = _option(False, "ask transformers for its Python tokenizer")
     tokenizer_hf_no_include_special_tokens: bool = _option(
         False, "leave out the tokens that a Hugging Face tokenizer puts around a text"
+    )
+    tokenizer_hf_rules: Literal["auto", "file", "transformers"] = _option(
+        "auto",
+        "whom to follow where tokenizer.json and transformers' class differ; auto is the file if "
+        "it is byte-level",
     )
     null_tokenizer_eod_id: int | None = _option(None, "NullTokenizer's eod, if not its last id")
     null_tokenizer_pad_id: int = _option(-1, "NullTokenizer's pad; -1 is none", least=-1)
@@ -209,6 +222,7 @@ OPTION_TYPES = get_type_hints(TokenizerConfig)
 
 # The names that other versions of Megatron's parser store these options under.
 _ALIASES = {"tokenizer_metadata": "metadata_path", "tokenizer_special_tokens": "special_tokens"}
+_TOKEN_OPTIONS = ("rename_tokens", "eod_token", "bos_token", "eos_token", "pad_token")
 
 
 def _attribute(args: object, name: str) -> Any:
@@ -228,6 +242,11 @@ def _checked(name: str, value: Any, least: int) -> Any:
         value = os.fspath(value)
     elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
         value = whole_number(name, value, least=least)
+    elif name == "rename_tokens" and isinstance(value, Mapping):
+        value = [f"{old}={new}" for old, new in value.items()]
+    texts = value if isinstance(value, list | tuple) else [value]
+    if name in _TOKEN_OPTIONS and any(has_surrogates(str(text)) for text in texts):
+        raise ConfigError(f"{name} is {value!r:.60}, which is not UTF-8 text.")
     try:
         value = msgspec.convert(value, OPTION_TYPES[name])
     except msgspec.ValidationError as error:

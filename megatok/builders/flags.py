@@ -77,5 +77,5 @@ def _parsing(annotation: Any, default: Any) -> dict[str, Any]:
     if get_origin(annotation) is Literal:
         return {"choices": get_args(annotation)}
     if get_origin(annotation) is Sequence:
-        return {"nargs": "+", **_parsing(get_args(annotation)[0], None)}
+        return {"nargs": "+", "action": "extend", **_parsing(get_args(annotation)[0], None)}
     return {"type": annotation, "metavar": "N" if annotation is int else "TEXT"}

@@ -57,7 +57,8 @@ TYPES = {
         _PARSES,
     ),
     "HuggingFaceTokenizer": TokenizerType(
-        "huggingface:build", f"{_MODEL} {_TEMPLATE} tokenizer_hf_no_use_fast core:special_tokens"
+        "huggingface:build",
+        f"{_MODEL} {_TEMPLATE} tokenizer_hf_no_use_fast tokenizer_hf_rules core:special_tokens",
     ),
     "GPT2BPETokenizer": TokenizerType(
         "vocab_files:build_gpt2", f"{_FILES} merge_file core:special_tokens", _PARSES

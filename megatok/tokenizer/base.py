@@ -114,6 +114,23 @@ class Tokenizer(MegatronMembers):
         """What about this tokenizer is likely to be a mistake. The builder logs it."""
         return []
 
+    def _renamed_arguments(self, names: Mapping[str, str]) -> dict[str, Any]:
+        """`_arguments`, with new spellings for some tokens. This finds them in lists and bases."""
+        arguments = self._arguments()
+        for name, value in arguments.items():
+            if isinstance(value, Tokenizer):
+                below = {old: new for old, new in names.items() if value.token_id(old) is not None}
+                arguments[name] = value.renamed(below) if below else value
+            elif isinstance(value, list):
+                arguments[name] = [names.get(each, each) for each in value]
+        return arguments
+
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        """A tokenizer like this one, in which the special tokens `names` are spelled anew."""
+        tokenizer = self._restore(self._renamed_arguments(names), trust_remote_code=False)
+        tokenizer.context = self.context
+        return tokenizer
+
     # Batches.
 
     def tokenize_batch(

@@ -83,10 +83,12 @@ class ExtendedTokenizer(Wrapper):
         )
         self._held = {each: name for name, each in markers.items() if each < base.vocab_size}
 
-    def rebuilt_over(self, base: Tokenizer) -> Self:
-        """A wrapper like this one, over another base."""
+    def rebuilt_over(self, base: Tokenizer, *, pad_token: str | None = None) -> Self:
+        """A wrapper like this one, over another base. Some choose a `pad_token` of their own."""
         arguments = self._arguments()
         name = next(name for name, value in arguments.items() if value is self.base)
+        if pad_token and "pad_token" in arguments:
+            arguments["pad_token"] = pad_token
         return self._restore(arguments | {name: base}, trust_remote_code=False)
 
     def _encode_plain(self, text: str) -> list[int]:
@@ -190,7 +192,11 @@ class ExtendedTokenizer(Wrapper):
             _omit_dummy_prefix_after([added[each] for each in parsed], definition)
         definition["added_tokens"] = [added[each] for each in sorted(added)]
         _pin_added_ids(definition)
+        self._edit_definition(definition)
         return tokenizer_json.folder_files(self, definition, config)
+
+    def _edit_definition(self, definition: Definition) -> None:
+        """For a subclass that changes more than the tokens."""
 
     def _literal_ids(self, base_tokens: Mapping[int, Definition], *, base_splits: bool) -> set[int]:
         """The special tokens that stay text in a document, be they the base's or ours."""

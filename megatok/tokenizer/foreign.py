@@ -126,6 +126,12 @@ class ForeignTokenizer(Tokenizer):
         files = msgspec.msgpack.encode(self._files())
         return {"files": files, "use_fast": self.wrapped.is_fast, **self._settings}
 
+    def _renamed_arguments(self, names: Mapping[str, str]) -> dict[str, Any]:
+        raise ConfigError(
+            f"Cannot rename the tokens of a {type(self.wrapped).__name__}, which runs as Python "
+            "code. Use --add-special-tokens."
+        )
+
     @classmethod
     def _restore(cls, arguments: dict[str, Any], *, trust_remote_code: bool) -> Self:
         settings = dict(arguments)

@@ -17,10 +17,9 @@ from megatok.tokenizer.core.description import Description, MarkerRule, Tokenize
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding, Place, within
 from megatok.tokenizer.formats import tokenizer_json
-from megatok.tokenizer.formats.tokenizer_json import Definition, stages
+from megatok.tokenizer.formats.tokenizer_json import Definition, essentials, stages
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_IRRELEVANT_TO_IDS = ("trim_offsets", "str_rep")
 _FIRST_WORD_ONLY = re.compile(rb'"prepend_scheme":\s*"first"')
 _NO_TOKEN = 2**32 - 1
 
@@ -170,6 +169,20 @@ class HuggingFaceTokenizer(Tokenizer):
             "config": self.config,
         }
 
+    def _renamed_arguments(self, names: Mapping[str, str]) -> dict[str, Any]:
+        definition = self.parsed_definition()
+        model, added = definition["model"], definition.setdefault("added_tokens", [])
+        if isinstance(model["vocab"], list):
+            model["vocab"] = [(names.get(token, token), score) for token, score in model["vocab"]]
+        else:
+            model["vocab"] = {names.get(token, token): i for token, i in model["vocab"].items()}
+        for token in added:
+            token["content"] = names.get(token["content"], token["content"])
+        for old in sorted(names.keys() - self.markers.keys()):  # such as BERT's [unused0]
+            added.append(tokenizer_json.added_token(names[old], self._ids[old], special=True))
+        content = tokenizer_json.encode(tokenizer_json.mended(definition))
+        return self._arguments() | {"definition": content}
+
     def _rules(self) -> dict[str, Any]:
         parsed = self.parsed_definition()
         model = parsed["model"]
@@ -177,10 +190,10 @@ class HuggingFaceTokenizer(Tokenizer):
         scores = [score for _, score in vocab] if isinstance(vocab, list) else []
         pairs = (merge if isinstance(merge, str) else " ".join(merge) for merge in merges)
         return {
-            "normalizer": _essentials(list(stages(parsed.get("normalizer")))),
-            "pre_tokenizer": _essentials(list(stages(parsed.get("pre_tokenizer")))),
-            "added_tokens": _essentials(parsed.get("added_tokens", [])),
-            "model": _essentials(model),
+            "normalizer": essentials(list(stages(parsed.get("normalizer")))),
+            "pre_tokenizer": essentials(list(stages(parsed.get("pre_tokenizer")))),
+            "added_tokens": essentials(parsed.get("added_tokens", [])),
+            "model": essentials(model),
             "merges": "\n".join(pairs).encode(),
             "scores": struct.pack(f"<{len(scores)}f", *scores),
             "parse_special": self.parse_special,
@@ -201,22 +214,6 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def huggingface_files(self) -> dict[str, bytes]:
         return tokenizer_json.folder_files(self, self.definition, self.config)
-
-
-def _essentials(value: Any) -> Any:
-    """`value` without the unset fields that each version of the library adds to its files."""
-    if isinstance(value, list):
-        return [_essentials(each) for each in value]
-    if not isinstance(value, dict):
-        return value
-    return {
-        name: _essentials(each)
-        for name, each in value.items()
-        if name not in _IRRELEVANT_TO_IDS
-        and each is not None
-        and each != ""
-        and (each is not False or name == "strip_accents")  # there, unset means "if lower-cased"
-    }
 
 
 def _hides(text: str, span: Span, literal: Sequence[Span]) -> bool:

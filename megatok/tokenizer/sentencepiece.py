@@ -94,6 +94,13 @@ class SentencePieceTokenizer(Tokenizer):
             "parse_special": self.parse_special,
         }
 
+    def _renamed_arguments(self, names: Mapping[str, str]) -> dict[str, Any]:
+        proto = parse_model(self._model)
+        for old, new in names.items():
+            piece = proto.pieces[self.vocab[old]]
+            piece.piece, piece.type = new, Kind.CONTROL
+        return self._arguments() | {"model": proto.SerializeToString()}
+
     def describe(self) -> Description:
         rules = dict.fromkeys(self.markers, MarkerRule(restarts_text=True))
         model = SentencePieceModel(self._model)

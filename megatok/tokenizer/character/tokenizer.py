@@ -265,6 +265,10 @@ class CharacterTokenizer(Tokenizer):
     def _arguments(self) -> dict[str, Any]:
         return self._options() | {"vocab": msgspec.json.format(msgspec.json.encode(self.vocab))}
 
+    def _renamed_arguments(self, names: Mapping[str, str]) -> dict[str, Any]:
+        vocab = {names.get(token, token): each for token, each in self.vocab.items()}
+        return super()._renamed_arguments(names) | {"vocab": msgspec.json.encode(vocab)}
+
     @classmethod
     def _restore(cls, arguments: dict[str, Any], *, trust_remote_code: bool) -> Self:
         return cls(**arguments | {"vocab": msgspec.json.decode(arguments["vocab"])})

@@ -288,9 +288,10 @@ class Codec(ABC):
         except TokenizationError:  # generated ids may spell what a pruned vocabulary refuses
             return None
         starts = [*accumulate((start for start, _ in own.spans), max), len(text)]
-        for before in range(min(len(self.prefix) + 1, len(ids)) + 1):
-            if not self.special_ids.issuperset(ids[:before]):
-                break
+        # The prefix is tried first, since a text may begin with the same token.
+        for before in (len(self.prefix), *range(len(self.prefix) + 2)):
+            if before > len(ids) or not self.special_ids.issuperset(ids[:before]):
+                continue
             rest = ids[before:]
             whole, after = rest[: len(own.ids)], rest[len(own.ids) :]
             if whole == own.ids and self.special_ids.issuperset(after):
@@ -342,10 +343,19 @@ class Codec(ABC):
         except KeyError:
             if token_id in self.layout.padding or token_id == self.pad:  # which may be -1
                 return None
+        padded_size = self.layout.padded_size
+        if token_id < 0:
+            remedy = "Remove label values such as -100 before decoding."
+        elif token_id < padded_size:
+            remedy = "Check that the ids come from this tokenizer."
+        else:
+            remedy = (
+                "Check that the ids come from this tokenizer. If your model has spare rows, give "
+                "its number of rows as padded_vocab_size, and their ids decode to nothing."
+            )
         raise TokenizationError(
             f"The id {token_id} is not in this vocabulary of {self.vocab_size} ids (padded to "
-            f"{self.layout.padded_size}). Remove label values such as -100 before decoding, and "
-            "check that the ids come from this tokenizer."
+            f"{padded_size}). {remedy}"
         )
 
     def marker_piece(self, spelling: str) -> Piece:

@@ -1,7 +1,7 @@
-"""Whether stock AutoTokenizer gets a tokenizer's ids from its saved folder."""
+"""Whether stock AutoTokenizer gets a tokenizer's ids and text from its saved folder."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from megatok.errors import ExportError, MegatokError
 from megatok.io.files import existing_path
 from megatok.tokenizer.core.codec import Codec
+from megatok.tokenizer.formats.published_rules import load_published
 from megatok.tokenizer.formats.saved_folder import huggingface_config
 from megatok.tokenizer.formats.transformers_folder import load_exported
 
@@ -43,20 +44,28 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class Misreading:
+    text: str
+    stock_text: str
+    """What AutoTokenizer decodes the text's ids to."""
+
+
+@dataclass(frozen=True)
 class Comparison:
     """What AutoTokenizer makes of a folder."""
 
     needs_remote_code: bool
     probes: int
     differences: list[Difference]
+    decoded_otherwise: list[Misreading]
     notes: list[str]
     """The causes of differences, as far as they are known, and what else a server should know."""
 
 
 def compare(tokenizer: Codec, folder: Path, prompt: Prompt) -> Comparison:
-    """Load `folder` and encode probe texts."""
-    stock = load_exported(folder)
-    texts = [_probe(stock, text, ids) for text, ids in _encoded_texts(tokenizer)]
+    """Load `folder` and encode and decode probe texts."""
+    stock, encoded = load_exported(folder), dict(_encoded_texts(tokenizer))
+    texts = [_probe(stock, text, ids) for text, ids in encoded.items()]
     prompts = [_probe(stock, *each, add_special_tokens=False) for each in _encoded_prompt(prompt)]
     differences = [each for each in (*texts, *prompts) if each]
 
@@ -80,7 +89,21 @@ def compare(tokenizer: Codec, folder: Path, prompt: Prompt) -> Comparison:
             "as ordinary ones, which skip_special_tokens keeps. To have them special, build with "
             "--special-tokens-in-text parse."
         )
-    return Comparison("auto_map" in settings, len(texts) + len(prompts), differences, notes)
+    misreadings = list(_misreadings(tokenizer, stock, encoded))
+    probes = len(texts) + len(prompts)
+    return Comparison("auto_map" in settings, probes, differences, misreadings, notes)
+
+
+def published_differences(tokenizer: Codec, path: Path) -> list[Difference]:
+    """The probe texts for which the tokenizer.json at `path` gives other ids."""
+    published = load_published(path)
+    published.encode_special_tokens = not tokenizer.parse_special
+    has_edges = bool(tokenizer.prefix or tokenizer.suffix)
+    found = (
+        Difference(text, ids, published.encode(text, add_special_tokens=has_edges).ids)
+        for text, ids in _encoded_texts(tokenizer)
+    )
+    return [each for each in found if each.ids != each.stock_ids]
 
 
 def warn_of_differences(tokenizer: Codec, folder: Path, prompt: Prompt) -> None:
@@ -103,19 +126,28 @@ def warn_of_differences(tokenizer: Codec, folder: Path, prompt: Prompt) -> None:
 
 
 def _encoded_texts(tokenizer: Codec) -> Iterator[tuple[str, list[int]]]:
-    """Prose, runs of the vocabulary's own tokens, and its first, last and most used markers."""
+    """Prose, runs of the vocabulary's own tokens, and some of its markers of each kind."""
     plain = [each for each in tokenizer.inv_vocab if each not in tokenizer.special_ids]
     spread = plain[:: len(plain) // (_SAMPLES * 8) + 1]
     runs = [tokenizer.detokenize(spread[start::_SAMPLES]) for start in range(_SAMPLES)]
     markers = sorted(tokenizer.all_markers(), key=tokenizer.all_markers().__getitem__)
     with_role = [tokenizer.inv_vocab[each] for each in tokenizer.roles.named().values()]
-    chosen = [*with_role, *markers[:_SAMPLES], *markers[-_SAMPLES:]]
+    beyond_ascii = [marker for marker in markers if not marker.isascii()]
+    chosen = [*with_role, *markers[:_SAMPLES], *markers[-_SAMPLES:], *beyond_ascii[:_SAMPLES]]
     marked = [frame.format(marker) for marker in chosen for frame in _AROUND_A_MARKER]
     for text in dict.fromkeys([*_TEXTS, *runs, *marked]):
         try:
             yield text, tokenizer.tokenize(text)
         except MegatokError:  # a small vocabulary cannot spell every text
             continue
+
+
+def _misreadings(tokenizer: Codec, stock: Any, texts: Iterable[str]) -> Iterator[Misreading]:
+    """Of the texts that `tokenizer` decodes back, those that AutoTokenizer does not."""
+    for text in texts:
+        ids = tokenizer.tokenize(text, bos=False, eos=False)
+        if tokenizer.detokenize(ids) == text and (decoded := stock.decode(ids)) != text:
+            yield Misreading(text, decoded)
 
 
 def _encoded_prompt(prompt: Prompt) -> list[tuple[str, list[int]]]:

@@ -1,5 +1,6 @@
 """Writing Hugging Face's `tokenizer.json` and `tokenizer_config.json`, without its libraries."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -13,6 +14,9 @@ Definition = dict[str, Any]
 
 ROLES = ("bos", "eos", "unk", "cls", "sep", "mask", "pad")
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
+_IRRELEVANT_TO_IDS = ("trim_offsets", "str_rep")
+_AS_TEXT = "\ufdd0text\ufdd0"  # Unicode keeps this code point for a program's own use
+_UNMARK = {"type": "Replace", "pattern": {"String": _AS_TEXT}, "content": ""}
 
 # GPT-2's alphabet: printable bytes stand for themselves, and the others move up past U+00FF.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -149,10 +153,43 @@ def stages(component: Definition | None) -> Iterator[Definition]:
         yield component
 
 
+def essentials(value: Any) -> Any:
+    """`value` without the unset fields that each version of the library adds to its files."""
+    if isinstance(value, list):
+        return [essentials(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: essentials(each)
+        for name, each in value.items()
+        if name not in _IRRELEVANT_TO_IDS
+        and each is not None
+        and each != ""
+        and (each is not False or name == "strip_accents")  # there, unset means "if lower-cased"
+    }
+
+
 def encode(definition: Definition) -> bytes:
     if definition["model"].get("type") == "Unigram":
         definition = definition | {"model": with_exact_digits(definition["model"])}
     return msgspec.json.encode(definition)
+
+
+def mended(definition: Definition) -> Definition:
+    """With a decoder that gives back an added token such as `Chào`.
+
+    The byte-level decoder takes a token for bytes if all its letters are in GPT-2's alphabet. So
+    such tokens get a mark from outside the alphabet on their way through it.
+    """
+    steps = list(stages(definition.get("decoder")))
+    spellings = [token["content"] for token in definition.get("added_tokens", ())]
+    garbled = [each for each in spellings if unspell_bytes(each) != each.encode()]
+    byte_level = [step for step in steps if step["type"] == "ByteLevel"]
+    if not garbled or not byte_level or (steps != byte_level and steps[-1] != _UNMARK):
+        return definition
+    before_token = rf"\A(?=(?:{'|'.join(map(re.escape, garbled))})\z)"
+    mark = {"type": "Replace", "pattern": {"Regex": before_token}, "content": _AS_TEXT}
+    return definition | {"decoder": {"type": "Sequence", "decoders": [mark, *byte_level, _UNMARK]}}
 
 
 def folder_files(
@@ -178,7 +215,7 @@ def folder_files(
         ]
     elif tokenizer.chat_template:
         derived["chat_template"] = tokenizer.chat_template
-    encoded = definition if isinstance(definition, bytes) else encode(definition)
+    encoded = definition if isinstance(definition, bytes) else encode(mended(definition))
     return {
         "tokenizer.json": encoded,
         "tokenizer_config.json": msgspec.json.format(msgspec.json.encode(derived | (config or {}))),

@@ -3,15 +3,16 @@
 import hashlib
 import logging
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from megatok.errors import ConfigError, ExportError, FileError, library_failure
-from megatok.io.files import cache_folder, existing_path, read_bytes, read_json, write_atomically
+from megatok.io.files import cache_folder, existing_path, read_bytes, write_atomically
 from megatok.io.locations import Location, locate
-from megatok.tokenizer.formats import saved_folder, tokenizer_json
+from megatok.tokenizer.formats import published_rules, saved_folder, tokenizer_json
+from megatok.tokenizer.formats.published_rules import Rules
 
 logger = logging.getLogger("megatok")
 
@@ -20,9 +21,15 @@ _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", 
 
 
 def load_transformers(
-    name: str, *, revision: str | None = None, trust_remote_code: bool = False, **options: Any
+    name: str,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    rules: Rules = "auto",
+    warn: Callable[[str], None] = logger.warning,
+    **options: Any,
 ) -> Any:
-    """AutoTokenizer's result for a folder or a Hub repository."""
+    """AutoTokenizer's result for a folder or a Hub name, unless `rules` prefers the file."""
     location = locate(name, revision=revision)
     if not location.is_folder:
         raise FileError(f"There is no folder {location.name}. Give a folder or a Hub name.")
@@ -31,7 +38,7 @@ def load_transformers(
             if path := existing_path(location.path / file):
                 read_bytes(path)  # for its errors: transformers' name no file
 
-    from transformers import AutoTokenizer, PretrainedConfig, PreTrainedTokenizerFast
+    from transformers import AutoTokenizer, PretrainedConfig
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
     is_elsewhere = options.keys() & {"cache_dir", "subfolder", "token"}  # than `location` looks
@@ -59,14 +66,14 @@ def load_transformers(
             **where,
             **options,
         )
-        if _lost_its_byte_level(loaded, location):
-            logger.warning(
-                "transformers would read the byte-level tokenizer.json of %s as a %s, which loses "
-                "spaces. Following the file.",
-                location.name,
-                type(loaded).__name__,
+        path = published_file(location, options.get("subfolder", ""), options.get("cache_dir"))
+        if published := published_rules.overruling(loaded, path, rules):
+            warn(
+                f"transformers' {type(loaded).__name__} would encode text by other rules than the "
+                f"tokenizer.json of {location.name}. Following the file. For the ids of that "
+                "class, pass --tokenizer-hf-rules transformers."
             )
-            loaded = PreTrainedTokenizerFast.from_pretrained(location.name, **where, **options)
+            loaded = published_rules.following(published, loaded, location.name, **where, **options)
     if len(loaded) <= len(loaded.all_special_ids) + 1:  # transformers 5 makes one up from a config
         raise FileError(f"{location.name} holds no vocabulary. Copy the tokenizer's files there.")
     if uses_cache and not is_cached:
@@ -83,21 +90,15 @@ def _has_model_config(location: Location, *, is_cached: bool) -> bool:
     return isinstance(found, str)
 
 
-def _lost_its_byte_level(loaded: Any, location: Location) -> bool:
-    """transformers 5 rebuilds a tokenizer by the rules of the class that a config names.
+def published_file(location: Location, subfolder: str = "", cache_dir: Any = None) -> Path | None:
+    """The tokenizer.json, if any, of a folder or repository that transformers has loaded."""
+    name = str(PurePosixPath(subfolder, "tokenizer.json"))
+    if not location.repo:
+        return location.find([name])
+    from huggingface_hub import try_to_load_from_cache
 
-    Many byte-level ones name Llama's, whose rules are SentencePiece's.
-    """
-    if not hasattr(loaded, "backend_tokenizer"):
-        return False
-    splitter = loaded.backend_tokenizer.pre_tokenizer
-    if splitter is not None and b'"ByteLevel"' in splitter.__getstate__():
-        return False
-    has_spelled_space = loaded.backend_tokenizer.token_to_id("Ġ") is not None
-    if not (has_spelled_space and (path := location.find(["tokenizer.json"]))):
-        return False
-    steps = tokenizer_json.stages(read_json(path, dict[str, Any]).get("pre_tokenizer"))
-    return any(step["type"] == "ByteLevel" for step in steps)
+    found = try_to_load_from_cache(location.repo, name, cache_dir, location.revision)
+    return Path(found) if isinstance(found, str) else None
 
 
 def _is_cached_whole(location: Location, *, just_loaded: bool = False) -> bool:

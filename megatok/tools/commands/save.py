@@ -5,12 +5,14 @@ import logging
 from dataclasses import asdict
 from pathlib import Path
 
-from megatok.builders.build import build_tokenizer
+from megatok.builders.build import build_tokenizer, published_source
+from megatok.builders.config import TokenizerConfig
 from megatok.builders.flags import add_tokenizer_args
+from megatok.builders.huggingface import differences_from_file
 from megatok.errors import ExportError
 from megatok.io.files import existing_path
 from megatok.tokenizer.formats import saved_folder, stock_check
-from megatok.tokenizer.formats.stock_check import Comparison
+from megatok.tokenizer.formats.stock_check import Comparison, Difference
 from megatok.tools.terminal import add_json_flag, print_fields, print_json
 
 logger = logging.getLogger("megatok")
@@ -26,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     tokenizer = build_tokenizer(args)
+    source = published_source(TokenizerConfig.of(args))
+    published = differences_from_file(source) if source else []
     is_replacing = any(
         existing_path(Path(args.output, name))
         for name in (saved_folder.INDEX, "tokenizer_config.json")
@@ -49,11 +53,15 @@ def run(args: argparse.Namespace) -> None:
     }
     if args.json:
         found = asdict(comparison) if comparison else {"reason": reason}
-        print_json({**facts, "autotokenizer": {"loads": comparison is not None, **found}})
-    elif comparison:
-        print_fields([*facts.items(), *_findings(comparison)])
+        stock = {"loads": comparison is not None, **found}
+        differences = list(map(asdict, published))
+        print_json(
+            {**facts, "autotokenizer": stock, "published_file": {"differences": differences}}
+        )
     else:
-        print_fields([*facts.items(), ("AutoTokenizer", f"does not load it. {reason}")])
+        refusal = [("AutoTokenizer", f"does not load it. {reason}")]
+        findings = _findings(comparison) if comparison else refusal
+        print_fields([*facts.items(), *findings, *_published_findings(published)])
 
 
 def _findings(comparison: Comparison) -> list[tuple[str, str]]:
@@ -65,6 +73,22 @@ def _findings(comparison: Comparison) -> list[tuple[str, str]]:
         verdict = f"{loads}, and gives the same ids for all {probes} probe texts"
     return [
         ("AutoTokenizer", verdict),
-        *(("differs on", f"{each.text!r:.80}") for each in differences[:_EXAMPLES]),
+        *_examples(differences),
+        *(
+            ("decodes", f"{each.text!r:.60} as {each.stock_text!r:.60}")
+            for each in comparison.decoded_otherwise[:_EXAMPLES]
+        ),
         *(("note", note) for note in comparison.notes),
     ]
+
+
+def _published_findings(differences: list[Difference]) -> list[tuple[str, str]]:
+    verdict = (
+        f"gives other ids than transformers' class for {len(differences)} probe texts. The folder "
+        "has those of the class. For the file's, pass --tokenizer-hf-rules file"
+    )
+    return [("published file", verdict), *_examples(differences)] if differences else []
+
+
+def _examples(differences: list[Difference]) -> list[tuple[str, str]]:
+    return [("differs on", f"{each.text!r:.80}") for each in differences[:_EXAMPLES]]

@@ -2,10 +2,8 @@
 
 import argparse
 import codecs
-import json
 import pickle
 from argparse import Namespace
-from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -13,63 +11,12 @@ from transformers import AutoTokenizer
 
 from megatok import MegatokError, add_tokenizer_args, build_tokenizer
 from megatok.builders.table import TYPES
-from megatok.io.locations import locate
-from megatok.tokenizer import CharacterTokenizer
 from tests.contract import Contract
-from tests.vocabularies import BERT, GPT2, LLAMA3_RANKS, MISTRAL_MODEL, OPTIONS
+from tests.vocabularies import GPT2, MISTRAL_MODEL, MOTION, OPTIONS, SFT, TURNS
 
 ADDED = {"add_tokens": ["ørsted"], "add_special_tokens": ["<tool>"]}
 BYTES = OPTIONS["bytes"]
-OVER_BYTES = {"base_tokenizer_type": "ByteLevelTokenizer"}
-TURNS = {"special_tokens": ["<|im_start|>", "<|im_end|>"]}
-SFT = {"tokenizer_type": "SFTTokenizer", "sft_tokenizer_prompt_format": "qwen2p0", **OVER_BYTES}
-MOTION = {"tokenizer_type": "MotionTokenizer", "motion_codebook_size": 4, **OVER_BYTES}
 CHAT = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "ørsted"}]
-
-
-@pytest.fixture(scope="module")
-def options_by_type(tmp_path_factory):
-    """Real vocabularies, cut short where that makes them quicker to load."""
-    folder = tmp_path_factory.mktemp("vocabularies")
-
-    def file(name, content):
-        (folder / name).write_text(content)
-        return str(folder / name)
-
-    def first_lines(path, count):
-        return "".join(Path(path).read_text().splitlines(keepends=True)[:count])
-
-    gpt2 = list(json.loads(locate(f"{GPT2}/vocab.json").fetch().read_text()))
-    vocab = {token: each for each, token in enumerate([*gpt2[:356], gpt2[-1]])}
-    bert = {"vocab_file": file("vocab.txt", first_lines(locate(f"{BERT}/vocab.txt").fetch(), 2000))}
-    CharacterTokenizer().train(["12 ab"], verbose=False).save_pretrained(folder / "characters")
-    (folder / "characters" / "megatok.json").unlink()
-    return {
-        "SentencePieceTokenizer": {"tokenizer_model": MISTRAL_MODEL},
-        "GPTSentencePieceTokenizer": {"tokenizer_model": MISTRAL_MODEL},
-        "Llama2Tokenizer": {"tokenizer_model": MISTRAL_MODEL},
-        "TikTokenizer": {
-            "tokenizer_model": file("ranks.tiktoken", first_lines(LLAMA3_RANKS, 500)),
-            "tiktoken_pattern": "llama3",
-            "tiktoken_num_special_tokens": 8,
-        },
-        "HuggingFaceTokenizer": {"tokenizer_model": folder / "characters"},
-        "GPT2BPETokenizer": {
-            "vocab_file": file("vocab.json", json.dumps(vocab)),
-            "merge_file": file("merges", first_lines(locate(f"{GPT2}/merges.txt").fetch(), 101)),
-        },
-        "BertWordPieceLowerCase": bert,
-        "BertWordPieceCase": bert,
-        "NullTokenizer": {"vocab_size": 20},
-        "NullMultimodalTokenizer": {"vocab_size": 20},
-        "ByteLevelTokenizer": {},
-        "MultimodalTokenizer": {"tokenizer_prompt_format": "qwen2p0", **OVER_BYTES},
-        "SFTTokenizer": SFT | TURNS,
-        "MotionTokenizer": MOTION,
-        "PrunedTokenizer": {"pruned_id_map": file("map", str([*range(259)][::-1])), **OVER_BYTES},
-        "CharacterTokenizer": {"tokenizer_model": folder / "characters"},
-        "SymbolicTokenizer": {},
-    }
 
 
 @pytest.mark.parametrize("compat", ["legacy", "core"])
@@ -154,8 +101,18 @@ def test_tokens_that_may_not_do_what_was_meant_are_named(options_by_type, caplog
     text = "café<|endoftext|>"  # GPT-2's token é is the byte 0xE9, and not that letter
     assert tok.tokenize(text) == before.tokenize(text)
     assert tok.vocab == {**before.vocab, "Ġørsted": before.vocab_size}
-    for message, token in zip(caplog.messages, tokens, strict=True):
+    for message, token in zip(caplog.messages, [*tokens, "he"], strict=True):
         assert repr(token) in message
+
+
+@pytest.mark.parametrize(("name", "token"), [("llama3", "ользова"), ("mistral", " internat")])
+def test_a_token_that_breaks_up_longer_ones_is_named(name, token, caplog):
+    build_tokenizer(OPTIONS[name] | {"add_tokens": ["ørsted", token]})
+    [message] = caplog.messages
+    assert f"Adding {token!r} breaks up longer tokens" in message
+    assert "megatok extend" in message
+    example = message.split("such as '")[1].partition("'")[0]
+    assert token.strip() in example and len(example) > len(token)
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def test_a_cached_name_gives_the_same_ids_again_and_needs_no_network(hub):
             print(library, name, file=child.stdin, flush=True)
             return json.loads(child.stdout.readline())
 
-        assert ids("megatok", "owner/no-model") == ids("megatok", "owner/no-model")
+        assert ids("megatok", "owner/no-model") == ids("megatok", "owner/no-model") == [*b"20 a"]
         assert hub.requests == 0
 
         (hub.folder / "config.json").write_text('{"model_type": "llama"}')

@@ -16,7 +16,7 @@ import tiktoken
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer, ByT5Tokenizer
+from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from megatok import MegatokError, build_tokenizer
 from megatok.io.locations import locate
@@ -28,6 +28,7 @@ from tests.vocabularies import (
     LLAMA3_RANKS,
     MISTRAL_MODEL,
     OPTIONS,
+    SMOLLM2,
     T5,
     TEKKEN,
     tekken_list,
@@ -41,6 +42,7 @@ LANGUAGES = [
 ]
 LOSSLESS = ["bytes", "gpt2", "gpt2-files", "tekken", "tekken-v1-core", "llama3", "mistral-specials"]
 auto = cache(AutoTokenizer.from_pretrained)
+as_published = cache(PreTrainedTokenizerFast.from_pretrained)
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +109,8 @@ def test_text_survives_a_round_trip(name, text):
 @given(text=ANY_TEXT)
 def test_ids_and_text_are_those_of_transformers(name, text):
     tok, reference = tokenizer(name), auto(OPTIONS[name]["tokenizer_model"])
+    if name == "smollm2":  # its class in transformers 5 drops a rule of its file
+        reference = as_published(SMOLLM2)
     ids = reference(text).input_ids
     assert tok.tokenize(text) == ids
     for skip in (False, True):
@@ -369,3 +373,19 @@ def byt5(tmp_path_factory):
     folder = tmp_path_factory.mktemp("byt5")
     ByT5Tokenizer().save_pretrained(folder)
     return build_tokenizer({"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": folder})
+
+
+@pytest.mark.parametrize(
+    ("text", "starts"), [("[CLS]", [0, 0, 5]), ("[SEP]", [0, 0, 5]), ("[CLS][CLS]", [0, 0, 5, 10])]
+)
+def test_a_text_that_spells_a_token_of_its_edges_has_its_own_offsets(text, starts):
+    tok = tokenizer("bert")
+    assert tok.offsets(tok.tokenize(text), text) == starts
+
+
+def test_a_spare_id_of_a_model_leads_to_the_option_that_lets_it_decode():
+    with pytest.raises(MegatokError, match="padded_vocab_size"):
+        tokenizer("bytes").detokenize([97, 500])
+    assert (
+        build_tokenizer(OPTIONS["bytes"] | {"padded_vocab_size": 512}).detokenize([97, 500]) == "a"
+    )

@@ -20,7 +20,7 @@ from megatok.tokenizer.extended import ExtendedTokenizer
 from megatok.tokenizer.templates.prompt_formats import FORMATS
 from tests.chat_templates import CHATML, LLAMA3, MISTRAL, TOOLS, chat, tool_use, trained, turns
 from tests.contract import Contract
-from tests.vocabularies import MISTRAL_MODEL, SMOLLM2, tokenizer
+from tests.vocabularies import MISTRAL_MODEL, OPTIONS, SMOLLM2, tokenizer
 
 GOLDEN = Path(__file__).parents[2] / "golden" / "prompt_formats.jsonl"
 ROWS = [json.loads(line) for line in GOLDEN.read_text().splitlines()]
@@ -198,7 +198,9 @@ def test_a_transformers_object_of_any_version_gives_targets_and_is_left_unchange
     loaded = AutoTokenizer.from_pretrained(SMOLLM2)
     tok = MultimodalTokenizer(loaded, "chatml", ["<image>"], "nvlm")
     assert trained(tok, SEEING) == ["xyz<|im_end|>\n"]
-    assert (tok.fingerprint, len(loaded)) == (_multimodal().fingerprint, 49152)
+    base = build_tokenizer(OPTIONS["smollm2"] | {"tokenizer_hf_rules": "transformers"})
+    by_name = MultimodalTokenizer(base, "chatml", ["<image>"], "nvlm")
+    assert (tok.fingerprint, len(loaded)) == (by_name.fingerprint, 49152)
 
 
 def test_identifiers_follow_the_format_and_special_tokens_may_exist_already():

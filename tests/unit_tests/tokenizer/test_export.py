@@ -99,6 +99,14 @@ def test_named_templates_reach_autotokenizer_whatever_was_in_the_folder(tmp_path
     assert stock(MotionTokenizer(tok, codebook_size=1), tmp_path).chat_template == templates
 
 
+def test_autotokenizer_decodes_added_tokens_of_a_byte_level_vocabulary(tmp_path):
+    tokens = ["Chào", "é(x", "Ġa", "né là", "Мир"]
+    tok = MotionTokenizer(build_tokenizer(BYTES | {"add_tokens": tokens}), codebook_size=1)
+    loaded, text = stock(tok, tmp_path), "à" + "é".join(tokens) + "Chà\ufdd0<motion_0>"
+    assert loaded(text).input_ids == tok.tokenize(text)
+    assert loaded.decode(tok.tokenize(text)) == text
+
+
 class TestSave:
     @pytest.fixture
     def save(self, run, tmp_path):
@@ -137,6 +145,14 @@ class TestSave:
         differences = report["autotokenizer"]["differences"]
         assert {"text": "<eod>", "ids": list(b"<eod>"), "stock_ids": [256]} in differences
         assert all("<eod>" in each["text"] or "<pad>" in each["text"] for each in differences)
+
+    def test_it_shows_the_texts_that_decode_otherwise(self, save, tmp_path):
+        source = build_tokenizer(BYTES | PARSE).to_huggingface()
+        source.add_tokens(["Chào"])
+        source.save_pretrained(tmp_path / "source")
+        flags = f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {tmp_path}/source"
+        assert "'Chào' as 'Ch\ufffdo'" in save(flags)
+        assert "decodes" not in save("--tokenizer-type ByteLevelTokenizer --add-tokens Chào")
 
     def test_it_says_that_a_special_token_is_written_as_an_ordinary_one(self, save):
         flags = f"--tokenizer-type GPTSentencePieceTokenizer --tokenizer-model {MISTRAL_MODEL}"
