@@ -3,11 +3,12 @@
 import codecs
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, BinaryIO, TypedDict
+from itertools import groupby
+from typing import Any, BinaryIO, TypedDict, cast
 
 import msgspec
 import stringzilla
@@ -23,7 +24,8 @@ from megatok.tokenizer.engines.texts import Texts
 
 SURROGATES_NOTE = "records with a lone surrogate, replaced by U+FFFD"
 _NOTHING = b" \t\r\n\f\v\x1a"  # old Windows tools end a file with Ctrl-Z
-_FEWEST_BYTES_FOR_ARROW = 1 << 15  # each call to its parser has a cost of its own
+# Each call to Arrow's parser has a cost of its own, and one odd line spoils a call.
+_FEWEST_BYTES_FOR_ARROW, _BEST_BYTES_FOR_ARROW = 1 << 15, 400 << 10
 
 
 @dataclass(kw_only=True)
@@ -122,6 +124,28 @@ class Block(Segment):
         if not reading.other_columns:
             return None
         return _decoder(reading.other_columns).decode_lines(self.content)
+
+
+def with_blocks_joined(segments: Iterable[Segment]) -> Iterator[Segment]:
+    """The same lines in blocks of the size that parses fastest, be they of several files."""
+    for can_join, run in groupby(segments, _can_join):
+        if not can_join:
+            yield from run
+            continue
+        contents, size = [], 0
+        for block in cast(Iterator[Block], run):
+            contents.append(block.content)
+            size += block.size
+            if size >= _BEST_BYTES_FOR_ARROW:
+                yield Block(content=b"".join(contents), size=size)
+                contents, size = [], 0
+        if contents:
+            yield Block(content=b"".join(contents), size=size)
+
+
+def _can_join(segment: Segment) -> bool:
+    is_small = segment.size < _BEST_BYTES_FOR_ARROW
+    return isinstance(segment, Block) and is_small and segment.content.endswith(b"\n")
 
 
 def line_range(file: BinaryIO, part: range) -> Chunks:

@@ -13,7 +13,13 @@ from megatok.data.reading import selection, streams
 from megatok.data.reading.batches import BadRecord, Batch, Extent, Segment, too_long
 from megatok.data.reading.data_files import ARCHIVE_SUFFIXES, format_by_name
 from megatok.data.reading.input_files import Bundle, InputFile, Share
-from megatok.data.reading.json_records import Lines, cut_lines, cut_values, line_range
+from megatok.data.reading.json_records import (
+    Lines,
+    cut_lines,
+    cut_values,
+    line_range,
+    with_blocks_joined,
+)
 from megatok.data.reading.options import Reading
 from megatok.data.reading.spreadsheets import cut_rows
 from megatok.data.reading.texts import cut_text, read_bundle
@@ -56,7 +62,7 @@ def divide(share: Share, part_bytes: int, reading: Reading) -> list[Share]:
         count = -(-len(whole) // part_bytes)
         cuts = [whole.start + len(whole) * number // count for number in range(1, count)]
         if content.format == "parquet":
-            from megatok.data.reading import tables
+            from megatok.data.reading.arrow import tables
 
             groups = tables.row_groups(tables.open_parquet(raw), share)
             slots = [(group.middle - whole.start) * count // len(whole) for group in groups]
@@ -78,8 +84,10 @@ class RawBatch:
 
     def parse(self, reading: Reading) -> Batch:
         batch = Batch(self.extents, self.segments, self.size, self.stored_bytes)
-        for segment, first in zip(self.segments, batch.starts, strict=False):
+        first = 0
+        for segment in with_blocks_joined(self.segments):
             segment.parse_into(batch, first, reading)
+            first += len(segment)
         if reading.rename:
             selection.rename(batch, reading.rename)
         if reading.conditions:
@@ -151,7 +159,7 @@ def _segments(share: Share, reading: Reading) -> Iterator[tuple[Segment, int, in
     with file.open() as raw:
         content = _Content(file, raw, reading)
         if content.format == "parquet" and (content.is_divisible or share.holds_middle):
-            from megatok.data.reading import tables
+            from megatok.data.reading.arrow import tables
 
             rows = share if content.is_divisible else Share.whole(file)
             with tables.seekable(raw, content.chunks, as_it_is=content.can_seek) as table:
@@ -232,7 +240,7 @@ class _Content:
                 yield from self._arrow_segments()
 
     def _arrow_segments(self) -> Iterator[Segment]:
-        from megatok.data.reading import tables  # pyarrow takes long to import
+        from megatok.data.reading.arrow import tables  # pyarrow takes long to import
 
         if self.format == "arrow stream":
             yield from tables.cut_arrow_streams(self.chunks, self._file, self._reading)

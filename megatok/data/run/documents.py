@@ -16,7 +16,7 @@ from megatok.errors import MegatokError, RecordError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.engines.encoded import Encoded
 
-_LONG_DOCUMENT_IDS = 1000
+_LONG_DOCUMENT_IDS = 300
 
 
 class EncodedBatch(NamedTuple):
@@ -99,10 +99,11 @@ def _insert(ids: NDArray[Any], places: NDArray[Any], added: NDArray[Any]) -> NDA
     """`np.insert`, in the dtype of `added`. Between long documents, slices are twice as fast."""
     if len(places) * _LONG_DOCUMENT_IDS > len(ids):
         return np.insert(ids.astype(added.dtype), places, added)
-    slices: list[NDArray[Any]] = []
+    plain, extra = ids.astype(added.dtype).data, added.data
+    slices: list[memoryview] = []
     for number, (start, stop) in enumerate(pairwise([0, *places.tolist(), len(ids)])):
-        slices += (ids[start:stop], added[number : number + 1])
-    return np.concatenate(slices, dtype=added.dtype, casting="unsafe")
+        slices += (plain[start:stop], extra[number : number + 1])
+    return np.frombuffer(b"".join(slices), added.dtype)
 
 
 def _from_samples(job: Job, kind: SampleFormat, batch: Batch, usage: Counter[str]) -> EncodedBatch:
