@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MEGATRON := .venv-megatron
 CORPUS ?= out/benchmark-corpus
-BENCHMARKS := "preprocess $(CORPUS) --chart docs/speed.svg" "families $(CORPUS)" "verbs $(CORPUS)" \
+BENCHMARKS := "web $(CORPUS)" "preprocess $(CORPUS) --chart docs/speed.svg" "families $(CORPUS)" "verbs $(CORPUS)" \
 	"conversations $(CORPUS)" single_call motion small_vocabularies
 
 # Most of what is installed is never imported, so Python compiles what is, once.

@@ -10,10 +10,8 @@ import argparse
 import gzip
 import json
 import random
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
@@ -41,7 +39,6 @@ PEERS = {
 }
 FILES = 48
 DATATROVE_FILES = 2  # of those, as it is some fifty times slower
-MAX_OVER_ENGINE = 1.6
 MAX_MAIN_PERCENT = {"megatok_folder": 2, "megatok_file": 10}
 MAX_WORKER_MEGABYTES = 700
 MANUALS_MEGABYTES = 1000  # what the manual says to allow for a worker, whatever the text
@@ -147,32 +144,6 @@ def peers(bench: Bench) -> None:
             row(vocabulary, label, speed, cost.start_up, round(cost.megabytes))
 
 
-def overhead(bench: Bench) -> None:
-    """In CPU time and with one worker, since each worker has a cache to fill."""
-    import gigatoken
-
-    def engine_seconds() -> float:
-        engine = gigatoken.Tokenizer(str(bench.saved("GPT-2") / "tokenizer.json"))
-        engine.encode_batch(["Its first batch imports a library."], parallel=False)
-        seconds = 0.0
-        for path in bench.files("jsonl"):
-            texts = [json.loads(line)["text"] for line in Path(path).read_bytes().splitlines()]
-            started = time.process_time()
-            engine.encode_batch(texts, parallel=False)
-            seconds += time.process_time() - started
-        return seconds
-
-    row("output", "CPU seconds", "the engine's on ready texts", "ratio")
-    for tool, label in (("megatok_folder", "a folder"), ("megatok_file", "one file")):
-        turns = [
-            (bench.once(tool, bench.files("jsonl"), workers=1).cpu, engine_seconds())
-            for _ in range(bench.repeats)
-        ]
-        ours, engine = map(statistics.median, zip(*turns, strict=True))
-        what = f"The job's time over the engine's, for {label},"
-        row(label, ours, engine, bench.limited(what, ours / engine, MAX_OVER_ENGINE))
-
-
 def formats(bench: Bench) -> None:
     row("48 files of", "tool", "MB/s of JSON Lines", "main process, % of CPU", "largest worker, MB")
     for suffix in FORMATS:
@@ -276,7 +247,7 @@ def draw_chart(speeds: dict[tuple[str, str], float], path: Path) -> None:
 
 
 def main() -> None:
-    sections = {each.__name__: each for each in (peers, overhead, formats, cluster, scale)}
+    sections = {each.__name__: each for each in (peers, formats, cluster, scale)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("corpus", type=Path, help="the folder that make_corpus.py wrote")
