@@ -9,7 +9,7 @@ from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece
 from megatok.tokenizer.core.description import Description, MarkerRule, RankTable
-from megatok.tokenizer.engines.families import PATTERNS, is_portable
+from megatok.tokenizer.engines.families import PATTERNS, portable_form
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.rank_files import read_rank_lines, write_rank_lines
 
@@ -127,12 +127,11 @@ class TikTokenizer(Tokenizer):
         return Description(model=self._table, markers=self.parsed_markers(), rules=rules)
 
     def huggingface_files(self) -> dict[str, bytes]:
-        if not is_portable(self._table.pattern):
+        pattern = portable_form(self._table.pattern)
+        if pattern is None:
             raise ExportError(
                 "The tokenizers library would read this split pattern otherwise than tiktoken "
                 "does. Write it without {m,n}+, ^, $ and the flags m and s."
             )
-        definition = tokenizer_json.from_ranks(
-            self._ids, pattern=self._table.pattern, specials=self.markers
-        )
+        definition = tokenizer_json.from_ranks(self._ids, pattern=pattern, specials=self.markers)
         return tokenizer_json.folder_files(self, definition)

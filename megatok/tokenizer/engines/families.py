@@ -79,7 +79,12 @@ FAMILIES = (
             rf"|\s*[\r\n]|{_SPACES}",
         ),
     ),
-    Family(names=("cl100k",), pattern=_CL100K, engine_pattern=f"{_CL100K}+"),
+    Family(
+        names=("cl100k",),
+        pattern=_CL100K,
+        variants=(_CL100K.replace("{1,3}+", "{1,3}").replace("$", r"\z"),),
+        engine_pattern=f"{_CL100K}+",
+    ),
     Family(
         names=("o200k", "llama4"),
         pattern=_cased_words(ending=f"{_CONTRACTION}?")
@@ -117,6 +122,12 @@ _READ_OTHERWISE = re.compile(r"[\d,]\}\+|(?<![\\\[])\^|(?<!\\)\$|\(\?[a-z]*[ms]"
 def is_portable(pattern: str) -> bool:
     """Whether tokenizers is sure to split by this regex of tiktoken's as tiktoken does."""
     return _READ_OTHERWISE.search(pattern) is None
+
+
+def portable_form(pattern: str) -> str | None:
+    """A regex by which tokenizers splits as tiktoken does by `pattern`, if one is known."""
+    family = family_of([pattern])
+    return next(filter(is_portable, [pattern, *(family.variants if family else ())]), None)
 
 
 def family_of(regexes: Sequence[str]) -> Family | None:
