@@ -19,7 +19,10 @@ ADDING_OPTIONS = ("add_tokens", "add_tokens_file", "add_special_tokens", "add_sp
 
 def add_tokens(tokenizer: Tokenizer, config: TokenizerConfig) -> Tokenizer:
     """`tokenizer` with the tokens that `config` lists."""
-    ordinary, special = _listed(config, "add_tokens"), _listed(config, "add_special_tokens")
+    ordinary, special = (
+        listed_tokens(config, "add_tokens"),
+        listed_tokens(config, "add_special_tokens"),
+    )
     if both := sorted(set(ordinary) & set(special)):
         raise ConfigError(
             f"Both add_tokens and add_special_tokens hold {_some(both)}. Give each token once."
@@ -43,7 +46,7 @@ def add_tokens(tokenizer: Tokenizer, config: TokenizerConfig) -> Tokenizer:
     )
 
 
-def _listed(config: TokenizerConfig, option: str) -> list[str]:
+def listed_tokens(config: TokenizerConfig, option: str) -> list[str]:
     """The tokens of an option and then those of its file, each once."""
     tokens = list(getattr(config, option) or ())
     if getattr(config, f"{option}_file") is not None:

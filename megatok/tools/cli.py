@@ -16,6 +16,13 @@ from megatok.errors import FileError, MegatokError, library_failure
 from megatok.io.files import existing_path, read_text
 from megatok.secrecy import hide_secrets
 
+_VOCABULARY_COMMANDS = {
+    "count-words": "count a corpus's words, to train vocabularies on",
+    "train-bpe": "train a byte-level BPE tokenizer",
+    "extend": "learn more tokens for a BPE vocabulary, such as a new language's",
+    "prune": "cut a vocabulary, and a model, down to what a corpus uses",
+    "train-characters": "build a character vocabulary from a corpus",
+}
 COMMANDS = {
     "preprocess": "turn a corpus into Megatron's .bin and .idx files",
     "verify": "check a dataset's structure, ids, checksums and tokenizer",
@@ -28,8 +35,7 @@ COMMANDS = {
     "info": "show a tokenizer's sizes, special ids and shards",
     "save": "write a tokenizer's folder, and check it with stock AutoTokenizer",
     "launch": "run a stock Megatron-LM script with megatok's tokenizer",
-    "prune": "cut a vocabulary, and a model, down to what a corpus uses",
-    "train-characters": "build a character vocabulary from a corpus",
+    **_VOCABULARY_COMMANDS,
     "synth": "print or write samples of the synthetic tasks",
 }
 _TAKE_ANY_TEXT = ("encode", "launch")  # a text, or another program's arguments
@@ -97,7 +103,8 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         if name == chosen:  # the others' imports are not paid for
-            module = importlib.import_module(f"megatok.tools.commands.{name.replace('-', '_')}")
+            package = "commands.vocabulary" if name in _VOCABULARY_COMMANDS else "commands"
+            module = importlib.import_module(f"megatok.tools.{package}.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser

@@ -1,8 +1,9 @@
-"""Going through a corpus without writing anything: for its texts, or for how often ids occur."""
+"""Going through a corpus without writing anything: for its texts, or to count something."""
 
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,20 +14,81 @@ from megatok.data.reading.batches import Batch
 from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.reading.listing import Inputs, find_inputs
 from megatok.data.reading.options import Reading
-from megatok.data.reading.reader import read_batches
+from megatok.data.reading.reader import read_batches, shares_of
 from megatok.data.reading.text_columns import texts_of
 from megatok.data.records.base import SampleFormat
 from megatok.data.run.documents import encode_batch
 from megatok.data.run.job import Job, redone_if_caught, text_keys
 from megatok.data.run.parts import Assignment, parts_in_order, total_bytes
-from megatok.data.run.schedule import Report, Scheduler, Tally, choose_executor
+from megatok.data.run.schedule import Report, Scheduler, StartExecutor, Tally, choose_executor
 from megatok.data.run.worker import check_none_bad
 from megatok.data.store.writer import Progress
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.engines.texts import Texts
 
 logger = logging.getLogger("megatok")
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """How to go through a corpus a part at a time. The parts depend on no option but `shard`."""
+
+    reading: Reading
+    start_executor: StartExecutor
+    shard: tuple[int, int] | None
+    progress: Callable[[Progress], None] | None
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        workers: int | None = None,
+        executor: str = "local",
+        ray_address: str | None = None,
+        shard: tuple[int, int] | None = None,
+        progress: Callable[[Progress], None] | None = None,
+        **reading: Any,
+    ) -> "Pass":
+        """From arguments like those of `preprocess`."""
+        return cls(
+            reading=Reading.of(**reading),
+            start_executor=choose_executor(executor, workers, ray_address),
+            shard=shard,
+            progress=progress,
+        )
+
+    def find_files(self, inputs: Inputs) -> list[InputFile]:
+        return find_inputs(inputs, input_format=self.reading.input_format)
+
+    def count(
+        self,
+        files: Sequence[InputFile],
+        count: Callable[[Iterator[Batch]], T],
+        add: Callable[[T], None],
+    ) -> None:
+        """Workers `count` the batches of each part. This process `add`s the results in order."""
+
+        def take(part: Assignment, counted: tuple[T, list[str]]) -> None:
+            result, skipped = counted
+            add(result)
+            for line in skipped:
+                logger.warning("Skipped %a", line)
+
+        shares = shares_of(files, self.shard)
+        scheduler = Scheduler(self.start_executor, self.progress, total_bytes(shares))
+        parts = parts_in_order(shares, None, self.reading)
+        scheduler.run(partial(_count_part, count, self.reading), parts, take)
+
+    def count_texts(
+        self,
+        files: Sequence[InputFile],
+        count: Callable[[Iterator[Texts]], T],
+        add: Callable[[T], None],
+    ) -> None:
+        """Like `count`, for what needs only the texts."""
+        self.count(files, partial(_on_texts, count, text_keys(self.reading.json_keys, None)), add)
 
 
 def read_texts(
@@ -58,12 +120,11 @@ def count_ids(
     json_keys: Sequence[str] = ("text",),
     samples: SampleFormat | None = None,
     engine: str = "auto",
-    workers: int | None = None,
-    progress: Callable[[Progress], None] | None = None,
     **options: Any,
 ) -> NDArray[np.int64]:
-    """How often `preprocess` would write each id."""
-    reading = Reading.of(json_keys=text_keys(json_keys, samples), **options)
+    """How often `preprocess` would write each id. `options` are those of `Pass.of`."""
+    going = Pass.of(json_keys=text_keys(json_keys, samples), **options)
+    reading = going.reading
     refusal = "it was asked for" if engine == "reference" else None
     job = Job(tokenizer=tokenizer, reading=reading, samples=samples, engine_refusal=refusal)
     job.check()
@@ -76,32 +137,10 @@ def count_ids(
         def add(counts: NDArray[np.int64]) -> None:
             np.add(total, counts, out=total)
 
-        count_parts(files, reading, partial(_ids_in, job), add, workers=workers, progress=progress)
+        going.count(files, partial(_ids_in, job), add)
         return total
 
     return redone_if_caught(attempt, job, files)
-
-
-def count_parts(
-    files: Sequence[InputFile],
-    reading: Reading,
-    count: Callable[[Iterator[Batch]], T],
-    add: Callable[[T], None],
-    *,
-    workers: int | None = None,
-    progress: Callable[[Progress], None] | None = None,
-) -> None:
-    """Workers `count` the batches of each part, and this process `add`s the results in order."""
-
-    def take(part: Assignment, counted: tuple[T, list[str]]) -> None:
-        result, skipped = counted
-        add(result)
-        for line in skipped:
-            logger.warning("Skipped %a", line)
-
-    shares = list(map(Share.whole, files))
-    scheduler = Scheduler(choose_executor("local", workers, None), progress, total_bytes(shares))
-    scheduler.run(partial(_count_part, count, reading), parts_in_order(shares, None, reading), take)
 
 
 def _count_part(
@@ -117,6 +156,12 @@ def _count_part(
             report(tally)
 
     return tally, (count(batches()), skipped)
+
+
+def _on_texts(
+    count: Callable[[Iterator[Texts]], T], keys: Sequence[str], batches: Iterator[Batch]
+) -> T:
+    return count(column.texts for batch in batches for column in texts_of(batch, keys))
 
 
 def _ids_in(job: Job, batches: Iterator[Batch]) -> NDArray[np.int64]:

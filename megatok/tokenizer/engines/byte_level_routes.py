@@ -35,7 +35,7 @@ _CUTS = r" (?<=\S )|[\n，。、](?<=[0-9A-Za-z\u3041-\u3096\u4e00-\u9fa5][\n，
 _LONGEST_FOR_TIKTOKEN = 500_000
 _ALPHABET = tokenizer_json.spell_bytes(bytes(range(256)))
 _IN_ALPHABET = re.compile(f"[{re.escape(_ALPHABET)}]+")
-_DIGITS = {"type": "Digits", "individual_digits": True}
+DIGITS = {"type": "Digits", "individual_digits": True}
 
 
 def for_ranks(table: RankTable) -> Route:
@@ -80,8 +80,8 @@ def for_definition(definition: Definition) -> Route:
     if normalizers not in ([], ["NFC"]):
         raise NoRouteError("no engine is known to agree on this normalizer")
     steps = list(stages(definition.get("pre_tokenizer")))
-    splits_digits = len(steps) == 2 and steps[0] == _DIGITS
-    family = _family_of_steps(steps[1:] if splits_digits else steps)
+    splits_digits = len(steps) == 2 and steps[0] == DIGITS
+    family = family_of_steps(steps[1:] if splits_digits else steps)
     if family is None or (family.engine_scheme and normalizers):
         raise NoRouteError("no engine is known to agree on this pre-tokenizer")
 
@@ -123,7 +123,7 @@ def for_definition(definition: Definition) -> Route:
     )
 
 
-def _family_of_steps(steps: list[Definition]) -> Family | None:
+def family_of_steps(steps: list[Definition]) -> Family | None:
     """gigatoken reads only the regexes of these steps, so all else in them is checked here."""
     *splits, last = steps or [{}]
     if last.get("type") != "ByteLevel" or last.get("add_prefix_space", True):
@@ -159,9 +159,17 @@ def _in_rank_order(merges: list[tuple[str, str]], words: set[str]) -> list[str]:
 def _load_as_ranks(
     tokens: list[str], merges: list[tuple[str, str]], scheme: str, markers: Mapping[str, int]
 ) -> Library:
-    """Ranks join any two tokens that make a third, so the list must have every such merge."""
-    if not set(merges).issuperset(tokenizer_json.every_merge(dict.fromkeys(tokens))):
-        raise NoRouteError("gigatoken has this splitting only for merges that follow ranks")
+    """Ranks join any two tokens that make a third, and the list may lack some of those merges.
+
+    A token forms in any text as it does alone. So if the listed merges make it, no other is needed.
+    """
+    import tokenizers
+
+    vocab = {token: rank for rank, token in enumerate(tokens)}
+    if unlisted := set(tokenizer_json.every_merge(vocab)).difference(merges):
+        listed = tokenizers.models.BPE(vocab, list(map(tuple, merges)))
+        if any(len(listed.tokenize(token)) > 1 for token in set(map("".join, unlisted))):
+            raise NoRouteError("gigatoken has this splitting only for merges that follow ranks")
     return gigatoken_calls.ranks(list(map(tokenizer_json.unspell_bytes, tokens)), scheme, markers)
 
 

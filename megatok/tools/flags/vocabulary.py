@@ -7,6 +7,31 @@ from megatok.builders.build import build_tokenizer, saved_folder
 from megatok.builders.config import TokenizerConfig
 from megatok.errors import ConfigError
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.engines.families import PATTERNS
+from megatok.tools.flags.running import byte_size
+from megatok.vocabulary.counting import DEFAULT_PATTERN, TABLE_BYTES
+
+
+def add_pattern_flag(group: argparse._ArgumentGroup) -> None:
+    names = ", ".join(PATTERNS)
+    help = f"how text is split into words: {names} (default: {DEFAULT_PATTERN})"
+    group.add_argument("--pattern", metavar="NAME", help=help)
+
+
+def add_table_flag(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--table-bytes",
+        type=byte_size,
+        default=TABLE_BYTES,
+        metavar="SIZE",
+        help="the most bytes of distinct words to keep, which bounds memory (default: 64M)",
+    )
+
+
+def dropped(share: float) -> tuple[str, str]:
+    """A row of a summary, on the words that did not fit into `--table-bytes`."""
+    rarest = f"the rarest words, {share * 100:.3g}% of the text; --table-bytes keeps more"
+    return "dropped", rarest if share else "nothing"
 
 
 def check_empty(folder: Path) -> None:

@@ -14,6 +14,7 @@ from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.pruned import id_map
 from megatok.tools.flags import conversation as conversation_flags
 from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
+from megatok.tools.flags.running import add_running_args, running_options
 from megatok.tools.flags.vocabulary import base_tokenizer, check_empty
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields, print_json
@@ -36,10 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--keep-file", type=Path, metavar="FILE", help="more of those, one on each line")
     add("--model", metavar="NAME", help="a model's folder or Hub name: cut and save it too")
-    add("--workers", type=int, metavar="N", help="processes that count (default: the CPUs)")
     add("--engine", choices=ENGINES, default="auto", help="auto takes a fast one known to agree")
     add("--json", action="store_true", help="print the report as JSON")
     add_corpus_args(parser)
+    add_running_args(parser)
     conversation_flags.add_flags(parser)
     add_tokenizer_args(parser)
 
@@ -64,8 +65,8 @@ def run(args: argparse.Namespace) -> None:
             keep=keep,
             samples=samples,
             engine=args.engine,
-            workers=args.workers,
             progress=progress,
+            **running_options(args),
             **corpus_options(args),
         )
     report: dict[str, Any] = {

@@ -1,0 +1,1 @@
+"""Splitting a corpus into words, and counting them."""

@@ -1,0 +1,143 @@
+"""A table of word counts as a Parquet file, and mixing several."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from megatok.errors import ConfigError, FileError, library_failure
+from megatok.io.files import existing_path, output_path, parse_json, write_atomically
+from megatok.vocabulary.words.counts import Sum, WordCounts, split_further
+from megatok.vocabulary.words.splitting import Splitting
+
+FORMAT = 1
+_KEY = b"megatok"
+_MOST_TEXT_BYTES = 1 << 62  # so that no sum of counts overflows
+_FINEST_WEIGHT = 10**6
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """How a table was counted. It is kept in the file's metadata."""
+
+    format: int
+    pattern: str | None
+    """None for a tokenizer's rules that no pattern's name stands for."""
+    shard: tuple[int, int] | None
+    dropped_bytes: int
+
+
+@dataclass(frozen=True)
+class WordTable:
+    """Counted words, and how they were counted."""
+
+    counted: WordCounts
+    pattern: str | None
+    shard: tuple[int, int] | None = None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As Parquet, with the columns `word` and `count`, the commonest word first."""
+        path = output_path(path)
+        check_replaceable(path, self.shard)
+        origin = Origin(FORMAT, self.pattern, self.shard, self.counted.dropped_bytes)
+        columns = {"word": self.counted.words, "count": self.counted.counts}
+        table = pa.table(columns, metadata={_KEY: msgspec.json.encode(origin)})
+        table = table.sort_by([("count", "descending"), ("word", "ascending")])
+        with write_atomically(path) as file:
+            pq.write_table(table, file, compression="zstd", use_dictionary=False)
+
+
+def check_replaceable(path: Path, shard: tuple[int, int] | None) -> None:
+    """Only a table of the same shard may be written over: not a corpus, nor another's work."""
+    if not path.exists():
+        return
+    try:
+        origin = _origin(path)
+    except FileError:
+        origin = None
+    if origin is None:
+        raise FileError(f"{path} exists, and is no table of word counts. Name another output.")
+    if origin.shard != shard:
+        held = "shard {}/{}".format(*origin.shard) if origin.shard else "a whole corpus"
+        raise FileError(f"{path} holds the counts of {held}. Give each shard a file of its own.")
+
+
+Tables = Sequence[str | os.PathLike[str]] | Mapping[str | os.PathLike[str], float]
+"""Files of counts, or each with the weight that multiplies its counts."""
+
+
+def weighted_files(tables: Tables) -> dict[Path, Fraction]:
+    tables = [tables] if isinstance(tables, str | os.PathLike) else tables
+    pairs = tables.items() if isinstance(tables, Mapping) else [(each, 1) for each in tables]
+    weights: dict[Path, Fraction] = {}
+    for name, weight in pairs:
+        if (path := existing_path(name)) is None or not path.is_file():
+            raise FileError(f"{name} is no file. Give one that 'megatok count-words' wrote.")
+        if not 1 / _FINEST_WEIGHT <= weight < math.inf:
+            raise ConfigError(f"The weight of {name} is {weight}. Give at least 0.000001.")
+        weights[path] = weights.get(path, 0) + Fraction(weight).limit_denominator(_FINEST_WEIGHT)
+    return weights
+
+
+def common_pattern(paths: Sequence[Path], given: str | None) -> str | None:
+    """The pattern by which all were counted. None if neither they nor the caller say."""
+    pattern, source = given and Splitting.named(given).pattern, "--pattern is"
+    for path in paths:
+        if (origin := _origin(path)) is None:
+            continue
+        if origin.pattern is None:
+            raise ConfigError(
+                f"{path} was counted by a tokenizer's own rules, which no pattern follows. "
+                "Count again with --pattern."
+            )
+        if pattern not in (None, origin.pattern):
+            raise ConfigError(
+                f"{path} was counted with the pattern {origin.pattern}, but {source} {pattern}. "
+                "Use one pattern throughout."
+            )
+        pattern, source = origin.pattern, f"{path} with"
+    return pattern
+
+
+def mixed(weights: Mapping[Path, Fraction], splitting: Splitting, table_bytes: int) -> WordCounts:
+    """The weighted sum of these tables, scaled so that every count stays a whole number."""
+    scale = math.lcm(*(weight.denominator for weight in weights.values()))
+    total, text_bytes = Sum(table_bytes), 0
+    for path, weight in weights.items():
+        table, factor = _read(path, splitting), int(weight * scale)
+        text_bytes += max(table.text_bytes, 1) * factor
+        if text_bytes >= _MOST_TEXT_BYTES:
+            raise ConfigError(
+                f"With its weight, {path} takes the counts past 64 bits. Give smaller weights, "
+                "with fewer decimals."
+            )
+        total.add(WordCounts(table.words, table.counts * factor, table.dropped_bytes * factor))
+    return total.total().within(table_bytes)
+
+
+def _read(path: Path, splitting: Splitting) -> WordCounts:
+    origin = _origin(path)
+    with library_failure(FileError, f"{path} is no table of word counts", _REMEDY):
+        table = pq.ParquetFile(path).read(["word", "count"])
+        words = table["word"].cast(pa.large_string()).combine_chunks()
+        counts = table["count"].cast(pa.int64()).fill_null(-1).to_numpy()
+    if words.null_count or np.any(counts < 0):
+        raise FileError(f"{path} has an empty cell or a negative count. Remove such rows.")
+    if origin is None:  # another tool's words may not be this pattern's
+        return split_further(WordCounts(words, counts), splitting)
+    return replace(WordCounts(words, counts), dropped_bytes=origin.dropped_bytes)
+
+
+_REMEDY = "Give a Parquet file with the columns 'word' and 'count', as count-words writes it."
+
+
+def _origin(path: Path) -> Origin | None:
+    with library_failure(FileError, f"{path} is no table of word counts", _REMEDY):
+        stored = (pq.read_schema(path).metadata or {}).get(_KEY)
+    return parse_json(stored, Origin, source=str(path), newest=FORMAT) if stored else None
