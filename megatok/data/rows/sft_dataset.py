@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from megatok.checks import whole_number
 from megatok.data.rows.packing import pack
-from megatok.data.rows.transformers_rows import check_samples_apart, model_inputs
+from megatok.data.rows.transformers_rows import guard, model_inputs
 from megatok.data.store.manifest import check_fit
 from megatok.data.store.reader import IndexedReader
 from megatok.data.store.sources import Source
@@ -86,7 +86,8 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
         if check_tokenizer and self._ids.manifest:
             check_fit(self._ids.manifest, tokenizer, prefix)
         # The mask is by position, so a tokenizer without a pad may fill with any real id.
-        self._pad, self._format = max(tokenizer.pad, 0), format
+        # A stock transformers model lacks a pad that we have added.
+        self._pad, self._format = max(tokenizer.pad, 0) if format == "megatron" else 0, format
         self._length, self._multiple, self._seed = sequence_length, multiple, seed
 
         self._members, self._row_starts = self._packed(documents)
@@ -156,8 +157,8 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
 
     @staticmethod
     def check_model(model: Any, *, batch_size: int = 1) -> None:
-        """Raise MismatchError if a transformers model would not keep a row's samples apart."""
-        check_samples_apart(model, batch_size=whole_number("batch_size", batch_size, least=1))
+        """Let a transformers model take rows. MismatchError if it cannot keep samples apart."""
+        guard(model, batch_size=whole_number("batch_size", batch_size, least=1))
 
     def _open(self, prefix: str) -> tuple[IndexedReader, IndexedReader]:
         return _open_with_mask(prefix)

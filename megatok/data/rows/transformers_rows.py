@@ -1,8 +1,15 @@
-"""What it takes for a transformers model to keep the samples of a packed row apart."""
+"""What it takes for a transformers model to keep the samples of a packed row apart.
 
-from typing import TYPE_CHECKING, Any
+transformers starts a new sample where the positions start again, but only in some models, and only
+with no cache and no attention mask. Nothing in a row can ensure that. So a row is sealed: a model
+fails on it, unless `guard` has tested that model and given it the hook that opens rows.
+"""
 
-from megatok.errors import MismatchError, import_extra
+import inspect
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from megatok.errors import ConfigError, MismatchError, import_extra
 
 if TYPE_CHECKING:
     import torch
@@ -10,26 +17,79 @@ else:
     torch = import_extra("torch", extra="torch")
 
 
-class Off(torch.Tensor):
-    """A `False` that is still one after a collator has stacked it into a batch."""
+class Seal(torch.Tensor):
+    """A row's `use_cache`. With two elements it has no truth value, even as a plain tensor."""
 
-    def __bool__(self) -> bool:
-        return False
+    has_opener = False
+    """Whether this process has guarded any model. It only serves for a clearer error."""
+
+    def __bool__(self) -> NoReturn:
+        raise MismatchError(
+            "This model got packed rows, and may let their samples see each other. Call "
+            "rows.check_model(model) first, or train on megatok.data.to_dataset(...)."
+        )
+
+    def tolist(self) -> list[Any]:
+        """A tokenizer's collator calls this. The elements stay sealed, for `numpy` to refuse."""
+        if not Seal.has_opener and torch.utils.data.get_worker_info() is None:
+            bool(self)
+        return list(self.unbind())
+
+    def numpy(self, *, force: bool = False) -> NoReturn:
+        """`datasets` calls this, and TRL would then drop the positions."""
+        raise ConfigError(
+            "Packed rows cannot go into a datasets.Dataset, where their samples would run "
+            "together. Use megatok.data.to_dataset(...), which TRL can pack itself."
+        )
 
 
 def model_inputs(
     ids: "torch.Tensor", labels: "torch.Tensor", positions: "torch.Tensor"
 ) -> dict[str, "torch.Tensor"]:
-    """transformers starts a new sample where the positions start again, if it keeps no cache.
-
-    An attention mask would serve too, but grows with the square of the length, and replaces a
-    model's sliding windows.
-    """
-    no_cache = torch.tensor(False).as_subclass(Off)
-    return {"input_ids": ids, "labels": labels, "position_ids": positions, "use_cache": no_cache}
+    """No attention mask: it grows with the square of the length, and replaces sliding windows."""
+    seal = torch.zeros(2, dtype=torch.bool).as_subclass(Seal)
+    return {"input_ids": ids, "labels": labels, "position_ids": positions, "use_cache": seal}
 
 
-def check_samples_apart(model: Any, *, batch_size: int) -> None:
+def guard(model: Any, *, batch_size: int) -> None:
+    from transformers import PreTrainedModel
+
+    # PEFT and DDP hold the model inside, and PEFT passes by the hooks of its outermost module.
+    inner = next(each for each in model.modules() if isinstance(each, PreTrainedModel))
+    takes_positions = "position_ids" in inspect.signature(type(inner).forward).parameters
+    if not takes_positions or _leaks(inner, batch_size):
+        raise _leak(inner, batch_size)
+    hook = partial(_open_rows, takes_batches=batch_size > 1 or not _leaks(inner, 2))
+    for module in {inner, inner.base_model}:
+        module.register_forward_pre_hook(hook, with_kwargs=True)
+    Seal.has_opener = True
+
+
+def _open_rows(
+    model: Any, arguments: Any, inputs: dict[str, Any], *, takes_batches: bool
+) -> tuple[Any, dict[str, Any]]:
+    """Turn off the cache, and drop the mask of ones that a tokenizer's collator adds."""
+    positions, mask = inputs.get("position_ids"), inputs.get("attention_mask")
+    is_sealed = isinstance(inputs.get("use_cache"), torch.Tensor)
+    hides_nothing = mask is None or (getattr(mask, "ndim", 0) == 2 and mask.all())
+    if not hides_nothing or positions is None or positions.ndim != 2:
+        return arguments, inputs
+    if not is_sealed and positions[:, 1:].all():  # a sample to a row, as in generation
+        return arguments, inputs
+    if len(positions) > 1 and not takes_batches:
+        raise _leak(model, len(positions))
+    return arguments, inputs | {"attention_mask": None, "use_cache": False}
+
+
+def _leak(model: Any, batch_size: int) -> MismatchError:
+    return MismatchError(
+        f"In batches of {batch_size}, this {type(model).__name__} lets a sample see the one before "
+        "it in its row. Use attn_implementation='sdpa', or flash attention with batches of 1. If "
+        "neither helps, train on the unpacked samples of megatok.data.to_dataset(...)."
+    )
+
+
+def _leaks(model: Any, batch_size: int) -> bool:
     """Unlike a comparison of losses, a gradient is exactly zero where nothing leaks."""
     embedding, embedded = model.get_input_embeddings(), []
 
@@ -50,9 +110,4 @@ def check_samples_apart(model: Any, *, batch_size: int) -> None:
     finally:
         for module, is_training in modes.items():
             module.training = is_training
-    if gradient[:, :3].any():
-        raise MismatchError(
-            f"In batches of {batch_size}, this {type(model).__name__} lets a sample see the one "
-            "before it in its row. Use attn_implementation='sdpa', or flash attention with batches "
-            "of 1, or upgrade transformers. If none helps, this model cannot train on packed rows."
-        )
+    return bool(gradient[:, :3].any())

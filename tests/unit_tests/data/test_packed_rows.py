@@ -9,6 +9,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -18,8 +19,10 @@ from hypothesis import strategies as st
 from megatron.core import utils as megatron_utils
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from megatok.data import ConversationSamples, IndexedReader, PackedSFTDataset, preprocess
+from megatok.data.rows.transformers_rows import Seal
 from megatok.errors import ConfigError, FileError, MismatchError
 from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer
@@ -240,20 +243,96 @@ def test_a_packed_rows_loss_is_that_of_its_samples_alone(model_type, attention, 
         )
 
 
-def test_trainer_takes_the_rows_as_they_are(prefix, tmp_path):
-    model = _tiny_model("llama", "sdpa", **MODELS["llama"])
-    rows = PackedSFTDataset(prefix, PLAIN, sequence_length=64, format="transformers", num_samples=3)
-    expected = _losses_alone(
-        model, [record for number in range(3) for record in rows.records(number)]
+def _first_loss(model, rows, folder, batch_size=8, **options):
+    arguments = transformers.TrainingArguments(
+        folder, max_steps=1, per_device_train_batch_size=batch_size, use_cpu=True, report_to="none"
     )
-    options = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, report_to="none")
-    trained = transformers.Trainer(model, options, train_dataset=rows).train()
-    assert trained.training_loss == pytest.approx(expected.mean().item(), rel=1e-5)
+    arguments.save_strategy = "no"
+    return (
+        transformers.Trainer(model, arguments, train_dataset=rows, **options).train().training_loss
+    )
 
 
-def test_a_model_that_cannot_keep_samples_apart_is_refused():
+def _rows(prefix, count):
+    return PackedSFTDataset(
+        prefix, PLAIN, sequence_length=64, format="transformers", num_samples=count
+    )
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("with_tokenizer", [False, True])
+def test_trainer_takes_the_rows_as_they_are(prefix, count, with_tokenizer, tmp_path):
+    model, rows = _tiny_model("llama", "sdpa", **MODELS["llama"]), _rows(prefix, count)
+    expected = _losses_alone(model, [each for row in range(count) for each in rows.records(row)])
+    rows.check_model(model)
+    theirs = PLAIN.to_huggingface() if with_tokenizer else None
+    loss = _first_loss(model, rows, tmp_path, processing_class=theirs)
+    assert loss == pytest.approx(expected.mean().item(), rel=1e-5)
+
+
+def test_a_checked_model_takes_rows_under_lora_and_generates_as_before(prefix, tmp_path):
+    import peft
+
+    model, rows = _tiny_model("llama", "sdpa", **MODELS["llama"]), _rows(prefix, 2)
+    expected = _losses_alone(model, rows.records(0) + rows.records(1)).mean().item()
+    prompts = {"input_ids": torch.tensor([[0, 0, 7], [7, 8, 9]]), "max_new_tokens": 4}
+    prompts["attention_mask"] = prompts["input_ids"].sign()
+    generated = model.generate(**prompts)
+    rows.check_model(model)
+    assert torch.equal(model.generate(**prompts), generated)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    loss = _first_loss(adapted, rows, tmp_path, processing_class=PLAIN.to_huggingface())
+    assert loss == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bloom", "mamba"])
+def test_a_model_that_was_not_checked_takes_no_rows(model_type, prefix, tmp_path, monkeypatch):
+    model, rows = _tiny_model(model_type, **MODELS.get(model_type, {})), _rows(prefix, 1)
+    monkeypatch.setattr(Seal, "has_opener", False)
+    for theirs in (None, PLAIN.to_huggingface()):
+        with pytest.raises(MismatchError, match="check_model"):
+            _first_loss(model, rows, tmp_path, processing_class=theirs)
+    rows.check_model(_tiny_model("llama", **MODELS["llama"]))  # which vouches for no other
+    with pytest.raises(RuntimeError, match="Boolean value"):
+        _first_loss(model, rows, tmp_path, processing_class=PLAIN.to_huggingface())
+
+
+@pytest.mark.parametrize("model_type", ["bloom", "mamba"])
+def test_a_model_that_cannot_keep_samples_apart_is_refused(model_type):
     with pytest.raises(MismatchError, match="lets a sample see the one before it"):
-        PackedSFTDataset.check_model(_tiny_model("mamba"))
+        PackedSFTDataset.check_model(_tiny_model(model_type))
+
+
+def test_attention_that_reads_positions_only_in_batches_of_one_gets_no_larger_batch(prefix):
+    def as_flash_attention(module, query, key, value, mask, **options):
+        mask = mask if len(query) == 1 else None
+        return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, mask, **options)
+
+    transformers.AttentionInterface.register("one_row", as_flash_attention)
+    transformers.AttentionMaskInterface.register("one_row", transformers.masking_utils.sdpa_mask)
+    model, rows = _tiny_model("llama", "one_row", **MODELS["llama"]), _rows(prefix, 2)
+    rows.check_model(model)
+    assert model(**transformers.default_data_collator([rows[0]])).loss > 0
+    with pytest.raises(MismatchError, match="In batches of 2"):
+        model(**transformers.default_data_collator(list(rows)))
+
+
+def test_rows_do_not_go_into_a_table_that_would_lose_their_positions(prefix):
+    rows = _rows(prefix, 2)
+    rows.check_model(_tiny_model("llama", **MODELS["llama"]))
+    for listed in (list(rows), [{key: each.tolist() for key, each in rows[0].items()}]):
+        with pytest.raises(ConfigError, match="to_dataset"):
+            datasets.Dataset.from_list(listed)
+
+
+def test_rows_for_transformers_hold_no_pad_that_a_stock_model_lacks(tmp_path):
+    base = tokenizer("gpt2")
+    tok = SFTTokenizer(base, "identity")
+    assert tok.pad == base.vocab_size
+    corpus = write(tmp_path / "chats.jsonl", jsonl([turns("Say", " hello")], key="messages"))
+    summary = preprocess(corpus, tmp_path / "out", tok, samples=ConversationSamples(), workers=1)
+    (row,) = PackedSFTDataset(summary.prefixes[0], tok, sequence_length=8, format="transformers")
+    assert row["input_ids"].max() < base.vocab_size
 
 
 def test_a_row_names_its_images_in_order_with_their_positions(tmp_path):
