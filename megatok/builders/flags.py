@@ -28,7 +28,8 @@ class _StoreAndRecord(argparse.Action):
     """Takes the place of a flag's own action, which may be Megatron's."""
 
     def __init__(self, own: argparse.Action) -> None:
-        super().__init__(own.option_strings, own.dest, type=own.type)
+        super().__init__(own.option_strings, own.dest)
+        self.type = own.type
 
     def __call__(
         self, parser: Any, args: argparse.Namespace, value: Any, flag: str | None = None

@@ -8,11 +8,12 @@ from typing import Any
 import msgspec
 
 from megatok.builders.config import TokenizerConfig
-from megatok.builders.huggingface import adopt_as_configured
+from megatok.builders.huggingface import conversion_of
 from megatok.errors import ConfigError, FileError, library_failure
 from megatok.io.files import read_json, read_text
 from megatok.io.locations import Location, locate
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.loading import adopt
 from megatok.tokenizer.pruned import export as pruned_export
 from megatok.tokenizer.pruned import id_map
 from megatok.tokenizer.pruned.id_map import IdMap
@@ -57,7 +58,7 @@ def _load_with_its_map(config: TokenizerConfig) -> tuple[Tokenizer, IdMap]:
         old_to_new = exported.old_to_new
     else:
         raise ConfigError(f"{location.name} holds no id map. {_NO_MAP}")
-    return adopt_as_configured(_load_unmapped(location, exported), config), old_to_new
+    return adopt(_load_unmapped(location, exported), conversion_of(config)), old_to_new
 
 
 def _load_unmapped(location: Location, exported: _Exported | None) -> Any:

@@ -11,9 +11,11 @@ import msgspec
 
 from megatok.errors import FileError, library_failure
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.core.cache import Entry, installed_version
 from megatok.tokenizer.core.codec import Roles
 from megatok.tokenizer.core.decoding import Piece
 from megatok.tokenizer.core.description import Description, MarkerRule, TokenizersModel
+from megatok.tokenizer.core.fingerprint import hash_bytes
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding, Place, within
 from megatok.tokenizer.formats import tokenizer_json
@@ -22,6 +24,13 @@ from megatok.tokenizer.formats.tokenizer_json import Definition, essentials, sta
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _FIRST_WORD_ONLY = re.compile(rb'"prepend_scheme":\s*"first"')
 _NO_TOKEN = 2**32 - 1
+
+
+class _Essence(msgspec.Struct):
+    """What the fingerprint takes from a definition."""
+
+    meanings: list[bytes]
+    rules: dict[str, Any]
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -149,9 +158,15 @@ class HuggingFaceTokenizer(Tokenizer):
         return token.encode() if token in self.markers else tokenizer_json.unspell_bytes(token)
 
     def meanings(self) -> list[bytes]:
-        return list(self._meanings)
+        return list(self._essence.meanings)
 
     @cached_property
+    def _essence(self) -> _Essence:
+        entry = Entry[_Essence](
+            "essence", _Essence, self.definition, installed_version("tokenizers")
+        )
+        return entry.get(lambda: _Essence(self._meanings(), _rules_of(self.parsed_definition())))
+
     def _meanings(self) -> list[bytes]:
         if "ByteLevel" not in self._decoders:
             return super().meanings()
@@ -184,20 +199,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._arguments() | {"definition": content}
 
     def _rules(self) -> dict[str, Any]:
-        parsed = self.parsed_definition()
-        model = parsed["model"]
-        vocab, merges = model.pop("vocab"), model.pop("merges", [])
-        scores = [score for _, score in vocab] if isinstance(vocab, list) else []
-        pairs = (merge if isinstance(merge, str) else " ".join(merge) for merge in merges)
-        return {
-            "normalizer": essentials(list(stages(parsed.get("normalizer")))),
-            "pre_tokenizer": essentials(list(stages(parsed.get("pre_tokenizer")))),
-            "added_tokens": essentials(parsed.get("added_tokens", [])),
-            "model": essentials(model),
-            "merges": "\n".join(pairs).encode(),
-            "scores": struct.pack(f"<{len(scores)}f", *scores),
-            "parse_special": self.parse_special,
-        }
+        return self._essence.rules | {"parse_special": self.parse_special}
 
     def describe(self) -> Description:
         rules = {
@@ -214,6 +216,21 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def huggingface_files(self) -> dict[str, bytes]:
         return tokenizer_json.folder_files(self, self.definition, self.config)
+
+
+def _rules_of(parsed: Definition) -> dict[str, Any]:
+    model = parsed["model"]
+    vocab, merges = model.pop("vocab"), model.pop("merges", [])
+    scores = [score for _, score in vocab] if isinstance(vocab, list) else []
+    pairs = (merge if isinstance(merge, str) else " ".join(merge) for merge in merges)
+    return {
+        "normalizer": essentials(list(stages(parsed.get("normalizer")))),
+        "pre_tokenizer": essentials(list(stages(parsed.get("pre_tokenizer")))),
+        "added_tokens": essentials(parsed.get("added_tokens", [])),
+        "model": essentials(model),
+        "merges": hash_bytes("\n".join(pairs).encode()),
+        "scores": hash_bytes(struct.pack(f"<{len(scores)}f", *scores)),
+    }
 
 
 def _hides(text: str, span: Span, literal: Sequence[Span]) -> bool:

@@ -1,5 +1,6 @@
 """Our tokenizer for a saved folder, or for another library's tokenizer."""
 
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -8,16 +9,44 @@ from typing import Any
 import msgspec
 
 from megatok.errors import ConfigError, FileError, library_failure
-from megatok.io.files import read_bytes
+from megatok.io.files import naming, read_bytes, read_text
+from megatok.io.locations import Location, locate
 from megatok.tokenizer import extension
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.core.cache import Entry, installed_version
 from megatok.tokenizer.foreign import PROBES, ForeignTokenizer, OpaqueTokenizer
 from megatok.tokenizer.formats import saved_folder, tokenizer_json
+from megatok.tokenizer.formats.published_rules import Rules
 from megatok.tokenizer.formats.saved_folder import INDEX
-from megatok.tokenizer.formats.transformers_folder import extra_tokens_name, load_transformers
+from megatok.tokenizer.formats.transformers_folder import (
+    deciding_files,
+    extra_tokens_name,
+    load_definition,
+    load_transformers,
+    reads_only_deciding_files,
+)
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
 
+logger = logging.getLogger("megatok")
+
+_DECIDING_LIBRARIES = ("transformers", "tokenizers", "sentencepiece", "tiktoken", "mistral_common")
 _EXPORTED = ("model_max_length", "padding_side", "truncation_side", "model_input_names")
+
+
+class Conversion(msgspec.Struct, frozen=True, kw_only=True):
+    """The options of `load_transformers`, and then those of `adopt`."""
+
+    rules: Rules = "auto"
+    use_fast: bool = True
+    trust_remote_code: bool = False
+    borrow_roles: bool = False
+    parse_special: bool | None = None
+    add_special_tokens: bool = True
+
+
+class _Converted(msgspec.Struct):
+    files: dict[str, bytes]
+    warnings: list[str]
 
 
 def as_tokenizer(given: Any) -> Tokenizer:
@@ -26,9 +55,9 @@ def as_tokenizer(given: Any) -> Tokenizer:
         return given
     if isinstance(given, str | os.PathLike):
         folder = saved_folder.find(os.fspath(given))
-        return load_saved(folder) if folder else adopt(load_transformers(os.fspath(given)))
+        return load_saved(folder) if folder else convert(locate(given), Conversion())
     if hasattr(given, "split_special_tokens"):  # every transformers tokenizer has it
-        return adopt(given)
+        return adopt(given, Conversion())
     if all(hasattr(given, name) for name in ("encode", "decode", "__len__")):
         return OpaqueTokenizer(given)
     raise ConfigError(
@@ -65,19 +94,67 @@ def from_files(
     return tokenizer
 
 
-def adopt(
-    loaded: Any,
-    *,
-    borrow_roles: bool = False,
-    parse_special: bool | None = None,
-    add_special_tokens: bool = True,
+def convert(
+    location: Location, options: Conversion, *, warn: Callable[[str], None] = logger.warning
 ) -> Tokenizer:
+    """Our tokenizer for Hugging Face's folder, repository or lone tokenizer.json.
+
+    The result is cached, since importing transformers takes seconds.
+    """
+    before = _conversion_entry(location, options)
+    if stored := before and before.read():
+        tokenizer = from_files(stored.files.__getitem__, source=location.name)
+        tokenizer.note(tokenizer_type=None)
+        warnings = stored.warnings
+    else:
+        warnings = []
+        loaded = _load(location, options, warn=warnings.append)
+        tokenizer = adopt(loaded, options)
+        after = _conversion_entry(location, options)
+        # A repository has been downloaded meanwhile, but local files must not have changed.
+        is_settled = after and (location.repo or (before and before.path == after.path))
+        is_plain = isinstance(tokenizer, HuggingFaceTokenizer) and reads_only_deciding_files(loaded)
+        if after and is_settled and is_plain:
+            after.write(_Converted(tokenizer.to_files(), warnings))
+    for warning in warnings:
+        warn(warning)
+    return tokenizer
+
+
+def _conversion_entry(location: Location, options: Conversion) -> Entry[_Converted] | None:
+    files = deciding_files(location)
+    if files is None:
+        return None
+    versions = list(map(installed_version, _DECIDING_LIBRARIES))
+    # transformers picks some classes by the name.
+    return Entry("conversion", _Converted, os.fsencode(location.name), files, options, versions)
+
+
+def _load(location: Location, options: Conversion, *, warn: Callable[[str], None]) -> Any:
+    if location.is_folder:
+        return load_transformers(
+            location.name,
+            revision=location.revision,
+            trust_remote_code=options.trust_remote_code,
+            rules=options.rules,
+            warn=warn,
+            use_fast=options.use_fast,
+        )
+    path = location.fetch()
+    definition = read_text(path).encode()
+    with naming(path):
+        HuggingFaceTokenizer(definition=definition, roles={})  # for its errors
+    return load_definition(definition)
+
+
+def adopt(loaded: Any, options: Conversion) -> Tokenizer:
     """One of our tokenizers with the ids of a transformers tokenizer, which is left unchanged."""
     roles = {role: getattr(loaded, f"{role}_token_id") for role in tokenizer_json.ROLES}
-    if borrow_roles:
+    if options.borrow_roles:
         roles = with_borrowed_roles(roles)
     extra = getattr(loaded, extra_tokens_name(loaded)) or ()
     roles |= {"eod": roles["eos"], "additional": loaded.convert_tokens_to_ids(list(extra))}
+    parse_special, add_special_tokens = options.parse_special, options.add_special_tokens
     if parse_special is None:
         parse_special = not loaded.split_special_tokens
 

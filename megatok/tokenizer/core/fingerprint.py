@@ -22,9 +22,9 @@ def vocabulary_digests(meanings: Sequence[bytes]) -> list[str]:
 
 def fingerprint(digests: Sequence[str], rules: Mapping[str, Any]) -> str:
     """`rules` holds JSON values and bytes."""
-    canonical = json.dumps([digests, rules], sort_keys=True, default=_hash_bytes)
+    canonical = json.dumps([digests, rules], sort_keys=True, default=hash_bytes)
     return f"{VERSION}:{hashlib.sha256(canonical.encode()).hexdigest()[:32]}"
 
 
-def _hash_bytes(content: bytes) -> str:
+def hash_bytes(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()

@@ -5,6 +5,7 @@ import logging
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -18,6 +19,11 @@ logger = logging.getLogger("megatok")
 
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
+_DECIDING_FILES = (
+    *_SETTINGS_FILES,
+    *("config.json", "tokenizer*", "*vocab*", "merges*", "tekken*", "*.model", "*.tiktoken"),
+    *("chat_template*", "additional_chat_templates/*"),
+)
 
 
 def load_transformers(
@@ -101,19 +107,47 @@ def published_file(location: Location, subfolder: str = "", cache_dir: Any = Non
     return Path(found) if isinstance(found, str) else None
 
 
+def deciding_files(location: Location) -> dict[str, bytes] | None:
+    """All that transformers may read of a tokenizer here, by name. None if some is not at hand."""
+    try:
+        if not location.is_folder:
+            return {"": read_bytes(location.fetch())}
+        folder = location.path or _snapshot(location)
+        if folder is None:
+            return None
+        paths = {path for each in _DECIDING_FILES for path in folder.glob(each) if path.is_file()}
+        return {str(path.relative_to(folder)): read_bytes(path) for path in paths}
+    except (FileError, OSError):  # loading will say what is wrong, if anything
+        return None
+
+
+def reads_only_deciding_files(loaded: Any) -> bool:
+    names = loaded.vocab_files_names.values()
+    return all(any(fnmatch(name, pattern) for pattern in _DECIDING_FILES) for name in names)
+
+
+def _snapshot(location: Location) -> Path | None:
+    """The folder in which the Hub's cache keeps what it has of a repository."""
+    found = (each for each in _cached_settings(location) if isinstance(each, str))
+    return next((Path(path).parent for path in found), None)
+
+
+def _cached_settings(location: Location) -> list[object]:
+    """For each file: a path, a note that the repository has no such file, or None for unknown."""
+    from huggingface_hub import try_to_load_from_cache
+
+    needed = ("tokenizer.json", "config.json", *_SETTINGS_FILES)
+    return [
+        try_to_load_from_cache(location.name, file, revision=location.revision) for file in needed
+    ]
+
+
 def _is_cached_whole(location: Location, *, just_loaded: bool = False) -> bool:
     """Whether the Hub's cache is known to hold all of a repository's tokenizer.
 
     From a part of it, transformers would build a tokenizer with other ids, and say nothing.
     """
-    from huggingface_hub import try_to_load_from_cache
-
-    needed = ("tokenizer.json", "config.json", *_SETTINGS_FILES)
-    # Each answer is a path, a note that the repository has no such file, or None for unknown.
-    found = [
-        try_to_load_from_cache(location.name, file, revision=location.revision) for file in needed
-    ]
-    folder = next((Path(path).parent for path in found if isinstance(path, str)), None)
+    folder = _snapshot(location)
     if folder is None:
         return False
     # Behind some mirrors the Hub's cache never notes an absent file, so we keep our own record.
@@ -125,7 +159,7 @@ def _is_cached_whole(location: Location, *, just_loaded: bool = False) -> bool:
                 file.write(listing.encode())
         if set(record.read_text().split("\n")) <= set(listing.split("\n")):
             return True
-    return None not in found
+    return None not in _cached_settings(location)
 
 
 def extra_tokens_name(loaded: Any) -> str:

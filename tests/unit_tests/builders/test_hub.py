@@ -69,8 +69,9 @@ def test_an_uploaded_folder_is_restored_whole_and_then_needs_no_network(base, hu
 ENCODE_ON_REQUEST = """
 import sys, megatok, transformers
 for library, name in map(str.split, sys.stdin):
-    if library == "megatok":
+    if library.startswith("megatok"):
         options = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": name}
+        options["special_tokens_in_text"] = library.partition(":")[2] or "auto"
         print(megatok.build_tokenizer(options).tokenize("20 a"), flush=True)
     else:
         print(transformers.AutoTokenizer.from_pretrained(name)("20 a").input_ids, flush=True)
@@ -90,6 +91,8 @@ def test_a_cached_name_gives_the_same_ids_again_and_needs_no_network(hub):
             return json.loads(child.stdout.readline())
 
         assert ids("megatok", "owner/no-model") == ids("megatok", "owner/no-model") == [*b"20 a"]
+        assert hub.requests == 0
+        assert ids("megatok:literal", "owner/no-model") == [*b"20 a"]  # which is converted anew
         assert hub.requests == 0
 
         (hub.folder / "config.json").write_text('{"model_type": "llama"}')
