@@ -40,12 +40,12 @@ def tables(model):
     return [layer.state_dict()["weight"].clone() for layer in layers]
 
 
-def train(model, ids):
-    """Three AdamW steps with weight decay. The optimizer is given every parameter."""
+def train(model, ids, steps=3):
+    """A few AdamW steps with weight decay. The optimizer is given every parameter."""
     batch = torch.tensor([list(ids)])
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, weight_decay=0.1)
     model.train()
-    for _ in range(3):
+    for _ in range(steps):
         optimizer.zero_grad()
         model(input_ids=batch, labels=batch).loss.backward()
         optimizer.step()

@@ -9,10 +9,12 @@ from typing import Any
 from megatok.errors import ConfigError, import_extra
 from megatok.io.files import output_path
 from megatok.model import adapter_folder, peft_files
-from megatok.model.checkpoints import train_only_rows
-from megatok.model.growth import enlarge, growth_of, note_added_ids, note_growth
+from megatok.model.adapter_rows import rows_of
+from megatok.model.checkpoints import join_adapter, train_only_rows
+from megatok.model.growth import growth_of, note_added_ids, note_growth
+from megatok.model.resizing import checked_change, enlarge
 from megatok.model.tables import Model, find_tables, modules_of, peft_model_in
-from megatok.model.trainable_rows import rows_released
+from megatok.model.trainable_rows import rows_released, trained_ids
 
 logger = logging.getLogger("megatok")
 
@@ -31,7 +33,7 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
         adapter_folder.write_folder(model, folder, peft_saved_in=None)
     else:
         name = peft_model.active_adapter
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch, rows_of(peft_model, name):
             type(peft_model).save_pretrained(  # PEFT's own, which train_only_rows has extended
                 peft_model,
                 scratch,
@@ -54,11 +56,12 @@ def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: boo
     header, table, before = rows.header, find_tables(model)[0], growth_of(model)
     peft = import_extra("peft", extra="lora") if header.peft_sha256 else None
     added, base_rows = header.added_ids and range(*header.added_ids), table.size
-    with rows_released(model):
+    known = min(added.start if added else base_rows, base_rows)
+    with rows_released(model), checked_change(model, {each: each for each in range(known)}):
         # A shard cannot grow, and its padding depends on the number of ranks.
-        size = header.table_size if table.group is None else header.ids[-1] + 1
-        enlarge(model, size, known=min(added.start if added else size, base_rows))
-        rows.write_into(model)
+        enlarge(
+            model, header.table_size if table.group is None else header.ids[-1] + 1, known=known
+        )
     if added:
         note_added_ids(model, added)
         note_growth(
@@ -67,11 +70,13 @@ def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: boo
             tokenizer=before.tokenizer if before else None,
         )
     if peft:
-        config = peft_files.config_without_rows(peft, model, folder)
+        config = peft_files.config_without_rows(model, folder)
         with peft_files.rows_passed_over(model):
             model = peft.PeftModel.from_pretrained(
                 model, folder, is_trainable=trainable, config=config
             )
+        join_adapter(model, header.ids, frozen=True)
+    rows.write_into(model)
     if trainable:
         train_only_rows(model, header.trained_ids)
     return model
@@ -79,13 +84,15 @@ def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: boo
 
 def _warn_of_unsaved(model: Model) -> None:
     if peft_model_in(model) is not None:
-        unsaved = [table.name for table in find_tables(model) if table.values.requires_grad]
+        tables = [] if trained_ids(model) else find_tables(model)
+        unsaved = [table.name for table in tables if table.values.requires_grad]
     else:
         unsaved = [
             f"{type(module).__name__}.{name}"
             for module in modules_of(model)
             for name, parameter in module.named_parameters(recurse=False)
-            if parameter.requires_grad and name not in ("trained_weight", "trained_bias")
+            if parameter.requires_grad
+            and not (name.startswith("trained_") or hasattr(module, f"trained_{name}"))
         ]
     if unsaved:
         logger.warning(

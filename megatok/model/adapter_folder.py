@@ -14,15 +14,15 @@ from torch import Tensor
 
 from megatok.errors import ExportError, FileError, MegatokError, MismatchError, first_line
 from megatok.io.files import parse_json, write_atomically
-from megatok.model import peft_files
+from megatok.model import peft_files, trainable_rows
 from megatok.model.growth import added_ids, growth_of
-from megatok.model.tables import Model, Table, find_tables, transformers_model_in
+from megatok.model.tables import USUAL_TABLES, Model, Table, find_tables, transformers_model_in
 from megatok.model.trainable_rows import (
     altered_ids,
     note_altered,
     trained_ids,
-    update_rows,
     update_tables,
+    write_rows,
 )
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats import saved_folder
@@ -53,10 +53,9 @@ class SavedRows(NamedTuple):
     tensors: dict[str, Tensor]
 
     def write_into(self, model: Model) -> None:
-        update_tables(model)
         for table in peft_files.base_tables(model):
-            table.write(_tensor(self.header.ids), self.tensors[table.name])
-        update_rows(model)
+            if table.name in self.tensors:
+                write_rows(table, _tensor(self.header.ids), self.tensors[table.name])
         note_altered(model, self.header.ids)
 
 
@@ -138,7 +137,7 @@ def _rows_file(model: Model, adapter: dict[str, bytes]) -> bytes:
         witness_ids=sorted(set(candidates).difference(ids))[:_WITNESSES],
         peft_sha256={name: hashlib.sha256(data).hexdigest() for name, data in adapter.items()},
     )
-    tensors = {table.name: table.read(_tensor(ids)).cpu() for table in tables}
+    tensors = {table.name: trainable_rows.read_rows(table, _tensor(ids)).cpu() for table in tables}
     tensors["witnesses"] = tables[0].read(_tensor(header.witness_ids)).cpu()
     return safetensors.torch.save(tensors, {"megatok": msgspec.json.encode(header).decode()})
 
@@ -173,7 +172,9 @@ def _check_peft_files(header: Header, rows_file: Path) -> None:
 def _check_base(tables: list[Table], rows: SavedRows, folder: Path) -> None:
     header, tensors = rows
     saved = {name: tuple(tensors[name].shape[1:]) for name in header.tables}
-    found = {table.name: tuple(table.values.shape[1:]) for table in tables}
+    # Earlier releases saved the usual tables alone.
+    tables = [table for table in tables if table.name in (*USUAL_TABLES, *saved)]
+    found = {table.name: tuple(table.rows.shape[1:]) for table in tables}
     if saved != found:
         difference = f"rows of the shapes {saved}, and this model has {found}"
     else:

@@ -1,7 +1,8 @@
 """`train_only_rows`, and keeping its rows in a PeftModel's checkpoints.
 
-A whole model's state dict holds the rows anyway. A PeftModel saves its adapter alone, so two of its
-methods are extended: those with which `Trainer` writes a checkpoint and resumes from one.
+A whole model's state dict holds the rows anyway. A PeftModel saves its adapter alone, so some of
+its methods are extended: those with which `Trainer` writes a checkpoint and resumes from one, the
+one with which TRL adds a reference adapter, and those that take the adapters off.
 """
 
 import logging
@@ -13,6 +14,7 @@ from typing import Any
 
 from megatok.errors import MismatchError
 from megatok.model import adapter_folder, peft_files
+from megatok.model.adapter_rows import BASE, adapter_rows, forget_adapter_rows, rows_of
 from megatok.model.growth import added_ids, drop_padding, unpadded_size
 from megatok.model.tables import Model, find_tables, peft_model_in, transformers_model_in
 from megatok.model.trainable_rows import attach_rows, release_rows, trained_ids
@@ -22,28 +24,63 @@ logger = logging.getLogger("megatok")
 
 
 def train_only_rows(model: Model, ids: Iterable[int] | None) -> None:
-    """Of the embedding and the head, train the rows of `ids` and no others.
+    """Of the tensors that ids index, train the rows of `ids` and no others.
 
     Call it after PEFT has wrapped the model, and before making the optimizer. Another call takes
     this one's place, and `ids=None` undoes it; both keep what was learned.
 
-    A PeftModel's checkpoints then hold the rows. It loses the padding that `grow_embeddings` gave
-    it, because stock PEFT would load it without, and so with other probabilities.
+    On a PeftModel the rows belong to the active adapter, and its checkpoints hold them. It loses
+    the padding that `grow_embeddings` gave it, because stock PEFT would load it without, and so
+    with other probabilities.
     """
     if ids is None:
         release_rows(model)
+        forget_adapter_rows(model)
         return
     chosen = sorted(set(as_id_list(ids)))
     attach_rows(model, chosen)
     if (peft_model := peft_model_in(model)) is not None:
         _size_as_stock_peft_does(model, highest_id=chosen[-1])
-        peft_model.save_pretrained = partial(_save_pretrained, peft_model)
-        peft_model.load_adapter = partial(_load_adapter, peft_model)
+        join_adapter(peft_model, chosen)
     elif getattr(transformers_model_in(model), "peft_config", None):
         logger.warning(
             "This model has a PEFT adapter but is no PeftModel, so its checkpoints will lack the "
             "trained rows. Give train_only_rows what get_peft_model returns."
         )
+
+
+def join_adapter(peft_model: Any, ids: list[int], *, frozen: bool = False) -> None:
+    """Make the rows of `ids` a part of the active adapter. Without it they stay as they are now."""
+    rows = adapter_rows(peft_model)
+    rows.hand_to(peft_model.active_adapter)
+    rows.set_aside(ids)
+    attach_rows(peft_model, ids, stand_in=rows.stand_in, frozen=frozen)
+    peft_model.save_pretrained = partial(_save_pretrained, peft_model)
+    peft_model.load_adapter = partial(_load_adapter, peft_model)
+    peft_model.add_adapter = partial(_add_adapter, peft_model)
+    if hasattr(tuner := peft_model.base_model, "merge_and_unload"):  # prompt learning has none
+        tuner.merge_and_unload = partial(_merge_and_unload, peft_model)
+        tuner.unload = partial(_unload, peft_model)
+
+
+def _add_adapter(model: Any, adapter_name: str, *args: Any, **options: Any) -> None:
+    """A further adapter gets a frozen copy of the rows. TRL's reference is such an adapter."""
+    type(model).add_adapter(model, adapter_name, *args, **options)
+    rows = adapter_rows(model)
+    rows.aside.pop(adapter_name, None)  # a deleted adapter may have had this name
+    rows.set_aside([])
+
+
+def _merge_and_unload(model: Any, *args: Any, **options: Any) -> Any:
+    adapter_rows(model).hand_to(model.active_adapter)
+    train_only_rows(model, None)
+    return type(model.base_model).merge_and_unload(model.base_model, *args, **options)
+
+
+def _unload(model: Any) -> Any:
+    adapter_rows(model).hand_to(BASE)
+    train_only_rows(model, None)
+    return type(model.base_model).unload(model.base_model)
 
 
 def _size_as_stock_peft_does(model: Model, *, highest_id: int) -> None:
@@ -84,32 +121,42 @@ def _save_pretrained(
     if is_main_process:
         for name in model.peft_config if selected_adapters is None else selected_adapters:
             folder = peft_files.folder_of(name, Path(save_directory))
-            adapter_folder.write_folder(model, folder, peft_saved_in=folder)
+            with rows_of(model, name):
+                adapter_folder.write_folder(model, folder, peft_saved_in=folder)
 
 
 def _load_adapter(
     model: Any, model_id: str | os.PathLike[str], adapter_name: str, *args: Any, **options: Any
 ) -> Any:
     load = partial(type(model).load_adapter, model, model_id, adapter_name, *args, **options)
-    if adapter_name not in model.peft_config:  # a further adapter brings no rows of ours
-        return load()
     folder = Path(model_id, options.get("subfolder") or "")
+    is_further = adapter_name not in model.peft_config
     if not adapter_folder.rows_path(model, folder).exists():
-        with peft_files.whole_tables_cut_to_size(model) as tables_found:
+        if is_further:  # it brings no rows of ours
+            return load()
+        with rows_of(model, adapter_name), peft_files.whole_tables_cut_to_size(model) as found:
             result = load()
-        if not tables_found:
+        if not found:
             logger.warning("%s holds none of the trained rows. They stay as they are.", folder)
         return result
 
     rows = adapter_folder.read_rows(model, folder)
-    _check_same_rows(model, rows.header, folder)
-    with peft_files.rows_passed_over(model):
-        result = load()
-    rows.write_into(model)
+    _check_same_rows(model, rows.header, folder, resumes=not is_further)
+    if is_further:  # PEFT would wrap the tables for its trainable tokens
+        config = peft_files.config_without_rows(model, str(folder))
+        config.inference_mode = not options.get("is_trainable", False)
+        model.add_adapter(adapter_name, config)
+    with rows_of(model, adapter_name):
+        adapter_rows(model).set_aside(rows.header.ids)
+        with peft_files.rows_passed_over(model):
+            result = load()
+        rows.write_into(model)
     return result
 
 
-def _check_same_rows(model: Model, header: adapter_folder.Header, folder: Path) -> None:
+def _check_same_rows(
+    model: Model, header: adapter_folder.Header, folder: Path, *, resumes: bool
+) -> None:
     """Other new ids are other tokens, and other trained ids do not fit the optimizer's state."""
     if header.ids[-1] >= (size := find_tables(model)[0].size):
         raise MismatchError(
@@ -119,7 +166,7 @@ def _check_same_rows(model: Model, header: adapter_folder.Header, folder: Path) 
     saved_added = range(*header.added_ids) if header.added_ids else None
     for kind, saved, own in (
         ("new", saved_added, added_ids(model)),
-        ("trained", header.trained_ids, trained_ids(model)),
+        ("trained", header.trained_ids, trained_ids(model) if resumes else None),
     ):
         if saved and own and saved != own:
             raise MismatchError(

@@ -52,11 +52,15 @@ def remapped_settings(model: Any, table: Sequence[int]) -> list[tuple[Any, str, 
     return changes
 
 
-def _settings(model: Any) -> Iterator[tuple[Any, str, Any]]:
+def configs_of(model: Any) -> list[Any]:
     configs = [model.config, getattr(model, "generation_config", None)]
     configs.append(getattr(model.config, "text_config", None))
-    for config in configs:
-        for name, value in getattr(config, "__dict__", {}).items():
+    return [config for config in configs if config is not None]
+
+
+def _settings(model: Any) -> Iterator[tuple[Any, str, Any]]:
+    for config in configs_of(model):
+        for name, value in vars(config).items():
             if _NEEDED.fullmatch(name) or name in (*_BANS, "sequence_bias", "forced_decoder_ids"):
                 yield config, name, value
 

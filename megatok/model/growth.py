@@ -1,20 +1,23 @@
 """Giving a trained model rows for the tokens that its tokenizer has gained."""
 
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-from torch import nn
-
 from megatok.errors import ConfigError
-from megatok.model.tables import Model, Table, find_tables, peft_model_in, transformers_model_in
-from megatok.model.trainable_rows import rows_released
+from megatok.model.resizing import checked_change, enlarge, resize
+from megatok.model.spare_rows import NewIds, find_new_ids
+from megatok.model.starts import plan_starts, write_starts
+from megatok.model.tables import Model, find_tables, peft_model_in, transformers_model_in
+from megatok.model.trainable_rows import altered_ids, rows_released
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.core.layout import Padding
 from megatok.tokenizer.extended import ExtendedTokenizer
+from megatok.tokenizer.extension import extended_ids
+from megatok.tokenizer.loading import as_tokenizer
 
-_BLENDED_ROWS = 4
+logger = logging.getLogger("megatok")
+
 _ADDED_IDS = "megatok_added_ids"  # saved in config.json
 _GROWTH = "_megatok_growth"
 
@@ -30,62 +33,73 @@ class Growth:
 
 
 def grow_embeddings(
-    model: Model, tokenizer: Any, *, known: int | None = None, seed: int = 0, pad: bool = True
+    model: Model,
+    tokenizer: Any,
+    *,
+    known: int | None = None,
+    starts: Mapping[str, str] | None = None,
+    seed: int = 0,
+    pad: bool = True,
 ) -> range:
-    """Grow the embedding and head to the tokenizer's padded size. Returns the ids that are new.
+    """Grow every tensor that ids index to the tokenizer's padded size. Returns the new ids.
 
-    Each gets a random blend of a few known rows, also where it falls on a spare row. So new tokens
-    differ from one another, and none starts with a higher logit than every old one.
+    A token that spells text starts at the mean of its old pieces, and any other at a random blend
+    of a few known rows. A row that may have been trained is kept, unless `known` says otherwise.
 
     Args:
         tokenizer: One of megatok's or of transformers'.
-        known: The number of ids that the model has learned. By default it is what an earlier call
-            left in the model's config, or else the size of the tokenizer's base.
+        known: The number of ids that the model has learned. All later ones start anew.
+        starts: Texts for tokens to start from, such as `{"<tool>": "function call"}`.
         pad: If false, grow to the vocabulary's exact size, as a PeftModel always does.
     """
-    tables = find_tables(model)
-    rows = min(table.size for table in tables)
-    vocab_size, padded_size, base_size = _sizes(tokenizer)
-    size = padded_size if pad and peft_model_in(model) is None else vocab_size
+    if not (isinstance(tokenizer, Tokenizer) or hasattr(tokenizer, "get_vocab")):
+        raise ConfigError(f"Expected a tokenizer, but found {tokenizer!r:.60}.")
+    tok, rows = as_tokenizer(tokenizer), min(table.size for table in find_tables(model))
+    size = tok.layout.padded_size if pad and peft_model_in(model) is None else tok.vocab_size
     earlier, before = added_ids(model), growth_of(model)
-    if known is None:
-        known = min(earlier.stop if earlier else base_size, rows)
-    elif not 0 < known <= rows:
-        raise ConfigError(f"known is {known}, but the model has {rows} rows. Give 1 to {rows}.")
-    new = range(known, max(known, vocab_size))
+    new, doubtful = _new_ids(model, tok, known, rows)
     if new or rows < size:
-        with rows_released(model):
-            enlarge(model, size, known=known)
+        planned = plan_starts(tok, new, texts=starts or {}, seed=seed)
+        ids = [each for each in new if each not in doubtful]
+        kept = {each: each for each in range(new.start)}
+        with rows_released(model), checked_change(model, kept):
+            enlarge(model, size, known=new.start)
             for table in find_tables(model):
-                blend_rows(table, new, seed)
+                write_starts(table, ids, [planned[each - new.start] for each in ids])
+    if doubtful:
+        logger.warning(
+            "%d new ids, from %d on, have rows already that may have been trained, and those are "
+            "kept. If they were not, give grow_embeddings known=%d, and they start anew.",
+            len(doubtful),
+            min(doubtful),
+            new.start,
+        )
     if new:
-        note_added_ids(model, range(min(earlier.start, known) if earlier else known, new.stop))
+        note_added_ids(model, range(min((earlier or new).start, new.start), new.stop))
     note_growth(model, base_rows=before.base_rows if before else rows, tokenizer=tokenizer)
     return new
 
 
-def enlarge(model: Model, size: int, *, known: int) -> None:
-    """Bring each table to at least `size` rows. The new ones are the mean of the known ones.
+def _new_ids(model: Model, tok: Tokenizer, known: int | None, rows: int) -> NewIds:
+    if known is not None:
+        if not 0 < known <= rows:
+            raise ConfigError(f"known is {known}, but the model has {rows} rows. Give 1 to {rows}.")
+        return NewIds(range(known, max(known, tok.vocab_size)))
+    earlier = added_ids(model)
+    first_added = earlier.stop if earlier else _size_before_additions(tok)
+    new, doubtful = find_new_ids(model, first_added=first_added, vocab_size=tok.vocab_size)
+    return NewIds(new, doubtful.union(each for each in altered_ids(model) if each in new))
 
-    Zeros would not do: where all logits are far below zero, as in GPT-2, those rows would win.
-    """
-    tables = find_tables(model)
-    old_sizes = [table.size for table in tables]
-    if min(old_sizes) >= size:
-        return
-    if any(table.group is not None for table in tables):
-        raise ConfigError(
-            f"This megatron-core model has {min(old_sizes)} rows, and its shards cannot move. "
-            f"Build it with a padded_vocab_size of at least {size}."
-        )
-    size = max(size, *old_sizes)
-    if (inner := transformers_model_in(model)) is not None:  # it knows its config and buffers
-        inner.resize_token_embeddings(size, mean_resizing=False)
-    else:
-        for table in tables:
-            _resize(table, size)
-    for table, old_size in zip(find_tables(model), old_sizes, strict=True):
-        table.values.data[old_size:] = table.mean_of_first(known)
+
+def _size_before_additions(tok: Tokenizer) -> int | None:
+    """None if the tokenizer does not know of any."""
+    if extended := extended_ids(tok):
+        return extended.start
+    base = tok.base if isinstance(tok, ExtendedTokenizer) else tok
+    # A plain ExtendedTokenizer below is part of a base type, such as Megatron's <CLS> and <SEP>.
+    while isinstance(base, ExtendedTokenizer) and type(base) is not ExtendedTokenizer:
+        base = base.base
+    return base.vocab_size if base.vocab_size < tok.vocab_size else None
 
 
 def unpadded_size(model: Model) -> int:
@@ -101,7 +115,7 @@ def drop_padding(model: Model) -> None:
     growth, size = growth_of(model), unpadded_size(model)
     if growth and size < growth.rows:
         with rows_released(model):
-            transformers_model_in(model).resize_token_embeddings(size, mean_resizing=False)
+            resize(model, size)
         note_growth(model, base_rows=growth.base_rows, tokenizer=growth.tokenizer)
 
 
@@ -129,39 +143,3 @@ def note_added_ids(model: Model, ids: range) -> None:
 def _notebook(model: Model) -> object:
     inner = transformers_model_in(model)
     return find_tables(model)[0].holders[0] if inner is None else inner.config
-
-
-def _sizes(tokenizer: Any) -> tuple[int, int, int]:
-    """The vocabulary's size, that size padded, and the size before tokens were added."""
-    if not isinstance(tokenizer, Tokenizer):
-        if not hasattr(tokenizer, "get_vocab"):
-            raise ConfigError(f"Expected a tokenizer, but found {tokenizer!r:.60}.")
-        size = max(tokenizer.get_vocab().values()) + 1
-        return size, Padding().padded_size(size), size
-    base = tokenizer.base if isinstance(tokenizer, ExtendedTokenizer) else tokenizer
-    # A plain ExtendedTokenizer below is part of a base type, such as Megatron's <CLS> and <SEP>.
-    while isinstance(base, ExtendedTokenizer) and type(base) is not ExtendedTokenizer:
-        base = base.base
-    return tokenizer.vocab_size, tokenizer.layout.padded_size, base.vocab_size
-
-
-def _resize(table: Table, size: int) -> None:
-    old = table.values
-    grown = nn.Parameter(old.new_empty(size, *old.shape[1:]), requires_grad=old.requires_grad)
-    grown.data[: len(old)] = old.data
-    for layer in table.holders:
-        setattr(layer, table.attribute, grown)
-        for name in {"num_embeddings", "out_features"} & vars(layer).keys():
-            setattr(layer, name, size)
-
-
-def blend_rows(table: Table, new: range, seed: int) -> None:
-    """Give each of the `new` ids a random blend of a few rows before them."""
-    # Drawn token by token, so a row depends on neither the number of tokens nor that of ranks.
-    draws = np.random.default_rng(seed).random((len(new), 2, _BLENDED_ROWS))
-    sources = torch.from_numpy(draws[:, 0] * new.start).long()
-    weights = torch.from_numpy(draws[:, 1] + 0.5).float()
-    weights = (weights / weights.sum(1, keepdim=True)).to(table.values.device)
-    shape = (len(new), *[1] * (table.values.dim() - 1))
-    parts = (weights[:, k].view(shape) * table.read(sources[:, k]) for k in range(_BLENDED_ROWS))
-    table.write(torch.arange(new.start, new.stop), sum(parts, start=weights.new_zeros(())))

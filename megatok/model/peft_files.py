@@ -14,7 +14,16 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from megatok.model.tables import Model, Table, find_tables, peft_model_in, transformers_model_in
+from megatok.errors import import_extra
+from megatok.model.tables import (
+    USUAL_TABLES,
+    Model,
+    Table,
+    find_tables,
+    peft_model_in,
+    transformers_model_in,
+)
+from megatok.model.trainable_rows import read_rows
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _ROWS = "trainable_tokens_delta"  # despite the name, the rows themselves
@@ -36,22 +45,22 @@ def adapter_with_rows(model: Model, ids: list[int], saved_in: Path) -> dict[str,
         f"{keys[holder]}.weight" in tensors for table in tables for holder in table.holders
     )
     has_free_option = config.get("trainable_token_indices", "absent") is None
-    if has_free_option and not holds_whole_table and (layers := _token_layers(model)):
-        config["trainable_token_indices"] = dict.fromkeys(layers, ids)
-        for layer, table in zip(layers.values(), tables, strict=True):
-            tensors[f"{keys[layer]}.{_ROWS_IN_LORA}"] = _rows(table, ids)
-    else:
-        for table in tables:
-            names = [f"{keys[holder]}.{table.attribute}" for holder in table.holders]
-            if not any(name in tensors or ".modules_to_save." in name for name in names):
-                tensors[names[0]] = table.values.detach().cpu()
+    as_tokens = _token_tables(model) if has_free_option and not holds_whole_table else {}
+    if as_tokens:
+        config["trainable_token_indices"] = dict.fromkeys(as_tokens, ids)
+    for table in tables:
+        names = [f"{keys[holder]}.{table.attribute}" for holder in table.holders]
+        if table in as_tokens.values():
+            tensors[f"{keys[_token_layer(model, table)]}.{_ROWS_IN_LORA}"] = _rows(table, ids)
+        elif not any(name in tensors or ".modules_to_save." in name for name in names):
+            tensors[names[0]] = table.values.detach().cpu()
     return _files(config, tensors)
 
 
 def adapter_of_rows(model: Model, ids: list[int]) -> dict[str, bytes]:
     """For a model without PEFT: an adapter of trainable tokens alone, if there can be one."""
     inner = transformers_model_in(model)
-    if inner is None or not (layers := _token_layers(model)):
+    if inner is None or not (as_tokens := _token_tables(model)):
         return {}
     config = {
         "peft_type": "TRAINABLE_TOKENS",
@@ -61,15 +70,17 @@ def adapter_of_rows(model: Model, ids: list[int]) -> dict[str, bytes]:
             "parent_library": type(inner).__module__,
         },
         "inference_mode": True,
-        "target_modules": list(layers),
+        "target_modules": list(as_tokens),
         "token_indices": ids,
     }
     paths = _paths(inner)
-    tensors = {
-        f"base_model.model.{paths[holder]}.{_ROWS}": _rows(table, ids)
-        for table in find_tables(model)
-        for holder in table.holders
-    }
+    tensors = {}
+    for table in find_tables(model):
+        for path in (f"base_model.model.{paths[holder]}".rstrip(".") for holder in table.holders):
+            if table in as_tokens.values():
+                tensors[f"{path}.{_ROWS}"] = _rows(table, ids)
+            else:
+                tensors[f"{path}.{table.attribute}"] = table.values.detach().to("cpu", copy=True)
     return _files(config, tensors)
 
 
@@ -89,11 +100,11 @@ def base_tables(model: Model) -> list[Table]:
     return tables
 
 
-def config_without_rows(peft: Any, model: Model, folder: str) -> Any:
+def config_without_rows(model: Model, folder: str) -> Any:
     """The adapter's config, less what `adapter_with_rows` has added. The tables then stay plain."""
-    config = peft.PeftConfig.from_pretrained(folder)
+    config = import_extra("peft", extra="lora").PeftConfig.from_pretrained(folder)
     listed = getattr(config, "trainable_token_indices", None)
-    if isinstance(listed, dict) and listed.keys() == _token_layers(model).keys():
+    if isinstance(listed, dict) and listed.keys() <= _token_tables(model).keys():
         config.trainable_token_indices = None
     return config
 
@@ -101,7 +112,7 @@ def config_without_rows(peft: Any, model: Model, folder: str) -> Any:
 @contextmanager
 def rows_passed_over(model: Model) -> Iterator[None]:
     """A block in which PEFT loads an adapter, but not its copy of the rows."""
-    layers = _token_layers(model)
+    layers = _token_tables(model)
 
     def pass_over(_: nn.Module, state_dict: dict[str, Tensor], prefix: str, *__: Any) -> None:
         for name in layers:
@@ -136,15 +147,27 @@ def _before_loading(model: Model, hook: Any) -> Any:
     return nullcontext() if inner is None else inner.register_load_state_dict_pre_hook(hook)
 
 
-def _token_layers(model: Model) -> dict[str, nn.Module]:
-    """Each table's layer by its name, or none if trainable tokens could not stand for them."""
+def _token_tables(model: Model) -> dict[str, Table]:
+    """The tables for which trainable tokens can stand, by the names of their layers."""
     inner, tables = transformers_model_in(model), find_tables(model)
-    has_bias = any(table.attribute == "bias" for table in tables)
-    if inner is None or has_bias or not layers_are_plain(model):
+    if inner is None or not layers_are_plain(model):
         return {}
-    layers = [inner.get_input_embeddings(), inner.get_output_embeddings()][: len(tables)]
-    paths = _paths(inner)
-    return {paths[layer]: layer for layer in layers}
+    head = inner.get_output_embeddings()
+    if any(head in table.holders and table.attribute != "weight" for table in tables):
+        return {}  # PEFT's wrapper knows nothing of a row's bias or scale
+    layers, paths = [(_token_layer(model, table), table) for table in tables], _paths(inner)
+    return {
+        paths[layer]: table
+        for layer, table in layers
+        if table.name in USUAL_TABLES or isinstance(layer, nn.Embedding)
+    }
+
+
+def _token_layer(model: Model, table: Table) -> Any:
+    inner = transformers_model_in(model)
+    if table.name not in USUAL_TABLES:
+        return inner.get_submodule(table.name.rpartition(".")[0])
+    return inner.get_output_embeddings() if table.name == "head" else inner.get_input_embeddings()
 
 
 def _paths(root: nn.Module) -> dict[nn.Module, str]:
@@ -152,7 +175,7 @@ def _paths(root: nn.Module) -> dict[nn.Module, str]:
 
 
 def _rows(table: Table, ids: list[int]) -> Tensor:
-    return table.read(torch.tensor(ids)).cpu()
+    return read_rows(table, torch.tensor(ids)).cpu()
 
 
 def _files(config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, bytes]:

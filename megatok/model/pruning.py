@@ -6,8 +6,11 @@ from typing import Any, Literal
 import torch
 
 from megatok.errors import ConfigError
+from megatok.model.checkpoints import train_only_rows
 from megatok.model.config_ids import remapped_settings
 from megatok.model.growth import added_ids, note_added_ids
+from megatok.model.resizing import checked_change, resize
+from megatok.model.tables import find_tables
 from megatok.tokenizer.pruned.id_map import UNMAPPED, IdMap, as_table
 from megatok.tokenizer.pruned.tokenizer import PrunedTokenizer
 
@@ -17,8 +20,8 @@ def prune_model(
 ) -> None:
     """Change a transformers model in place, so that it reads and predicts the new ids.
 
-    That covers the embedding, the head and its bias, and the ids in the model's config and
-    generation config. Tied weights stay tied. A map that is refused leaves the model as it was.
+    That covers every tensor that ids index, and the ids in the model's config and generation
+    config. Tied weights stay tied. A map that is refused leaves the model as it was.
 
     Args:
         old_to_new: The map, or the tokenizer that holds it. Rows that it lacks are dropped.
@@ -32,11 +35,16 @@ def prune_model(
     table, groups = _groups(old_to_new, rows=len(model.get_input_embeddings().weight))
     settings = remapped_settings(model, table)
     padding = _remapped_padding(model, table)
-    _replace_rows(model, [group[:1] for group in groups] if merge == "first" else groups)
-    for config, name, value in settings:
-        setattr(config, name, value)
-    for name, padding_idx in padding.items():
-        model.get_submodule(name).padding_idx = padding_idx
+    if merge == "first":
+        groups = [group[:1] for group in groups]
+    kept = {group[0]: new for new, group in enumerate(groups) if len(group) == 1}
+    train_only_rows(model, None)  # its ids are about to mean other tokens
+    with checked_change(model, kept):
+        _replace_rows(model, groups)
+        for config, name, value in settings:
+            setattr(config, name, value)
+        for name, padding_idx in padding.items():
+            model.get_submodule(name).padding_idx = padding_idx
     if grown := added_ids(model):
         first = min(set(table[grown.start : grown.stop]) - {UNMAPPED}, default=len(groups))
         note_added_ids(model, range(first, len(groups)))
@@ -87,27 +95,16 @@ def _remapped_padding(model: Any, table: Sequence[int]) -> dict[str, int | None]
 
 
 def _replace_rows(model: Any, groups: Sequence[Sequence[int]]) -> None:
-    # transformers' resizing knows each architecture's tensors and ties, so the tensors to fill
-    # are those whose shape it changes. A size that stays the same is changed and changed back.
-    before, size = model.state_dict(), len(groups)
-    unchanged = size == len(model.get_input_embeddings().weight)
-    model.resize_token_embeddings(size + 1 if unchanged else size, mean_resizing=False)
-    axes = {
-        name: axis
-        for name, tensor in model.state_dict().items()
-        for axis, length in enumerate(tensor.shape)
-        if length != before[name].shape[axis]
-    }
-    if unchanged:
-        model.resize_token_embeddings(size, mean_resizing=False)
-    after = model.state_dict()
-    for name in {after[name].data_ptr(): name for name in axes}.values():  # tied ones only once
-        rows = _means(before[name].movedim(axes[name], 0), groups)
-        after[name].copy_(rows.movedim(0, axes[name]))
+    rows = {table.name: _means(table.rows, groups) for table in find_tables(model)}
+    resize(model, len(groups))
+    for table in find_tables(model):
+        table.rows.copy_(rows[table.name])
 
 
 def _means(rows: torch.Tensor, groups: Sequence[Sequence[int]]) -> torch.Tensor:
     means = rows[[group[0] for group in groups]]
+    if not rows.is_floating_point():  # there is no mean of two experts' numbers
+        return means
     exact = torch.promote_types(rows.dtype, torch.float32)
     for new, group in enumerate(groups):
         if len(group) > 1:

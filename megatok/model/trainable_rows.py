@@ -1,23 +1,24 @@
 """Training some rows of the embedding and head, while all others stay bit-identical.
 
 A mask on the gradient is not enough, since weight decay moves rows that have none. So the table is
-frozen, and the chosen rows become a parameter of their own. Before each use they are copied into
-the table, whose gradient is routed back to them. The layers keep their classes and their state
-dicts, so tying, saving and megatron-core's collectives work as before.
+frozen, and the chosen rows become a parameter of their own, in fp32: 16 bits would round away most
+steps. Before each use they are copied into the table, whose gradient is routed back to them. The
+layers keep their classes and their state dicts, so tying, saving and collectives work as before.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from megatok.errors import ConfigError
+from megatok.model.outside_reads import catch_gradient, stop_catching
 from megatok.model.tables import (
     Model,
     Table,
@@ -43,14 +44,31 @@ _MEGATRON_MARKS = (
 )
 
 
-def attach_rows(model: Model, ids: list[int]) -> None:
+class Rows(NamedTuple):
+    ids: Tensor
+    values: Tensor
+
+
+StandIn = Callable[[str], Rows | None]
+"""Given a table's name, the rows to use just now in place of the trained ones, if any."""
+
+
+def attach_rows(
+    model: Model, ids: list[int], *, stand_in: StandIn | None = None, frozen: bool = False
+) -> None:
     """Make the rows of the sorted `ids` the only ones that learn, in place of any others."""
-    tables = find_tables(model)
+    tables = [table for table in find_tables(model) if table.can_learn]
     for table in tables:
         _check(table, ids)
+    values = [read_rows(table, torch.tensor(ids)) for table in tables]
     release_rows(model)
-    for table in tables:
-        _attach(table, ids)
+    for table, own in zip(tables, values, strict=True):
+        _attach(table, Rows(torch.tensor(ids), own), frozen=frozen)
+    layers = _states(model)
+    for layer, state in layers:
+        state.stand_in, state.is_meant_frozen = stand_in, frozen
+        if layer in tables[0].holders and tables[0].group is None:
+            state.followers = [each for each, _ in layers]
     note_altered(model, ids)
     if (inner := transformers_model_in(model)) is None:
         return
@@ -70,9 +88,11 @@ def release_rows(model: Model) -> None:
     for layer, state in _states(model):
         for hook in state.hooks:
             hook.remove()
-        for attribute, was_trainable in state.was_trainable.items():
-            layer.get_parameter(attribute).requires_grad_(was_trainable)
-        for name in (*_row_names(state), _POSITIONS, _STATE):
+        for attribute, own in state.tables.items():
+            stop_catching(layer._parameters[attribute])
+            layer._parameters[attribute].requires_grad_(own.was_trainable)
+            vars(layer).pop(attribute, None)
+        for name in (*_row_names(state), _POSITIONS, _STATE, "_apply"):
             delattr(layer, name)
         if state.fused_accumulation:
             layer.gradient_accumulation_fusion = True
@@ -85,7 +105,7 @@ def release_rows(model: Model) -> None:
 
 def trained_ids(model: Model) -> list[int] | None:
     """The ids that `train_only_rows` was last given."""
-    return next((state.ids for _, state in _states(model)), None)
+    return next((state.ids for _, state in _states(model) if not state.is_meant_frozen), None)
 
 
 def altered_ids(model: Model) -> set[int]:
@@ -104,36 +124,74 @@ def update_tables(model: Model) -> None:
         _update_own_tables(layer)
 
 
-def update_rows(model: Model) -> None:
-    """Bring what was written into the tables into the rows, which an optimizer may already hold."""
-    for layer, state in _states(model):
-        for attribute in state.was_trainable:
-            written = layer.get_parameter(attribute).data[getattr(layer, _POSITIONS)]
-            getattr(layer, f"trained_{attribute}").data.copy_(written)
+def read_rows(table: Table, ids: Tensor) -> Tensor:
+    """As `Table.read`, but in fp32, and with the trained rows as the optimizer has them."""
+    here, positions = table.locate(ids)
+    found = _in_full_precision(table.rows[positions])
+    if trained := _trained_among(table, positions):
+        is_trained, rows, places = trained
+        found[is_trained] = rows[places].to(found)
+    whole = found.new_zeros(len(ids), *found.shape[1:])
+    whole[here] = found
+    return table.sum_over_ranks(whole)
+
+
+def write_rows(table: Table, ids: Tensor, values: Tensor) -> None:
+    """As `Table.write`, and also into the trained rows, which an optimizer may already hold."""
+    table.write(ids, values)
+    here, positions = table.locate(ids)
+    if trained := _trained_among(table, positions):
+        is_trained, rows, places = trained
+        rows[places] = values.to(rows)[here][is_trained]
+
+
+def _trained_among(table: Table, positions: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Which `positions` are trained, all trained rows, and the places of the former in those."""
+    layer = table.holders[0]
+    rows = layer._parameters.get(f"trained_{table.attribute}")
+    if rows is None:
+        return None
+    trained = getattr(layer, _POSITIONS)
+    is_trained = torch.isin(positions, trained)
+    return is_trained, rows.data, torch.searchsorted(trained, positions[is_trained])
+
+
+def _in_full_precision(values: Tensor) -> Tensor:
+    return values.float() if values.is_floating_point() and values.element_size() < 4 else values
 
 
 @contextmanager
 def rows_released(model: Model) -> Iterator[None]:
     """A block in which the tables are plain, so that they can be written or replaced."""
-    ids = trained_ids(model)
+    state = next((state for _, state in _states(model)), None)
     release_rows(model)
     try:
         yield
     finally:
-        if ids is not None:
-            attach_rows(model, ids)
+        if state is not None:
+            attach_rows(model, state.ids, stand_in=state.stand_in, frozen=state.is_meant_frozen)
+
+
+class _OwnTable(NamedTuple):
+    name: str
+    axis: int
+    was_trainable: bool
 
 
 @dataclass
 class _State:
-    """What a layer needs to undo it all. It names no other layer, so it may be copied alone."""
+    """What a layer needs to show the rows, and to undo it all."""
 
     ids: list[int]
     hooks: list[RemovableHandle]
-    was_trainable: dict[str, bool] = field(default_factory=dict)
-    """For each of the layer's own tables, by attribute."""
+    tables: dict[str, _OwnTable] = field(default_factory=dict)
+    """By attribute."""
+    stand_in: StandIn | None = None
+    followers: list[nn.Module] = field(default_factory=list)
+    """For the embedding, with which each pass begins: all layers that have trained rows."""
     borrows_weight: bool = False
     fused_accumulation: bool = False
+    is_meant_frozen: bool = False
     warned: bool = False
 
 
@@ -157,17 +215,18 @@ def _check(table: Table, ids: list[int]) -> None:
         )
 
 
-def _attach(table: Table, ids: list[int]) -> None:
-    _, positions = table.locate(torch.tensor(ids))
-    rows = nn.Parameter(table.values.data[positions])  # empty on a rank that has none of them
+def _attach(table: Table, start: Rows, *, frozen: bool) -> None:
+    here, positions = table.locate(start.ids)
+    rows = nn.Parameter(start.values[here], not frozen)  # empty on a rank that has none of them
     vars(rows).update({k: v for k, v in vars(table.values).items() if k in _MEGATRON_MARKS})
     for layer in (*table.holders, *table.borrowers):
-        state = vars(layer).get(_STATE) or _prepare(layer, ids, positions)
+        state = vars(layer).get(_STATE) or _prepare(layer, start.ids.tolist(), positions)
         layer.register_parameter(f"trained_{table.attribute}", rows)
         if layer in table.borrowers:
             state.borrows_weight = True
         else:
-            state.was_trainable[table.attribute] = table.values.requires_grad
+            own = _OwnTable(table.name, table.axis, table.values.requires_grad)
+            state.tables[table.attribute] = own
     table.values.requires_grad_(False)
     table.values.grad = None
 
@@ -181,6 +240,7 @@ def _prepare(layer: Any, ids: list[int], positions: Tensor) -> _State:
         layer.register_load_state_dict_pre_hook(_load_rows),
     ]
     state = vars(layer)[_STATE] = _State(ids, hooks)
+    vars(layer)["_apply"] = partial(_apply_but_for_precision, layer)
     layer.register_buffer(_POSITIONS, positions, persistent=False)
     if getattr(layer, "gradient_accumulation_fusion", False):  # it would bypass autograd
         state.fused_accumulation, layer.gradient_accumulation_fusion = True, False
@@ -193,13 +253,23 @@ def _states(model: Model) -> list[tuple[Any, _State]]:
 
 
 def _row_names(state: _State) -> list[str]:
-    names = [f"trained_{attribute}" for attribute in state.was_trainable]
+    names = [f"trained_{attribute}" for attribute in state.tables]
     return [*names, "trained_weight"] if state.borrows_weight else names
 
 
 def _resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
     with rows_released(model):
         return model.resize_token_embeddings(*args, **kwargs)
+
+
+def _apply_but_for_precision(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """What `Module.to` and its like call. The rows move with the layer, but stay in fp32."""
+    rows = {name: getattr(layer, name).data for name in _row_names(vars(layer)[_STATE])}
+    type(layer)._apply(layer, *args, **kwargs)
+    for name, exact in rows.items():
+        if (cast := getattr(layer, name)).element_size() < exact.element_size():
+            cast.grad, cast.data = None, exact.to(cast.device)
+    return layer
 
 
 # The hooks. They find everything through their layer, and so survive a deep copy.
@@ -209,30 +279,33 @@ class _WithRows(torch.autograd.Function):
     """The table, with `rows` written into it. Only they get a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+    def forward(ctx: Any, table: Tensor, rows: Tensor, positions: Tensor, axis: int) -> Tensor:
         ctx.save_for_backward(positions)
-        _write(table, rows, positions)
+        ctx.axis, ctx.dtype = axis, rows.dtype
+        _write(table, rows, positions, axis)
         return table.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
-        return None, gradient.index_select(0, ctx.saved_tensors[0]).to_dense(), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None, None]:
+        own = gradient.index_select(ctx.axis, ctx.saved_tensors[0]).to_dense()
+        return None, own.movedim(ctx.axis, 0).to(ctx.dtype), None, None
 
 
-def _write(table: Tensor, rows: Tensor, positions: Tensor) -> None:
+def _write(table: Tensor, rows: Tensor, positions: Tensor, axis: int) -> None:
     # Through `data`: a tied head rewrites the values that the embedding has saved for backward.
-    table.data.index_copy_(0, positions, rows.data)
+    table.data.movedim(axis, 0).index_copy_(0, positions, rows.data.to(table.dtype))
 
 
-def _with_rows(layer: Any, attribute: str, table: Tensor) -> Any:
+def _with_rows(layer: Any, attribute: str, table: Tensor, axis: int = 0) -> Any:
     rows = getattr(layer, f"trained_{attribute}")
-    return _WithRows.apply(table.detach(), rows, getattr(layer, _POSITIONS))  # type: ignore[no-untyped-call]
+    return _WithRows.apply(table.detach(), rows, getattr(layer, _POSITIONS), axis)  # type: ignore[no-untyped-call]
 
 
 def _before_forward(layer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     state: _State = vars(layer)[_STATE]
-    _warn_if_frozen(layer, state)
     _show_rows(layer)
+    if state.followers:
+        _begin_pass(layer, state)
     if state.borrows_weight and len(args) > 1:
         args = (args[0], _with_rows(layer, "weight", args[1]), *args[2:])
     elif state.borrows_weight and "weight" in kwargs:
@@ -241,13 +314,34 @@ def _before_forward(layer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 
 def _show_rows(layer: Any) -> None:
-    for attribute in vars(layer)[_STATE].was_trainable:
+    state: _State = vars(layer)[_STATE]
+    for attribute, own in state.tables.items():
+        table = layer._parameters[attribute]
+        if state.stand_in and (other := state.stand_in(own.name)):
+            # A copy: the table itself may be waiting for the backward pass of the trained rows.
+            values = other.values.to(table).movedim(0, own.axis)
+            shown = table.detach().index_copy(own.axis, other.ids.to(table.device), values)
+        else:
+            shown = _with_rows(layer, attribute, table, own.axis)
+        if layer.training and torch.is_grad_enabled() and not shown.requires_grad:
+            _warn_of_idle_rows(state)
         # An instance attribute hides the parameter, until `_after_forward` takes it away.
-        vars(layer)[attribute] = _with_rows(layer, attribute, getattr(layer, attribute))
+        vars(layer)[attribute] = shown
+
+
+def _begin_pass(embedding: Any, state: _State) -> None:
+    """Make each table fit to be read from outside its layer."""
+    first_node = vars(embedding)["weight"].grad_fn
+    for layer in state.followers:
+        _update_own_tables(layer)
+        for attribute, own in vars(layer)[_STATE].tables.items():
+            rows, positions = getattr(layer, f"trained_{attribute}"), getattr(layer, _POSITIONS)
+            if first_node is not None and rows.requires_grad:
+                catch_gradient(layer._parameters[attribute], rows, positions, own.axis, first_node)
 
 
 def _after_forward(layer: Any, *_: Any) -> None:
-    for attribute in vars(layer)[_STATE].was_trainable:
+    for attribute in vars(layer)[_STATE].tables:
         vars(layer).pop(attribute, None)
 
 
@@ -267,20 +361,19 @@ def _head_layers(model: Any) -> list[Any]:
     return [] if head is None else [layer for layer, _ in _states(head)]
 
 
-def _warn_if_frozen(layer: Any, state: _State) -> None:
-    frozen = not getattr(layer, _row_names(state)[0]).requires_grad
-    if frozen and layer.training and torch.is_grad_enabled() and not state.warned:
+def _warn_of_idle_rows(state: _State) -> None:
+    if not (state.warned or state.is_meant_frozen):
         state.warned = True
         logger.warning(
-            "The rows of train_only_rows have been frozen since, as get_peft_model does, and do "
-            "not learn. Call train_only_rows again."
+            "The rows of train_only_rows do not learn: they have been frozen since, as "
+            "get_peft_model does, or belong to another adapter. Call train_only_rows again."
         )
 
 
 def _update_own_tables(layer: Any, *_: Any) -> None:
-    for attribute in vars(layer)[_STATE].was_trainable:
+    for attribute, own in vars(layer)[_STATE].tables.items():
         rows = getattr(layer, f"trained_{attribute}")
-        _write(layer._parameters[attribute], rows, getattr(layer, _POSITIONS))
+        _write(layer._parameters[attribute], rows, getattr(layer, _POSITIONS), own.axis)
 
 
 def _hide_rows(layer: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -295,4 +388,5 @@ def _load_rows(layer: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> 
         if own is None or loaded is None or loaded.shape != own.shape:  # torch reports the last
             state_dict[prefix + name] = getattr(layer, name)
         else:
-            state_dict[prefix + name] = loaded[getattr(layer, _POSITIONS).to(loaded.device)]
+            rows = loaded.movedim(vars(layer)[_STATE].tables[attribute].axis, 0)
+            state_dict[prefix + name] = rows[getattr(layer, _POSITIONS).to(loaded.device)]

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from megatok.errors import ConfigError
-from megatok.model.growth import blend_rows
 from megatok.model.padding import mask_padding_logits
+from megatok.model.starts import plan_starts, write_starts
 from megatok.model.tables import Table, tables_in
+from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import Layout
 from megatok.tools.megatron.checkpoints import Checkpoint
 from megatok.tools.megatron.patching import Function, wrap
@@ -44,21 +45,41 @@ def check_growth(checkpoint: Checkpoint, padded_size: int, args: Namespace) -> N
         )
 
 
-def add_rows(chunks: Sequence[nn.Module], optimizer: Any, new: range) -> None:
+def add_rows(
+    chunks: Sequence[nn.Module], optimizer: Any, tokenizer: Tokenizer, new: range, args: Namespace
+) -> None:
     """Give each id in `new` its own row. Collective."""
+    starts = plan_starts(tokenizer, new, texts=dict(getattr(args, "start_tokens", None) or ()))
     for table in _tables(chunks):
         if table.size < new.stop:
             raise ConfigError(
                 f"The {table.name} has {table.size:,} rows here, too few for {new.stop:,} ids. "
                 "Raise --padded-vocab-size, and shard it by tensor parallelism alone."
             )
-        blend_rows(table, new, seed=0)
+        write_starts(table, new, starts)
         # Megatron leaves zeros, whose logit of 0 would outrank every token in many models.
         padding = torch.arange(new.stop, table.size)
-        mean = table.mean_of_first(new.start)
-        table.write(padding, mean.expand(len(padding), *mean.shape))
-    if optimizer is not None:  # or its fp32 copy of the weights would undo this at the first step
-        optimizer.reload_model_params()
+        filler = table.filler(new.start)
+        table.write(padding, filler.expand(len(padding), *filler.shape))
+        if optimizer is not None:
+            _copy_to_optimizer(table, optimizer, first_id=new.start)
+
+
+def _copy_to_optimizer(table: Table, optimizer: Any, *, first_id: int) -> None:
+    """Its own copy of the weights would undo the new rows at the first step.
+
+    Megatron's `reload_model_params` would round all of that copy to the model's precision.
+    """
+    values = table.values.data.view(-1)
+    first = table.values[: max(first_id - table.first_id, 0)].numel()
+    for each in _simple_optimizers(optimizer):
+        if stepped := _stepped_values(each, table.values):
+            start, own = stepped
+            first_own = max(first - start, 0)
+            offloaded = getattr(each.optimizer, "param_to_fp32_param", {})  # to the CPU
+            further = [copy for key, copy in offloaded.items() if key.data_ptr() == own.data_ptr()]
+            for copy in (own, *further):
+                copy.data[first_own:] = values[start + first_own : start + len(own)]
 
 
 def check_flags(args: Namespace) -> None:
@@ -88,8 +109,12 @@ def freeze_rows(chunks: Sequence[nn.Module], optimizer: Any, count: int) -> None
 
     wrap(optimizer, "step", step_without_gradients)
     for each in _simple_optimizers(optimizer):
-        stepped = [_stepped_values(each, parameter, size) for parameter, size in frozen.items()]
-        _undo_steps(each.optimizer, [values for values in stepped if values is not None])
+        older = []
+        for parameter, size in frozen.items():
+            if stepped := _stepped_values(each, parameter):
+                start, own = stepped
+                older.append(own[: max(size - start, 0)])
+        _undo_steps(each.optimizer, older)
 
 
 def mask_padding(head: Any, vocab_size: int) -> None:
@@ -134,20 +159,20 @@ def _simple_optimizers(optimizer: Any) -> Iterator[Any]:
         yield optimizer
 
 
-def _stepped_values(optimizer: Any, parameter: nn.Parameter, size: int) -> Tensor | None:
-    """What `optimizer` updates in place of the first `size` values of `parameter`, if anything.
+def _stepped_values(optimizer: Any, parameter: Tensor) -> tuple[int, Tensor] | None:
+    """What `optimizer` updates in place of `parameter`, flat, and where in it that starts.
 
     That is its fp32 copy of a 16-bit parameter. The distributed optimizer has only a slice.
     """
     if not hasattr(optimizer, "model_param_gbuf_map"):
         whole = getattr(parameter, "main_param", parameter)
         is_own = any(whole is each for each in optimizer.get_parameters())
-        return whole.data.view(-1)[:size] if is_own else None
+        return (0, whole.data.view(-1)) if is_own else None
     if parameter not in optimizer.model_param_gbuf_map:
         return None
     share = optimizer._get_model_param_range_map(parameter)["param"]
-    own = getattr(parameter, "main_param", parameter.view(-1)[share.start : share.end])
-    return own.data[: max(size - share.start, 0)]
+    own = getattr(parameter, "main_param", None)
+    return share.start, (parameter.view(-1)[share.start : share.end] if own is None else own).data
 
 
 def _undo_steps(optimizer: torch.optim.Optimizer, tensors: Sequence[Tensor]) -> None:

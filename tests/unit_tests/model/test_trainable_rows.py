@@ -174,6 +174,55 @@ def test_bad_ids_are_refused_and_change_nothing(model, ids, hint):
     assert rows_moved_by_training(model) == [NEW, NEW]
 
 
+@pytest.mark.parametrize("cast_later", [False, True])
+def test_small_steps_add_up_over_a_16_bit_model(model, cast_later):
+    if not cast_later:
+        model.bfloat16()
+    train_only_rows(model.requires_grad_(False), NEW)
+    before, batch = tables(model.bfloat16()), torch.tensor([[8, 9, 8, 1]])
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
+    for _ in range(40):  # bf16 would round each step away wherever an entry is above 0.008
+        optimizer.zero_grad()
+        model(input_ids=batch, labels=batch).loss.backward()
+        optimizer.step()
+    for old, new in zip(before, tables(model), strict=True):
+        assert new.dtype == torch.bfloat16
+        assert (old != new)[NEW].float().mean() > 0.95
+
+
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_a_loss_that_reads_the_heads_weight_from_outside_trains_the_rows(model, whole_model):
+    def losses(each):
+        weight = each.lm_head.weight
+        for ids in ([1, 8, 9], [9, 3, 8]):
+            run = each if whole_model else each.model
+            hidden = run(torch.tensor([ids]), output_hidden_states=True).hidden_states[-1][0]
+            yield nn.functional.cross_entropy(hidden @ weight.T, torch.tensor(ids))
+
+    plain = copy.deepcopy(model)
+    train_only_rows(model, NEW)
+    for layer in (plain.lm_head, model.lm_head):  # as a step of the optimizer does
+        (layer.weight.data[8:] if layer is plain.lm_head else layer.trained_weight.data).add_(0.1)
+    for each in (model, plain):
+        for loss in list(losses(each)):
+            loss.backward()
+    for name in ("model.embed_tokens", "lm_head"):
+        layer, expected = model.get_submodule(name), plain.get_submodule(name).weight.grad[NEW]
+        torch.testing.assert_close(layer.trained_weight.grad, expected)
+        assert layer.weight.grad is None
+        assert not layer.weight.requires_grad
+
+
+def test_a_forward_pass_without_a_backward_pass_leaves_nothing_behind(model):
+    train_only_rows(model, NEW)
+    model(torch.tensor([NEW]))
+    assert not model.lm_head.weight.requires_grad
+    kept = model(torch.tensor([NEW]))
+    train_only_rows(model, None)
+    del kept
+    assert rows_moved_by_training(model) == [list(range(10))] * 2
+
+
 def test_an_unknown_kind_of_model_is_refused():
     with pytest.raises(ConfigError, match=r"\[embedding, head\]"):
         train_only_rows(nn.Sequential(nn.Linear(2, 2)), [0])

@@ -1,0 +1,144 @@
+"""Where the rows of new tokens start: at a weighted sum of known rows, the same in every table.
+
+A token that spells text takes the mean of the pieces in which the model has read that text so far.
+One whose spelling means nothing takes a random blend. Either way, none starts with a higher logit
+than every old token, and the rows depend on neither the parallel size nor later tokens.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import msgspec
+import numpy as np
+import tokenizers
+import torch
+
+from megatok.errors import ConfigError, ExportError, TokenizationError
+from megatok.model.tables import Table
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.extended import ExtendedTokenizer
+from megatok.tokenizer.extension import old_pieces
+
+Start = list[tuple[int, float]]
+"""Known ids, with weights that add up to 1."""
+
+_BLENDED_ROWS = 4
+_SHARE_TO_DIFFER = 1 / 16  # little, but far above what bf16 rounds away
+_CODE = re.compile(r"<\S*\d\S*>|\[\S*\d\S*\]")  # such as <M7>, if added as an ordinary token
+
+
+def plan_starts(
+    tokenizer: Tokenizer, new: range, *, texts: Mapping[str, str], seed: int = 0
+) -> list[Start]:
+    """The start of each id in `new`. `texts` gives tokens another text than their own."""
+    pieces = _pieces(tokenizer, new, texts)
+    starts, taken = [], set()
+    for token_id, blend in zip(new, _blends(new, seed), strict=True):
+        if not (own := pieces.get(token_id)):
+            starts.append(blend)
+            continue
+        shares = {each: Fraction(count, len(own)) for each, count in Counter(own).items()}
+        mean = [(each, float(share)) for each, share in shares.items()]
+        # The mean of "aa" is the row of "a", and that of "ba" is that of "ab".
+        if len(shares) == 1 or frozenset(shares.items()) in taken:
+            mean = _scaled(mean, 1 - _SHARE_TO_DIFFER) + _scaled(blend, _SHARE_TO_DIFFER)
+        taken.add(frozenset(shares.items()))
+        starts.append(mean)
+    return starts
+
+
+def write_starts(table: Table, ids: Sequence[int], starts: Sequence[Start]) -> None:
+    """Under tensor parallelism every rank must call it."""
+    if not table.values.is_floating_point():  # there is no mean of two experts' numbers
+        first = torch.tensor([start[0][0] for start in starts], dtype=torch.int64)
+        table.write(torch.tensor(ids, dtype=torch.int64), table.read(first))
+        return
+    rows = table.rows.new_zeros(len(ids), *table.rows.shape[1:], dtype=torch.float32)
+    # One term at a time, so that every rank and device adds in the same order.
+    for term in range(max(map(len, starts), default=0)):
+        places = [place for place, start in enumerate(starts) if term < len(start)]
+        sources, weights = zip(*(starts[place][term] for place in places), strict=True)
+        factors = rows.new_tensor(weights).view(-1, *[1] * (rows.dim() - 1))
+        rows[places] += factors * table.read(torch.tensor(sources))
+    table.write(torch.tensor(ids, dtype=torch.int64), rows)
+
+
+def _blends(new: range, seed: int) -> list[Start]:
+    # Drawn token by token, so a row does not depend on the number of tokens.
+    draws = np.random.default_rng(seed).random((len(new), 2, _BLENDED_ROWS))
+    sources = (draws[:, 0] * new.start).astype(np.int64)
+    weights = torch.from_numpy(draws[:, 1] + 0.5).float()
+    weights /= weights.sum(1, keepdim=True)
+    rows = zip(sources.tolist(), weights.tolist(), strict=True)
+    return [list(zip(*row, strict=True)) for row in rows]
+
+
+def _scaled(start: Start, factor: float) -> Start:
+    return [(source, weight * factor) for source, weight in start]
+
+
+def _pieces(tokenizer: Tokenizer, new: range, texts: Mapping[str, str]) -> dict[int, list[int]]:
+    """For each new id that means a text, the known ids of that text."""
+    merged = old_pieces(tokenizer, new.start)
+    named = _named_ids(tokenizer, texts)
+    spelled = {
+        token_id: spelling
+        for spelling, token_id in tokenizer.all_markers().items()
+        if token_id in new and _is_text(tokenizer, token_id) and not _CODE.fullmatch(spelling)
+    }
+    spelled |= {token_id: text for token_id, text in named.items() if token_id in new}
+    if not spelled:
+        return merged
+
+    pieces, encode = dict(merged), _encoder_before(tokenizer, new.start)
+    for token_id, text in spelled.items():
+        ids = [piece for each in encode(text) for piece in merged.get(each, [each])]
+        pieces[token_id] = [each for each in ids if each < new.start and each != tokenizer.unk]
+        if token_id in named and not pieces[token_id]:
+            raise ConfigError(
+                f"{tokenizer.inv_vocab[token_id]!r} cannot start from {text!r:.60}, in which the "
+                "model knows no token. Give another text."
+            )
+    return pieces
+
+
+def _named_ids(tokenizer: Tokenizer, texts: Mapping[str, str]) -> dict[int, str]:
+    named = {}
+    for token, text in texts.items():
+        if (token_id := tokenizer.token_id(token)) is None:
+            raise ConfigError(
+                f"{token!r:.60} is to start from {text!r:.60}, but is no token. Add it first."
+            )
+        named[token_id] = text
+    return named
+
+
+def _is_text(tokenizer: Tokenizer, token_id: int) -> bool:
+    layout = tokenizer.unpadded_layout
+    return not any(token_id in ids for ids in (*layout.special, *layout.motion))
+
+
+def _encoder_before(tokenizer: Tokenizer, known: int) -> Callable[[str], list[int]]:
+    """Encodes without the tokens that were added from `known` on. No ids if it cannot."""
+    while isinstance(tokenizer, ExtendedTokenizer) and tokenizer.vocab_size > known:
+        tokenizer = tokenizer.base
+
+    def encode(text: str) -> list[int]:
+        try:
+            return tokenizer.encode_spans(text).ids
+        except TokenizationError:  # such as a character that a small vocabulary lacks
+            return []
+
+    if all(token_id < known for token_id in tokenizer.all_markers().values()):
+        return encode
+    try:  # they were added inside the tokenizer, as by transformers' add_tokens
+        definition: Any = msgspec.json.decode(tokenizer.huggingface_files()["tokenizer.json"])
+    except (ExportError, KeyError):
+        return encode
+    definition["added_tokens"] = [each for each in definition["added_tokens"] if each["id"] < known]
+    earlier = tokenizers.Tokenizer.from_str(msgspec.json.encode(definition).decode())
+    earlier.no_padding()
+    return lambda text: list(earlier.encode(text, add_special_tokens=False).ids)
