@@ -1,6 +1,6 @@
-from .adapter import load_adapter as load_adapter
-from .adapter import save_adapter as save_adapter
-from .checkpoints import train_only_rows as train_only_rows
+from .adapters.checkpoints import train_only_rows as train_only_rows
+from .adapters.saving import load_adapter as load_adapter
+from .adapters.saving import save_adapter as save_adapter
 from .constraints import MotionSpanProcessor as MotionSpanProcessor
 from .growth import grow_embeddings as grow_embeddings
 from .padding import join_shards as join_shards

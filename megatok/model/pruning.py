@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 from megatok.errors import ConfigError
-from megatok.model.checkpoints import train_only_rows
+from megatok.model.adapters.checkpoints import train_only_rows
 from megatok.model.config_ids import remapped_settings
 from megatok.model.growth import added_ids, note_added_ids
 from megatok.model.resizing import checked_change, resize

@@ -31,7 +31,8 @@ class Table:
     @property
     def values(self) -> Tensor:
         """The parameter or buffer itself."""
-        return _registered(self.holders[0], self.attribute)
+        values: Tensor = _registered(self.holders[0], self.attribute)
+        return values
 
     @property
     def rows(self) -> Tensor:

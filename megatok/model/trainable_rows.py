@@ -187,7 +187,7 @@ class _State:
     tables: dict[str, _OwnTable] = field(default_factory=dict)
     """By attribute."""
     stand_in: StandIn | None = None
-    followers: list[nn.Module] = field(default_factory=list)
+    followers: list[Any] = field(default_factory=list)
     """For the embedding, with which each pass begins: all layers that have trained rows."""
     borrows_weight: bool = False
     fused_accumulation: bool = False

@@ -67,6 +67,26 @@ def test_each_new_token_gets_its_own_row_at_any_parallel_size(untied_checkpoint,
         assert old_norms.min() / 4 < norms.min() <= norms.max() <= old_norms.max()
 
 
+def test_rows_start_from_their_text_and_no_other_weight_is_rounded(
+    untied_checkpoint, byte_data, tmp_path
+):
+    flags = [*as_flags(BYTES), "--data-path", byte_data, UNTIED, "--bf16"]
+    flags += ["--lr-decay-style", "linear", "--lr-decay-iters", 1]  # so the rate is 0 by now
+    flags += ["--add-tokens", "ёж", "--add-special-tokens", "<tool>"]
+    flags += ["--start-token", "<tool>", "call", "--load", untied_checkpoint, "--save", tmp_path]
+    train(*flags, steps=3, tp=2)
+
+    exact = "optimizer.state.fp32_param.{}".format
+    for name in (EMBEDDING, HEAD):
+        before, after = weights(untied_checkpoint, 2, name), weights(tmp_path, 3, name)
+        means = [before[list(text.encode())].float().mean(0) for text in ("ёж", "call")]
+        torch.testing.assert_close(after[OLD : OLD + 2], torch.stack(means).bfloat16())
+    for name in map(exact, (EMBEDDING, HEAD, "embedding.position_embeddings.weight")):
+        before = weights(untied_checkpoint, 2, name)[:OLD]
+        assert not torch.equal(before, before.bfloat16().float())
+        assert torch.equal(weights(tmp_path, 3, name)[:OLD], before)
+
+
 @pytest.mark.parametrize(
     ("flags", "ranks"),
     [

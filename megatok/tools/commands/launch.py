@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "arguments",
         nargs=argparse.REMAINDER,
-        help=f"the script's flags, megatok's tokenizer flags, and {', '.join(JOB_FLAGS)}",
+        help=f"the script's flags, the tokenizer flags, --start-token, {', '.join(JOB_FLAGS)}",
     )
 
 

@@ -27,6 +27,14 @@ def add_launch_flags(parser: ArgumentParser) -> None:
     for flag, help in JOB_FLAGS.items():
         if not has_flag(parser, flag):
             group.add_argument(flag, action="store_true", help=help)
+    if not has_flag(parser, "--start-token"):
+        group.add_argument(
+            "--start-token",
+            nargs=2,
+            action="append",
+            metavar=("TOKEN", "TEXT"),
+            help="start the rows of an added token from this text",
+        )
 
 
 def complete_saved_type(args: Namespace) -> None:

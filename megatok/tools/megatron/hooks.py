@@ -217,7 +217,7 @@ class Hooks:
             self._data_hooks().resume(loaded, iteration)
         if new:
             call = named_arguments(load, *a, **kw)
-            rows.add_rows(call["ddp_model"], call["optimizer"], new)
+            rows.add_rows(call["ddp_model"], call["optimizer"], tokenizer, new, args)
             self._tell("The ids %d to %d are new, and have been given rows.", new[0], new[-1])
         return result
 

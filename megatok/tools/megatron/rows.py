@@ -49,7 +49,7 @@ def add_rows(
     chunks: Sequence[nn.Module], optimizer: Any, tokenizer: Tokenizer, new: range, args: Namespace
 ) -> None:
     """Give each id in `new` its own row. Collective."""
-    starts = plan_starts(tokenizer, new, texts=dict(getattr(args, "start_tokens", None) or ()))
+    starts = plan_starts(tokenizer, new, texts=dict(getattr(args, "start_token", None) or ()))
     for table in _tables(chunks):
         if table.size < new.stop:
             raise ConfigError(

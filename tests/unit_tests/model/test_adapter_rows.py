@@ -107,6 +107,7 @@ def test_fp32_rows_over_a_16_bit_model_are_saved_unrounded(model, base, tmp_path
     assert torch.equal(loaded.lm_head.trained_weight, rows)
 
 
+@pytest.mark.parametrize("base", [False], ids=["untied"], indirect=True)
 def test_the_reference_of_trls_dpo_is_the_model_as_it_began(model, tmp_path):
     import datasets
     import trl

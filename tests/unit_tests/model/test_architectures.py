@@ -53,7 +53,7 @@ def with_lora(model):
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_growing_training_saving_merging_and_pruning(name, variant, tmp_path):
+def test_growing_training_saving_merging_and_pruning(name, variant, tmp_path, caplog):
     tied, rows, dtype = VARIANTS[variant]
     base, tok = tiny(name, rows, tied=tied, dtype=dtype), byte_motion()
     model, before = copy.deepcopy(base), logits(base, OLD_TEXT)[:, :BYTES]
@@ -77,10 +77,9 @@ def test_growing_training_saving_merging_and_pruning(name, variant, tmp_path):
 
     save_adapter(model, tmp_path / "adapter")
     assert torch.equal(logits(load_adapter(base, tmp_path / "adapter"), NEW_TEXT), learned)
-    if name in ("deepseek_v4", "dory") and rows == BYTES:  # transformers' resizing misses a table
-        with pytest.raises((RuntimeError, UserWarning), match="tid2eid|logit_scale"):
-            peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
-    else:
+    is_beyond_stock_peft = name in ("deepseek_v4", "dory") and rows == BYTES
+    assert ("Stock PEFT cannot load" in caplog.text) == is_beyond_stock_peft
+    if not is_beyond_stock_peft:
         model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=dtype)
         assert_same(logits(model, NEW_TEXT), learned)
 

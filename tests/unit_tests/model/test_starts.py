@@ -12,6 +12,7 @@ from tests.motion_models import BYTES, byte_motion, tables, tiny_llama
 
 def with_tokens(*tokens, special=()):
     options = {"add_tokens": list(tokens), "add_special_tokens": list(special)}
+    options["special_tokens_in_text"] = "parse"
     return build_tokenizer({"tokenizer_type": "ByteLevelTokenizer", **options})
 
 

@@ -8,12 +8,19 @@ from typing import Any
 
 from megatok.errors import ConfigError, import_extra
 from megatok.io.files import output_path
-from megatok.model import adapter_folder, peft_files
-from megatok.model.adapter_rows import rows_of
-from megatok.model.checkpoints import join_adapter, train_only_rows
+from megatok.model.adapters import adapter_folder, peft_files
+from megatok.model.adapters.checkpoints import join_adapter, train_only_rows
+from megatok.model.adapters.switching import rows_of
 from megatok.model.growth import growth_of, note_added_ids, note_growth
 from megatok.model.resizing import checked_change, enlarge
-from megatok.model.tables import Model, find_tables, modules_of, peft_model_in
+from megatok.model.tables import (
+    USUAL_TABLES,
+    Model,
+    find_tables,
+    modules_of,
+    peft_model_in,
+    transformers_model_in,
+)
 from megatok.model.trainable_rows import rows_released, trained_ids
 
 logger = logging.getLogger("megatok")
@@ -42,7 +49,7 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
             )
             saved_in = peft_files.folder_of(name, Path(scratch))
             adapter_folder.write_folder(model, folder, peft_saved_in=saved_in)
-    _warn_of_missing_tokenizer(model, folder)
+    _warn_if_stock_peft_cannot_grow(model, folder)
 
 
 def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: bool = False) -> Any:
@@ -103,10 +110,20 @@ def _warn_of_unsaved(model: Model) -> None:
         )
 
 
-def _warn_of_missing_tokenizer(model: Model, folder: Path) -> None:
+def _warn_if_stock_peft_cannot_grow(model: Model, folder: Path) -> None:
     growth = growth_of(model)
-    has_grown = growth is not None and growth.rows > growth.base_rows
-    if has_grown and not (folder / "tokenizer_config.json").exists():
+    if growth is None or growth.rows <= growth.base_rows:
+        return
+    further = [table.name for table in find_tables(model) if table.name not in USUAL_TABLES]
+    resizing = type(transformers_model_in(model)).resize_token_embeddings
+    if further and resizing.__qualname__.startswith("PreTrainedModel."):  # it has none of its own
+        logger.warning(
+            "Stock PEFT cannot load %s, since transformers does not resize %s. Load it with "
+            "load_adapter, or merge the adapter and save the whole model.",
+            folder,
+            further[0],
+        )
+    elif not (folder / "tokenizer_config.json").exists():
         logger.warning(
             "%s has no Hugging Face tokenizer, from which stock PEFT would learn the model's new "
             "size. Save one there, or load the folder with load_adapter.",

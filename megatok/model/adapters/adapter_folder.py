@@ -14,7 +14,8 @@ from torch import Tensor
 
 from megatok.errors import ExportError, FileError, MegatokError, MismatchError, first_line
 from megatok.io.files import parse_json, write_atomically
-from megatok.model import peft_files, trainable_rows
+from megatok.model import trainable_rows
+from megatok.model.adapters import peft_files
 from megatok.model.growth import added_ids, growth_of
 from megatok.model.tables import USUAL_TABLES, Model, Table, find_tables, transformers_model_in
 from megatok.model.trainable_rows import (

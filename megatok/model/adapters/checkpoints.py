@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from megatok.errors import MismatchError
-from megatok.model import adapter_folder, peft_files
-from megatok.model.adapter_rows import BASE, adapter_rows, forget_adapter_rows, rows_of
+from megatok.model.adapters import adapter_folder, peft_files
+from megatok.model.adapters.switching import BASE, adapter_rows, forget_adapter_rows, rows_of
 from megatok.model.growth import added_ids, drop_padding, unpadded_size
 from megatok.model.tables import Model, find_tables, peft_model_in, transformers_model_in
 from megatok.model.trainable_rows import attach_rows, release_rows, trained_ids
