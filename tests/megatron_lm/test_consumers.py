@@ -1,6 +1,7 @@
 """The newest Megatron's FIM dataset and inference server, with our tokenizer and with its own."""
 
 import copy
+import json
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from megatron.core.tokenizers import MegatronTokenizer
 
 from megatok import build_tokenizer
 from megatok.data import preprocess
+from tests.launched_data import Launched, by_stock, gpt_config, samples
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORPUS = Path(__file__).parents[2] / "examples" / "corpus.jsonl"

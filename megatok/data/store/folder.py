@@ -23,7 +23,7 @@ from megatok.data.store.manifest import Manifest, join_manifests
 from megatok.data.store.names import INDEX_FILE, PARTS_FOLDER, PLAN_FILE, SUFFIXES, prefix_of
 from megatok.data.store.pairs import Listing, Pair
 from megatok.data.store.sources import LineCounter
-from megatok.data.store.staging import Staging, writing_to
+from megatok.data.store.staging import Staging, held, writing_to
 from megatok.data.store.writer import skipped_lines
 from megatok.errors import FileError, MismatchError
 from megatok.io import storage
@@ -99,7 +99,7 @@ class DatasetFolder:
     """False for parts that only wait to be joined, where they are checked."""
 
     def prefix(self, part: str, dataset: str) -> str:
-        return storage.join(self._parts, prefix_of(part, dataset))
+        return storage.join(self.parts_folder, prefix_of(part, dataset))
 
     def dataset(self, dataset: str) -> str:
         """The name by which a user chooses one of its datasets."""
@@ -114,23 +114,24 @@ class DatasetFolder:
         for name in (PLAN_FILE, INDEX_FILE):
             if name in names and not _is_ours(storage.join(self.location, name)):
                 raise self._taken(name)
-        visible = [name for name in storage.entries(self._parts) if not name.startswith(".")]
+        visible = [name for name in storage.entries(self.parts_folder) if not name.startswith(".")]
         if visible and not is_dataset_folder(self.location):
             raise self._taken(PARTS_FOLDER)
         self._write(PLAN_FILE, plan)
 
     def missing(self, plan: Plan) -> list[Part]:
-        present = storage.entries(self._parts)
+        present = storage.entries(self.parts_folder)
         return [part for part in plan.parts if _lacks(present, part.name, plan.datasets)]
 
     @contextmanager
     def staging(self, part: str) -> Iterator[Staging]:
         """A staging of its own for each attempt at a part, so that attempts may race."""
-        staging = Staging(self._stagings / f"{part}.{secrets.token_hex(8)}", durable=self.durable)
+        staging = Staging(self.stagings / f"{part}.{secrets.token_hex(8)}", durable=self.durable)
         try:
             with writing_to(self.location):
                 staging.folder.mkdir(parents=True)
-                yield staging
+                with held(staging.folder):  # which tells `clean` that it is in use
+                    yield staging
         finally:
             staging.close()
             shutil.rmtree(staging.folder, ignore_errors=True)
@@ -229,7 +230,7 @@ class DatasetFolder:
         return []
 
     def _check_present(self, index: _Index) -> None:
-        present = storage.entries(self._parts)
+        present = storage.entries(self.parts_folder)
         lost = [file for part in index.parts for file in _lacks(present, part.name, index.datasets)]
         if lost:
             raise FileError(
@@ -248,14 +249,14 @@ class DatasetFolder:
         }
 
     @property
-    def _parts(self) -> str:
+    def parts_folder(self) -> str:
         return storage.join(self.location, PARTS_FOLDER)
 
     @property
-    def _stagings(self) -> Path:
+    def stagings(self) -> Path:
         if is_remote(self.location):
-            return storage.local_stand_in(self._parts)
-        return Path(self._parts, _STAGINGS)
+            return storage.local_stand_in(self.parts_folder)
+        return Path(self.parts_folder, _STAGINGS)
 
     def _read(self, name: str, shape: type[_File]) -> _File | None:
         file = storage.join(self.location, name)
@@ -303,11 +304,11 @@ class DatasetFolder:
 
     def _remove_stagings(self, finished: set[str]) -> None:
         """Those that killed workers left. A live one can only be redoing a finished part."""
-        for name in storage.entries(str(self._stagings)):
+        for name in storage.entries(str(self.stagings)):
             if name.partition(".")[0] in finished:
-                shutil.rmtree(self._stagings / name, ignore_errors=True)
+                shutil.rmtree(self.stagings / name, ignore_errors=True)
         with suppress(OSError):
-            self._stagings.rmdir()
+            self.stagings.rmdir()
 
 
 def _is_ours(file: str) -> bool:

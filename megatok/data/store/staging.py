@@ -1,5 +1,6 @@
 """Output on its way: local files that are only appended to, until they get their names."""
 
+import fcntl
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -123,6 +124,21 @@ class Staging:
 def in_order(locations: Mapping[str, object]) -> list[str]:
     """The order of publishing."""
     return sorted(locations, key=lambda location: SUFFIXES.index(Path(location).suffix))
+
+
+@contextmanager
+def held(folder: Path) -> Iterator[bool]:
+    """Locks a folder until the block or the process ends. Gives False if another has it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        is_ours = True
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:  # also where the file system has no locks, and so cannot tell
+            is_ours = False
+        yield is_ours
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 import xxhash
 
-from megatok.data.store.snapshot import Snapshot
+from megatok.data.blends.snapshot import Snapshot
 from megatok.data.trace.index_cache import DEFAULT_CACHE, DESCRIPTION_FILE, Index
 from megatok.errors import ConfigError, FileError, library_failure
 from megatok.io.files import parse_json, read_bytes, write_atomically

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from megatok.data.blends.snapshot import Snapshot
 from megatok.data.store.datasets import Dataset, open_dataset
 from megatok.data.store.reader import IndexedReader
-from megatok.data.store.snapshot import Snapshot
 from megatok.data.trace.index_cache import Index
 from megatok.data.trace.runs import Found
 from megatok.errors import ConfigError, FileError, MismatchError, library_failure

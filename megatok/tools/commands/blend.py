@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatok.builders.flags import add_tokenizer_args
-from megatok.data.store import blend
+from megatok.data.blends import blend_file
 from megatok.io.files import output_path, write_atomically
 from megatok.io.urls import is_remote
 from megatok.tools.flags.dataset import add_mismatch_flag, optional_tokenizer
@@ -42,12 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    components = blend.plan_blend(
+    components = blend_file.plan_blend(
         args.sources,
         optional_tokenizer(args),
         allow_tokenizer_mismatch=args.allow_tokenizer_mismatch,
     )
-    content = blend.data_args(components)
+    content = blend_file.data_args(components)
     with write_atomically(args.output) as file:
         file.write(content.encode(errors="surrogateescape"))
     trained = args.tokens or sum(component.tokens for component in components)
@@ -77,20 +77,20 @@ def _flags(file: Path, prefixes: list[str]) -> str:
 
 
 def _limits_of_stock_megatron(
-    components: list[blend.Component], prefixes: list[str]
+    components: list[blend_file.Component], prefixes: list[str]
 ) -> Iterator[str]:
     if any(is_remote(each) and not each.startswith(_MEGATRONS_URLS) for each in prefixes):
         yield "cannot read this file, since it knows only s3:// and msc:// URLs."
-    if len(prefixes) > blend.MAX_DATASETS:
+    if len(prefixes) > blend_file.MAX_DATASETS:
         yield (
-            f"cannot read this file, since it blends at most {blend.MAX_DATASETS:,} pairs. Run "
-            "'megatok merge' on each dataset first."
+            f"cannot read this file, since it blends at most {blend_file.MAX_DATASETS:,} pairs. "
+            "Run 'megatok merge' on each dataset first."
         )
     elif len(prefixes) > len(components):
         if len(components) > 1:
             yield (
                 "keeps within a tenth of each weight only over about "
-                f"{blend.samples_to_hold(components):,} samples. If a step has fewer, "
+                f"{blend_file.samples_to_hold(components):,} samples. If a step has fewer, "
                 "run 'megatok merge' on each dataset first."
             )
         yield (

@@ -11,6 +11,7 @@ from megatok.checks import whole_number
 from megatok.data.store.manifest import check_fit
 from megatok.data.trace.runs import Found, find_runs, run_of_sample, samples_of_iteration
 from megatok.data.trace.samples import SPLITS, RunSamples, TracedSample
+from megatok.io.urls import without_secrets
 from megatok.tokenizer.base import Tokenizer
 from megatok.tools.commands import show_document as show
 from megatok.tools.flags.dataset import add_mismatch_flag, optional_tokenizer
@@ -99,11 +100,12 @@ def _as_json(number: int, sample: TracedSample, tokenizer: Tokenizer | None) -> 
         }
         for document, start, ids, mask in sample.excerpts
     ]
-    return {"sample": number, "dataset": sample.reader.prefix, "documents": documents}
+    dataset = without_secrets(sample.reader.prefix)
+    return {"sample": number, "dataset": dataset, "documents": documents}
 
 
 def _print(number: int, sample: TracedSample, tokenizer: Tokenizer | None) -> None:
-    print(printable(f"sample {number}: {sample.reader.prefix}"))
+    print(printable(f"sample {number}: {without_secrets(sample.reader.prefix)}"))
     for document, start, ids, mask in sample.excerpts:
         source = show.source_as_text(sample.reader.source(document))
         print(printable(f"  document {document}, tokens {start}-{start + len(ids) - 1}: {source}"))

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from megatok.data.blends.blend_file import MAX_DATASETS
+from megatok.data.blends.snapshot import Snapshot
 from megatok.data.store import indexed
-from megatok.data.store.blend import MAX_DATASETS
-from megatok.data.store.snapshot import Snapshot
 from megatok.errors import ConfigError, FileError
 from megatok.tools.megatron.data import ALL_SPLITS, SPLITS, Blend
 from megatok.tools.megatron.job_data import Entry, JobData

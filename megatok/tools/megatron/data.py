@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from megatok.data.blends.fit import check_dataset_fit
+from megatok.data.blends.regrouping import Member, open_blend
 from megatok.data.store import names
 from megatok.data.store.datasets import Dataset, open_dataset
-from megatok.data.store.fit import check_dataset_fit
 from megatok.data.store.folder import is_dataset_folder
 from megatok.data.store.manifest import Manifest
-from megatok.data.store.regrouping import Member, open_blend
 from megatok.errors import ConfigError, FileError, MegatokError, MismatchError
 from megatok.io import storage
 from megatok.tokenizer.base import Tokenizer

@@ -3,6 +3,9 @@
 from argparse import ArgumentParser, Namespace
 
 from megatok.builders.flags import add_tokenizer_args
+from megatok.errors import ConfigError
+from megatok.io.locations import locate
+from megatok.io.urls import without_secrets
 from megatok.tokenizer.formats import saved_folder
 
 JOB_FLAGS = {
@@ -35,6 +38,22 @@ def add_launch_flags(parser: ArgumentParser) -> None:
             metavar=("TOKEN", "TEXT"),
             help="start the rows of an added token from this text",
         )
+
+
+def keep_secrets_out(args: Namespace) -> None:
+    """Megatron prints its arguments, and saves them in every checkpoint."""
+    for option in ("tokenizer_model", "vocab_file", "merge_file"):
+        name = getattr(args, option, None)
+        if name and without_secrets(name) != name:
+            setattr(args, option, locate(name).name)
+    for option in ("data_path", "train_data_path", "valid_data_path", "test_data_path"):
+        paths = getattr(args, option, None)
+        for path in paths if isinstance(paths, list) else ():
+            if without_secrets(path) != path:
+                raise ConfigError(
+                    f"{without_secrets(path)} is given with a secret, which Megatron would print "
+                    "and save. Leave that out, and set it in the environment or in fsspec's config."
+                )
 
 
 def complete_saved_type(args: Namespace) -> None:

@@ -26,7 +26,12 @@ from megatok.tools.megatron.checkpoints import (
 )
 from megatok.tools.megatron.compat import LEGACY_BUILDER, choose_compat
 from megatok.tools.megatron.data_hooks import DataHooks
-from megatok.tools.megatron.flags import add_launch_flags, complete_saved_type, has_flag
+from megatok.tools.megatron.flags import (
+    add_launch_flags,
+    complete_saved_type,
+    has_flag,
+    keep_secrets_out,
+)
 from megatok.tools.megatron.installation import running_arguments
 from megatok.tools.megatron.patching import (
     Function,
@@ -101,6 +106,7 @@ class Hooks:
             multiprocessing.set_start_method("fork", force=True)
         add_launch_flags(parser)  # last, so that the script's flags win
         args, unknown = parse(parser, *a, **kw)
+        keep_secrets_out(args)
         complete_saved_type(args)
         packed.prepare_arguments(args)
         self._parsed, self._flags = args, copy.copy(args)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import msgspec
 
+from megatok.data.blends.regrouping import Member
+from megatok.data.blends.snapshot import Snapshot
 from megatok.data.store.pairs import sampled_checksum
-from megatok.data.store.regrouping import Member
-from megatok.data.store.snapshot import Snapshot
 from megatok.errors import MismatchError
 from megatok.io import storage
 from megatok.io.urls import is_remote, without_secrets

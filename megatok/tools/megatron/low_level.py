@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from megatok.data.blends.snapshot import Snapshot
 from megatok.data.store.datasets import Dataset
 from megatok.data.store.folder import folder_holding
 from megatok.data.store.reader import IndexedReader
-from megatok.data.store.snapshot import Snapshot
 from megatok.data.trace.index_cache import Description
 from megatok.io.files import cache_folder
 from megatok.io.urls import is_remote

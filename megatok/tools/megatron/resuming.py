@@ -126,6 +126,8 @@ def _tokenizer_of(checkpoint: Checkpoint, ours: Tokenizer, args: Namespace) -> T
             return ours
         compat: Any = config.megatron_compat or ours.context.megatron_compat
         config = replace(config, megatron_compat=compat)
+    if renamed := getattr(args, "rename_tokens", None):  # the flag says that those ids were spare
+        config = replace(config, rename_tokens=renamed)
     try:
         # Only rank 0 logs, and the job that wrote the checkpoint has had these warnings.
         return build_tokenizer(replace(config, rank=1, trust_remote_code=args.trust_remote_code))

@@ -214,6 +214,12 @@ def test_ids_in_a_store_that_we_cannot_read_do_not_pass_as_text():
         open_tokenized("unknown://profile/chats_conversations_ids")
 
 
+def test_a_secret_in_a_data_path_does_not_reach_megatrons_arguments():
+    error = launch(*BYTES, "--data-path", "ftp://reader:hunter2@127.0.0.1:1/web")["error"]
+    assert "is given with a secret" in error
+    assert "hunter2" not in error
+
+
 def test_a_script_deep_in_a_checkout_finds_its_megatron(tmp_path):
     checkout = shutil.copytree(SCRIPT.parent, tmp_path / "checkout")
     (checkout / "examples").mkdir()

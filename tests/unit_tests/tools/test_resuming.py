@@ -95,6 +95,17 @@ def test_a_checkpoints_own_files_come_before_the_paths_in_its_arguments(tmp_path
         learned_ids(moved, tokenizer("bytes"), JOB)
 
 
+def test_a_job_that_renames_a_spare_token_may_follow(tmp_path):
+    options = {"tokenizer_type": "ByteLevelTokenizer", "add_special_tokens": ["<spare>"]}
+    write_tokenizer(build_tokenizer(options), str(tmp_path))
+    renaming = {"rename_tokens": ["<spare>=<tool>"]}
+    renamed = build_tokenizer({"tokenizer_model": tmp_path / "tokenizer", **renaming})
+    checkpoint = Checkpoint(str(tmp_path), Namespace())
+    assert learned_ids(checkpoint, renamed, Namespace(**vars(JOB), **renaming)) == 260
+    with pytest.raises(MismatchError, match="was '<spare>', and is now '<tool>'"):
+        learned_ids(checkpoint, renamed, JOB)
+
+
 def test_files_that_no_longer_fit_the_checkpoints_rows_are_noticed(tmp_path):
     checkpoint = Checkpoint(str(tmp_path), Namespace(**LLAMA2, padded_vocab_size=1024))
     with pytest.raises(MismatchError, match="1,024 rows"):

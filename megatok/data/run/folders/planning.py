@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from megatok.data.blends.blend_file import MAX_DATASETS
 from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.run.folders.appending import without_copies
 from megatok.data.run.folders.changes import kept_groups
@@ -13,7 +14,6 @@ from megatok.data.run.job import Job, digest
 from megatok.data.run.parts import bytes_in, default_part_bytes, pack
 from megatok.data.run.request import Request
 from megatok.data.run.worker import stored_name
-from megatok.data.store.blend import MAX_DATASETS
 from megatok.data.store.folder import PartInput
 from megatok.errors import ConfigError
 from megatok.io import storage

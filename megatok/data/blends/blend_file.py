@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from megatok.data.blends.fit import check_dataset_fit
 from megatok.data.store.combining import check_together
 from megatok.data.store.datasets import Dataset, find_datasets
-from megatok.data.store.fit import check_dataset_fit
 from megatok.data.store.pairs import Pair
 from megatok.errors import ConfigError
 from megatok.io import storage
+from megatok.io.urls import without_secrets
 from megatok.tokenizer.base import Tokenizer
 
 logger = logging.getLogger("megatok")
@@ -78,7 +79,7 @@ def data_args(components: Sequence[Component]) -> str:
         pairs = component.pairs
         weights = _spread(component.weight, [pair.tokens for pair in pairs])
         for pair, weight in zip(pairs, weights, strict=True):
-            path = storage.absolute(pair.prefix)
+            path = without_secrets(storage.absolute(pair.prefix))
             if re.search(r"[\s\x00-\x1f\x7f-\x9f]", path):
                 raise ConfigError(
                     f"{path!a} holds a space or a control character, and Megatron splits this "
