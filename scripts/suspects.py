@@ -1,7 +1,7 @@
 """Write megatok/tokenizer/engines/suspects.json, by trying every code point on every engine.
 
 Run it on Python 3.11, whose Unicode is version 14. It takes about six minutes. Run it again, and
-then the tests, before raising the version of an engine.
+then the tests, before raising a version in SWEPT_VERSIONS.
 """
 
 import json
@@ -20,12 +20,13 @@ from megatok.tokenizer.core.layout import as_ranges
 from megatok.tokenizer.engines import suspects, tokie_routes
 from megatok.tokenizer.engines.choice import route_for
 from megatok.tokenizer.engines.families import FAMILIES, GPT2, Family, is_portable
+from megatok.tokenizer.engines.sweep import CODE_POINTS, among_accents, among_classes
 from megatok.tokenizer.formats import tokenizer_json, wordpiece
 from megatok.tokenizer.formats.tokenizer_json import Definition
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
 from megatok.tokenizer.tiktoken import TikTokenizer
 
-EVERYTHING = [code for code in range(sys.maxunicode + 1) if not 0xD800 <= code < 0xE000]
+EVERYTHING = [code for codes in CODE_POINTS for code in codes]
 RECLASSIFIED = (0x295, 0x1171E)  # their category changed after Unicode 14
 EMOJI = range(0x1F000, 0x1FB00)  # kept for pictographs: none will ever be a letter
 PRIVATE_PLANES = 0xF0000
@@ -76,22 +77,6 @@ def forms(family: Family, pattern: str) -> Iterator[Tokenizer]:
         yield as_ranks(revealing_ranks(), pattern)
     if is_portable(pattern) or family.first:
         yield from_definition(as_definition(revealing_ranks(), [*family.first, pattern]))
-
-
-def among_classes(code: int) -> str:
-    """The character beside one of each class that a pattern tells apart."""
-    c = chr(code)
-    if code >= 0x40000 and category(code) in ("Cn", "Co"):  # the planes that no script is in
-        return f"a{c}1 .{c}"
-    return f"a{c}a B{c}B 11{c}11 .{c}.  {c}\n猫{c}猫"
-
-
-def among_accents(code: int) -> str:
-    """The character whole and in parts, and between accents that it could change places with."""
-    c = chr(code)
-    if code >= 0x40000:
-        return f"a{c}\u0334"
-    return f"{c}{c} {unicodedata.normalize('NFD', c)} a\u0345{c} a{c}\u0334"
 
 
 def differences(

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from megatok.errors import ConfigError, ExportError, FileError, MismatchError, TokenizationError
 from megatok.tokenizer.core import fingerprint
+from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.core.layout import Padding
 from megatok.tokenizer.formats import saved_folder, stock_check, transformers_folder
 from megatok.tokenizer.megatron_view import MegatronMembers
@@ -324,9 +325,8 @@ class Wrapper(Tokenizer):
         return self.base.offsets_follow_pieces
 
     @property
-    def innermost(self) -> Tokenizer:
-        """The base that wraps no other. It is the one that encodes plain text."""
-        return self.base.innermost if isinstance(self.base, Wrapper) else self.base
+    def innermost(self) -> Codec:
+        return self.base.innermost
 
     def rendering_method(self, template: str | None) -> Callable[..., str] | None:
         return self.base.rendering_method(template)

@@ -141,6 +141,11 @@ class Codec(ABC):
         """How an engine could get the same ids, if one could."""
         return None
 
+    @property
+    def innermost(self) -> "Codec":
+        """The one that encodes plain text: for a wrapper, the base that wraps no other."""
+        return self
+
     # Encoding.
 
     def tokenize(self, text: str, *, bos: bool | None = None, eos: bool | None = None) -> list[int]:

@@ -3,19 +3,19 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import msgspec
 
 from megatok.tokenizer.core.description import SentencePieceModel
-from megatok.tokenizer.engines import gigatoken_calls
+from megatok.tokenizer.engines.libraries import GIGATOKEN, ByteFallback
 from megatok.tokenizer.engines.route import (
     DISTRUSTED,
     SPACE_MARK,
     DummyPrefix,
     NoRouteError,
     Route,
+    merges_among,
     with_fillers,
 )
 from megatok.tokenizer.formats.sentencepiece_file import BPE, Kind, parse_model
@@ -127,7 +127,7 @@ def for_definition(definition: Definition) -> Route:
     if {" ", SPACE_MARK} & set("".join(changed)):
         raise NoRouteError("it has an added token that its own normalizer changes")
     vocab = {token: each for token, each in model["vocab"].items() if token}
-    merges = gigatoken_calls.merges_among(model, vocab)
+    merges = merges_among(model, vocab)
     if any(left in _BYTES or right in _BYTES or left + right in _BYTES for left, right in merges):
         raise NoRouteError("it has merges of byte tokens, which gigatoken takes for characters")
     suspect = changed if _PREPEND in normalizers else []
@@ -173,10 +173,8 @@ def _route(
     model = {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": merges}
     marking = {"type": "Metaspace", "prepend_scheme": "never", "split": splits_words}
     return Route(
-        name=gigatoken_calls.NAME,
-        load=partial(
-            gigatoken_calls.byte_fallback, msgspec.json.encode(model), {"pre_tokenizer": marking}
-        ),
+        name=GIGATOKEN,
+        load=ByteFallback(msgspec.json.encode(model), {"pre_tokenizer": marking}),
         model_ids=model_ids,
         finds_markers=True,
         cuts=_CUTS,

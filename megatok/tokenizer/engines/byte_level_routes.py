@@ -1,32 +1,25 @@
 """Byte-level BPE, as a rank file or a `tokenizer.json`, and how each is put to gigatoken."""
 
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from itertools import groupby
 
 import msgspec
-import xxhash
 
-from megatok.errors import FileError
-from megatok.io.files import cache_folder, write_atomically
 from megatok.tokenizer.core.description import RankTable
-from megatok.tokenizer.engines import gigatoken_calls
 from megatok.tokenizer.engines.families import GPT2, Family, family_of, is_portable
+from megatok.tokenizer.engines.libraries import GIGATOKEN, ByteLevel, Loader, Ranks
 from megatok.tokenizer.engines.route import (
     DISTRUSTED,
-    Library,
     NoRouteError,
     Route,
+    merges_among,
     with_fillers,
 )
 from megatok.tokenizer.engines.suspects import unicode_sets
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.rank_files import write_rank_lines
 from megatok.tokenizer.formats.tokenizer_json import Definition, stages
-
-Load = Callable[[Mapping[str, int]], Library]
 
 # In every family, a word ends before a space that follows anything else. A word of letters or
 # digits also ends before a line break, and before the stops of Chinese and Japanese.
@@ -42,14 +35,17 @@ def for_ranks(table: RankTable) -> Route:
     family = family_of([table.pattern])
     if family is None:
         raise NoRouteError("no engine has this split pattern")
-    end = table.first_id + len(table.tokens)
+    model_ids = list(range(table.first_id + len(table.tokens)))
+    load: Loader
     if family.engine_scheme:
-        load: Load = partial(gigatoken_calls.ranks, table.tokens, family.engine_scheme)
-        model_ids = range(table.first_id, end)
-    else:
-        load, model_ids = partial(_load_as_merges, table, family), range(end)
+        load = Ranks(write_rank_lines(table.tokens), family.engine_scheme)
+        model_ids = model_ids[table.first_id :]
+    else:  # gigatoken's loader of ranks panics on a token that no merge gives, as Llama 3 has them
+        ids = {token: each for each, token in enumerate(table.tokens, table.first_id)}
+        model = tokenizer_json.from_ranks(ids, pattern=table.pattern, specials={})["model"]
+        load = ByteLevel(msgspec.json.encode(model), {"pre_tokenizer": _splitting(family)})
     return Route(
-        name=gigatoken_calls.NAME,
+        name=GIGATOKEN,
         load=load,
         model_ids=model_ids,
         finds_markers=True,
@@ -58,21 +54,6 @@ def for_ranks(table: RankTable) -> Route:
         suspect_sets=[family.names[0], *unicode_sets(_letters_for_tiktoken)],
         suspect_pattern=family.differs_at,
     )
-
-
-def _load_as_merges(table: RankTable, family: Family, markers: Mapping[str, int]) -> Library:
-    """gigatoken's loader of ranks panics on a token that no merge gives, as Llama 3 has them."""
-    key = xxhash.xxh3_128_hexdigest(b"%d\n%s" % (table.first_id, write_rank_lines(table.tokens)))
-    path = cache_folder() / "merges-v2" / f"{key}.json"
-    if path.exists():
-        model = path.read_bytes()
-    else:
-        ids = {token: each for each, token in enumerate(table.tokens, table.first_id)}
-        definition = tokenizer_json.from_ranks(ids, pattern=table.pattern, specials={})
-        model = msgspec.json.encode(definition["model"])
-        with suppress(FileError), write_atomically(path) as file:  # read-only, it only costs time
-            file.write(model)
-    return gigatoken_calls.byte_level(model, {"pre_tokenizer": _splitting(family)}, markers)
 
 
 def for_definition(definition: Definition) -> Route:
@@ -91,18 +72,18 @@ def for_definition(definition: Definition) -> Route:
     # The reference drops a byte that has no token. The engine needs all 256.
     vocab, model_ids = with_fillers(model["vocab"], set(_ALPHABET) - own.keys())
     vocab = own | {letter: vocab[letter] for letter in _ALPHABET}
-    merges = gigatoken_calls.merges_among(model, own)
+    merges = merges_among(model, own)
     whole_words = bool(model.get("ignore_merges"))
     if family.engine_scheme:
         added = {token["content"] for token in definition.get("added_tokens", ())}
         tokens = _in_rank_order(merges, own.keys() - added if whole_words else set())
-        load: Load = partial(_load_as_ranks, tokens, merges, family.engine_scheme)
+        load: Loader = _as_ranks(tokens, merges, family.engine_scheme)
         model_ids = [own.get(token, DISTRUSTED) for token in tokens]
     else:
         plain = {"type": "BPE", "ignore_merges": whole_words, "vocab": vocab, "merges": merges}
         normalizer = {"type": "NFC"} if normalizers else None
         engine_stages = {"normalizer": normalizer, "pre_tokenizer": _splitting(family)}
-        load = partial(gigatoken_calls.byte_level, msgspec.json.encode(plain), engine_stages)
+        load = ByteLevel(msgspec.json.encode(plain), engine_stages)
 
     sets = [family.names[0], *unicode_sets(_letters_for_tokenizers)]
     if normalizers:
@@ -110,7 +91,7 @@ def for_definition(definition: Definition) -> Route:
     if splits_digits:
         sets.append("numeric")
     return Route(
-        name=gigatoken_calls.NAME,
+        name=GIGATOKEN,
         load=load,
         model_ids=model_ids,
         finds_markers=True,
@@ -156,9 +137,7 @@ def _in_rank_order(merges: list[tuple[str, str]], words: set[str]) -> list[str]:
     return tokens
 
 
-def _load_as_ranks(
-    tokens: list[str], merges: list[tuple[str, str]], scheme: str, markers: Mapping[str, int]
-) -> Library:
+def _as_ranks(tokens: list[str], merges: list[tuple[str, str]], scheme: str) -> Ranks:
     """Ranks join any two tokens that make a third, and the list may lack some of those merges.
 
     A token forms in any text as it does alone. So if the listed merges make it, no other is needed.
@@ -167,10 +146,10 @@ def _load_as_ranks(
 
     vocab = {token: rank for rank, token in enumerate(tokens)}
     if unlisted := set(tokenizer_json.every_merge(vocab)).difference(merges):
-        listed = tokenizers.models.BPE(vocab, list(map(tuple, merges)))
+        listed = tokenizers.models.BPE(vocab, merges)
         if any(len(listed.tokenize(token)) > 1 for token in set(map("".join, unlisted))):
             raise NoRouteError("gigatoken has this splitting only for merges that follow ranks")
-    return gigatoken_calls.ranks(list(map(tokenizer_json.unspell_bytes, tokens)), scheme, markers)
+    return Ranks(write_rank_lines(list(map(tokenizer_json.unspell_bytes, tokens))), scheme)
 
 
 @cache

@@ -17,8 +17,8 @@ from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.core.description import Description
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import within
-from megatok.tokenizer.engines import probe
-from megatok.tokenizer.engines.choice import check_version, route_for
+from megatok.tokenizer.engines import probe, sweep
+from megatok.tokenizer.engines.choice import route_for
 from megatok.tokenizer.engines.cuts import Cuts
 from megatok.tokenizer.engines.encoded import Encoded, EncodedSpans
 from megatok.tokenizer.engines.engine import Engine, ProcessLock
@@ -82,6 +82,8 @@ class Encoder:
         router = self._router(next(iter(self._routers), False))
         if isinstance(router, str):
             return router
+        if release := sweep.unswept_release(router.name):
+            return f"its release {release} passed a sweep on this tokenizer, and the probe"
         return "it is known to agree on this tokenizer, and passed the probe"
 
     def encode(
@@ -178,7 +180,7 @@ class Encoder:
         parsed = description.all_rules().keys() if spans else description.markers
         agrees: Callable[[Router, str], bool] = self._spans_agree if spans else self._ids_agree
         try:
-            check_version(route.name)
+            sweep.check_installed(route.name)
             with library_failure(NoRouteError, f"{route.name} cannot take it"):
                 engine = Engine(description, route, parsed, self._reference.codec.all_markers())
             router = Router(engine, self._reference, cuts)
@@ -186,6 +188,7 @@ class Encoder:
                 with suppress(TokenizationError):  # a pruned vocabulary may refuse it
                     if not agrees(router, text):
                         return f"{route.name} gave other ids than the reference on the probe"
+            sweep.check_release(route, self._reference.codec.innermost)
         except (NoRouteError, EngineMismatchError) as error:
             return str(error).removesuffix(".")
         return router

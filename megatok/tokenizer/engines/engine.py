@@ -13,8 +13,9 @@ import numpy as np
 from megatok.errors import MismatchError, library_failure
 from megatok.tokenizer.core.description import Description
 from megatok.tokenizer.engines.encoded import Array, Encoded, EncodedSpans, lengths_of
+from megatok.tokenizer.engines.libraries import Library
 from megatok.tokenizer.engines.markers import Markers
-from megatok.tokenizer.engines.route import DISTRUSTED, DummyPrefix, Library, Route
+from megatok.tokenizer.engines.route import DISTRUSTED, DummyPrefix, Route
 from megatok.tokenizer.engines.suspects import CodePoints, Suspect, matches
 from megatok.tokenizer.engines.texts import Texts
 

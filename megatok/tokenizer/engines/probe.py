@@ -7,7 +7,7 @@ from megatok.tokenizer.core.description import Description
 
 _MARKERS_OF_A_KIND = 8
 
-_TEXTS = [
+TEXTS = [
     "",
     " ",
     "a",
@@ -35,4 +35,4 @@ def texts(description: Description, parsed: Collection[str]) -> list[str]:
         for spellings in kinds.values()
         for spelling in spellings[:: len(spellings) // _MARKERS_OF_A_KIND + 1]
     )
-    return [*_TEXTS, *(f"{each}One{each}{each} two {each}\nthree" for each in chosen)]
+    return [*TEXTS, *(f"{each}One{each}{each} two {each}\nthree" for each in chosen)]

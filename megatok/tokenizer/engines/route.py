@@ -1,30 +1,22 @@
 """What is known about an engine for one model: how to load it, and all that it gets wrong."""
 
 import sys
-import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
 from megatok.errors import MegatokError
-from megatok.tokenizer.engines.encoded import Encoded
+from megatok.tokenizer.engines.libraries import Loader
+from megatok.tokenizer.formats.tokenizer_json import Definition
 
 DISTRUSTED = -1
 """In a table of ids: the text around this token goes to the reference after all."""
 SPACE_MARK = "\u2581"
+REFERENCES = ("sentencepiece", "tiktoken", "tokenizers")
 
 
 class NoRouteError(MegatokError):
     """No engine is known to agree with this tokenizer. The message says why."""
-
-
-class Library(NamedTuple):
-    """An engine's library with a vocabulary loaded. Its ids are the engine's own."""
-
-    encode: Callable[[Sequence[str]], Encoded]
-    pieces: Callable[[], Mapping[int, bytes]] = dict
 
 
 class DummyPrefix(Enum):
@@ -37,10 +29,12 @@ class DummyPrefix(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Route:
+    """It is plain data, so that the cache can keep it."""
+
     name: str
-    load: Callable[[Mapping[str, int]], Library]
-    """Takes the markers to find, with their ids. Raises NoRouteError for an unfit vocabulary."""
-    model_ids: Sequence[int]
+    load: Loader
+    """Called with the markers to find and their ids, it gives the loaded library."""
+    model_ids: list[int]
     """For each of the engine's ids, the model's id or DISTRUSTED."""
 
     finds_markers: bool = False
@@ -79,10 +73,11 @@ def with_fillers(
     return {**vocab, **fillers}, [*range(size), *[DISTRUSTED] * len(fillers)]
 
 
-@contextmanager
-def temporary_file(content: bytes) -> Iterator[str]:
-    """For the engines that load only from a path."""
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(content)
-        file.flush()
-        yield file.name
+def merges_among(model: Definition, tokens: Collection[str]) -> list[tuple[str, str]]:
+    """The model's merges of those tokens, each once.
+
+    Of a merge that is listed twice, tokenizers takes the last and gigatoken the first.
+    """
+    pairs = (each.split(" ") if isinstance(each, str) else each for each in model["merges"])
+    kept = [(left, right) for left, right in pairs if left in tokens and right in tokens]
+    return list(dict.fromkeys(reversed(kept)))[::-1]

@@ -1,21 +1,17 @@
 """The tokenizers that tokie can stand in for: those of BERT's kind, and of T5's and XLM-R's."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
-from megatok.tokenizer.engines.encoded import Array, Encoded
+from megatok.tokenizer.engines.libraries import DOUBT, TOKIE, Unigram, WordPiece
 from megatok.tokenizer.engines.route import (
     DISTRUSTED,
     SPACE_MARK,
-    Library,
     NoRouteError,
     Route,
-    temporary_file,
     with_fillers,
 )
 from megatok.tokenizer.formats import tokenizer_json, unigram_scores, wordpiece
@@ -34,7 +30,6 @@ _METASPACE = {
 _SWEPT_CHARSMAP = "ce10d747170c5e102c99b841d1cdea976d54405ebc44791f9c3636741a894d8f"
 _UNKNOWN_PENALTY = 10  # below the lowest score: what tokenizers gives an unknown character
 _LIKELY_CHARACTERS = (range(0x21, 0xD800), range(0x1F000, 0x1FB00))
-_DOUBT = 0  # the first id of the unigram vocabulary that tokie is given
 
 
 def for_definition(definition: Definition) -> Route:
@@ -79,8 +74,8 @@ def _bert_route(model: Definition, *, lower_case: bool, original: bool) -> Route
     steps = wordpiece.standard_stages(lower_case=lower_case)
     content = tokenizer_json.encode(tokenizer_json.define(dense, specials={}, **steps))
     return Route(
-        name="tokie",
-        load=lambda _: Library(_load(content)),
+        name=TOKIE,
+        load=WordPiece(content),
         model_ids=[model_ids[vocab[token]] for token in in_order],
         cuts=_CUTS,
         longest=_LONGEST_FOR_BERT,
@@ -110,17 +105,12 @@ def _for_unigram(definition: Definition) -> Route:
     plain: Definition = {"added_tokens": [], "post_processor": None}
     plain |= {"truncation": None, "padding": None}
     content = tokenizer_json.encode(
-        definition | plain | {"model": model | {"vocab": vocab, "unk_id": _DOUBT}}
+        definition | plain | {"model": model | {"vocab": vocab, "unk_id": DOUBT}}
     )
-    mend = partial(_mended, is_unknown, [token for token, _ in vocab].index(SPACE_MARK))
-
-    def load(markers: Mapping[str, int]) -> Library:
-        encode = _load(content)
-        return Library(lambda texts: mend(encode(texts)))
-
+    space = [token for token, _ in vocab].index(SPACE_MARK)
     return Route(
-        name="tokie",
-        load=load,
+        name=TOKIE,
+        load=Unigram(content, is_unknown.tobytes(), space),
         model_ids=model_ids,
         cuts=_CUTS,
         suspect_sets=["unsettled"],
@@ -147,25 +137,3 @@ def _unigram_vocabulary(model: Definition) -> tuple[list[tuple[str, float]], lis
         *((character, unknown_score) for character in unknown),
     ]
     return vocab, [DISTRUSTED, *ids.values(), *[model["unk_id"]] * len(unknown)]
-
-
-def _mended(is_unknown: Array, space: int, encoded: Encoded) -> Encoded:
-    ids, bounds = encoded.ids, encoded.bounds()
-    # For a text that normalises to nothing, tokie gives a lone space.
-    alone = bounds[:-1][encoded.lengths == 1]
-    ids[alone[ids[alone] == space]] = _DOUBT
-    # A run of unknown characters is one token. Every text starts with a known one, the space.
-    unknown = is_unknown.take(ids)
-    repeats = (unknown[1:] & unknown[:-1]).nonzero()[0] + 1
-    return Encoded(np.delete(ids, repeats), np.diff(bounds - repeats.searchsorted(bounds)))
-
-
-def _load(definition: bytes) -> Callable[[Sequence[str]], Encoded]:
-    import tokie
-
-    with temporary_file(definition) as path:
-        tokenizer: Any = tokie.Tokenizer.from_json(path)  # its stubs lack the method below
-    # Only this call gives an array. With several texts, it would start a thread for every core.
-    return lambda texts: Encoded.of(
-        [tokenizer.encode_batch_flat([text], False)[0] for text in texts]
-    )

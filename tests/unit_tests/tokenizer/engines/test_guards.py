@@ -15,7 +15,7 @@ from megatok.data import preprocess
 from megatok.errors import TokenizationError
 from megatok.tokenizer.engines import choice, encoder, engine
 from megatok.tokenizer.engines.families import PATTERNS
-from megatok.tokenizer.engines.route import Library
+from megatok.tokenizer.engines.libraries import Library
 from megatok.tokenizer.engines.suspects import unicode_sets
 from megatok.tokenizer.formats import tokenizer_json
 from scripts.suspects import as_definition, from_definition, revealing_ranks
@@ -51,11 +51,6 @@ def test_an_unknown_configuration_goes_to_the_reference(stages):
     chosen = unsampled(small(**stages))
     assert chosen.name == "reference"
     assert "no engine is known" in chosen.reason
-
-
-def test_an_engine_of_another_version_is_not_used(monkeypatch):
-    monkeypatch.setitem(choice.SWEPT_VERSIONS, "gigatoken", "0.0.1")
-    assert "only 0.0.1 has been checked" in unsampled(small()).reason
 
 
 def test_a_reference_with_another_unicode_makes_all_new_characters_suspect():
