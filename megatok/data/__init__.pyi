@@ -1,5 +1,6 @@
 from .records.conversations import ConversationSamples as ConversationSamples
 from .records.motion import MotionSamples as MotionSamples
+from .records.pretokenized import PretokenizedSamples as PretokenizedSamples
 from .rows.sft_dataset import PackedSFTDataset as PackedSFTDataset
 from .run.pipeline import preprocess as preprocess
 from .store.reader import IndexedReader as IndexedReader

@@ -8,9 +8,18 @@ from functools import partial
 
 from megatok.data.reading.data_files import ARCHIVE_SUFFIXES, data_files
 from megatok.data.reading.input_files import STDIN, InputFile, InputTree
+from megatok.data.reading.stored.files import (
+    StoredFile,
+    are_of_pairs,
+    is_stored_folder,
+    stored_files,
+)
+from megatok.data.store.names import without_suffix
 from megatok.errors import ConfigError, FileError
 from megatok.io import storage, stores
+from megatok.io.trees import has_wildcard
 from megatok.io.urls import normalized, without_secrets
+from megatok.secrecy import Url
 
 logger = logging.getLogger("megatok")
 
@@ -25,6 +34,7 @@ def find_inputs(inputs: Inputs, *, input_format: str = "auto") -> list[InputFile
     given = [inputs] if isinstance(inputs, str | os.PathLike | InputFile) else list(inputs)
     if not given or "" in given:  # an unset shell variable would stand for the current folder
         raise ConfigError("No input is given. Name a file, a folder, a glob, a URL or '-'.")
+    given = _without_siblings(given)
     expand = partial(_files_of, tree=InputTree(), input_format=input_format)
     if all(stores.takes_threads(str(each)) for each in given):  # each takes a round trip
         groups = storage.overlapped(expand, given, at=str(given[0]))
@@ -32,9 +42,21 @@ def find_inputs(inputs: Inputs, *, input_format: str = "auto") -> list[InputFile
         groups = list(map(expand, given))
     files = [file for group in groups for file in group]
     _warn_of_repeats(files)
-    if empty := [str(file) for file in files if file.size == 0]:
+    if empty := [
+        str(file) for file in files if file.size == 0 and not isinstance(file, StoredFile)
+    ]:
         logger.warning("%d input file(s) are empty, such as %r.", len(empty), empty[0])
     return files
+
+
+def _without_siblings(given: Sequence[_GivenInput]) -> list[_GivenInput]:
+    """A shell expands `out/web*` to several files of each pair, and its .idx stands for all."""
+    spelled = set(map(str, given))
+    return [
+        each
+        for each in given
+        if str(each).endswith(".idx") or f"{without_suffix(str(each))}.idx" not in spelled
+    ]
 
 
 def _files_of(given: _GivenInput, *, tree: InputTree, input_format: str) -> list[InputFile]:
@@ -46,7 +68,11 @@ def _files_of(given: _GivenInput, *, tree: InputTree, input_format: str) -> list
     locations: list[str] = []
     for match, is_folder in tree.matches(name).items():
         location = storage.absolute(match)
+        if is_folder and not has_wildcard(name) and is_stored_folder(location):
+            return stored_files(location)
         locations += data_files(tree, location, input_format) if is_folder else [location]
+    if not Url.of(name).query and are_of_pairs(locations) and (stored := stored_files(name)):
+        return stored
     files = list(map(tree.file, dict.fromkeys(locations)))  # **/* matches a folder and its files
     if not files:
         raise FileError(

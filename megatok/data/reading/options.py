@@ -10,6 +10,7 @@ from typing import Any
 from megatok.data.reading.conditions.condition import Condition
 from megatok.data.reading.conditions.parsing import parse_conditions
 from megatok.errors import ConfigError
+from megatok.tokenizer.base import Tokenizer
 
 INPUT_FORMATS = ("auto", "jsonl", "parquet", "arrow", "csv", "tsv", "tsv-unquoted", "text")
 BAD_RECORD_POLICIES = ("error", "skip")
@@ -28,7 +29,15 @@ class Reading:
     rename: tuple[tuple[str, str], ...] = ()
     """Pairs of an old and a new name. All other options use the new names."""
     where: tuple[str, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+    """Those in `where`, as `of` parses them: once, since they may name long lists."""
     keep_fields: tuple[str, ...] = ()
+    input_tokenizer: Tokenizer | None = None
+    """The one that made those inputs that are finished datasets, and so can decode them."""
+    as_decoded: bool = False
+    """Whether their decoded text will do even where it may not be the first one."""
+    needs_texts: bool = True
+    """False if their ids are copied, so that their texts are decoded only to be inspected."""
     batch_bytes: int = BATCH_BYTES
 
     @classmethod
@@ -44,10 +53,12 @@ class Reading:
         """From a caller's arguments, in which one string may stand for a list of it."""
         if not isinstance(rename, Mapping | None):
             raise ConfigError(f"rename is {rename!r}. Give a dict such as {{'content': 'text'}}.")
+        where = _texts("where", where)
         return cls(
             json_keys=_texts("json_keys", json_keys),
             rename=tuple((rename or {}).items()),
-            where=_texts("where", where),
+            where=where,
+            conditions=tuple(each for text in where for each in parse_conditions(text)),
             keep_fields=tuple(dict.fromkeys(_texts("keep_fields", keep_fields))),
             **options,
         )
@@ -71,11 +82,8 @@ class Reading:
             raise ConfigError(
                 f"{self.encoding!r} is not a text encoding. Give one such as cp1252 or utf-16-le."
             ) from None
-        _ = self.conditions  # a mistyped one is refused before any work
-
-    @cached_property
-    def conditions(self) -> list[Condition]:
-        return [condition for text in self.where for condition in parse_conditions(text)]
+        if not isinstance(self.input_tokenizer, Tokenizer | None):
+            raise ConfigError("input_tokenizer is no tokenizer. Pass megatok.build_tokenizer(...).")
 
     @cached_property
     def needed_fields(self) -> list[str]:
@@ -86,8 +94,15 @@ class Reading:
     @cached_property
     def named_columns(self) -> tuple[str, ...]:
         """The top-level fields of a file that any option may refer to."""
-        names = [*self.needed_fields, *self.keep_fields, *(old for old, _ in self.rename)]
-        return tuple(dict.fromkeys(column for name in names for column in _columns(name)))
+        texts = (column for key in self.json_keys for column in _columns(key))
+        return tuple(dict.fromkeys([*texts, *self.inspected_columns]))
+
+    @cached_property
+    def inspected_columns(self) -> tuple[str, ...]:
+        """Those that are tested, kept or renamed."""
+        tested = [condition.field for condition in self.conditions]
+        names = [*tested, *self.keep_fields, *(old for old, _ in self.rename)]
+        return tuple(column for name in names for column in _columns(name))
 
     @cached_property
     def text_sources(self) -> tuple[str, ...]:

@@ -22,6 +22,8 @@ from megatok.data.reading.json_records import (
 )
 from megatok.data.reading.options import Reading
 from megatok.data.reading.spreadsheets import cut_rows
+from megatok.data.reading.stored.documents import cut_documents
+from megatok.data.reading.stored.files import StoredFile
 from megatok.data.reading.texts import cut_text, read_bundle
 from megatok.errors import ConfigError, RecordError
 
@@ -55,12 +57,14 @@ def divide(share: Share, part_bytes: int, reading: Reading) -> list[Share]:
     file, whole = share
     if len(whole) <= part_bytes or isinstance(file, Bundle) or _is_named_as_archive(file):
         return [share]
+    count = -(-len(whole) // part_bytes)
+    if isinstance(file, StoredFile):
+        return _cut_at(share, _even_cuts(whole, count))
     with file.open() as raw:
         content = _Content(file, raw, reading)
         if not (content.is_divisible and file.has_ranges):
             return [share]
-        count = -(-len(whole) // part_bytes)
-        cuts = [whole.start + len(whole) * number // count for number in range(1, count)]
+        cuts = _even_cuts(whole, count)
         if content.format == "parquet":
             from megatok.data.reading.arrow import tables
 
@@ -69,8 +73,16 @@ def divide(share: Share, part_bytes: int, reading: Reading) -> list[Share]:
             cuts = [
                 groups[at].bytes.start for at in range(1, len(groups)) if slots[at] > slots[at - 1]
             ]
-    edges = sorted({whole.start, *cuts, whole.stop})
-    return [Share(file, range(start, stop)) for start, stop in pairwise(edges)]
+    return _cut_at(share, cuts)
+
+
+def _even_cuts(whole: range, count: int) -> list[int]:
+    return [whole.start + len(whole) * number // count for number in range(1, count)]
+
+
+def _cut_at(share: Share, cuts: Sequence[int]) -> list[Share]:
+    edges = sorted({share.bytes.start, *cuts, share.bytes.stop})
+    return [Share(share.file, range(start, stop)) for start, stop in pairwise(edges)]
 
 
 @dataclass
@@ -152,6 +164,10 @@ def _numbered_segments(share: Share, reading: Reading) -> Iterator[tuple[Extent,
 
 def _segments(share: Share, reading: Reading) -> Iterator[tuple[Segment, int, int]]:
     file, part = share
+    if isinstance(file, StoredFile):
+        for documents, reached in cut_documents(file, part, reading):
+            yield documents, 0, reached
+        return
     if isinstance(file, Bundle):
         if share.holds_middle:
             yield read_bundle(file, reading), 0, part.stop

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import read_batches, shares_of
 from megatok.data.reading.text_columns import texts_of
 from megatok.data.records.base import SampleFormat
+from megatok.data.run.copying import fitted_to_inputs
 from megatok.data.run.documents import encode_batch
 from megatok.data.run.job import Job, redone_if_caught, text_keys
 from megatok.data.run.parts import Assignment, parts_in_order, total_bytes
@@ -129,9 +130,11 @@ def count_ids(
     job = Job(tokenizer=tokenizer, reading=reading, samples=samples, engine_refusal=refusal)
     job.check()
     files = job.find_files(inputs)
+    job = fitted_to_inputs(job, files)
+    going = replace(going, reading=job.reading)
 
     def attempt(job: Job) -> NDArray[np.int64]:
-        logger.info("Counting with %s: %s.", job.encoder.name, job.encoder.reason)
+        logger.info("Counting with %s: %s.", *job.engine)
         total = np.zeros(tokenizer.vocab_size, np.int64)
 
         def add(counts: NDArray[np.int64]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatok.data.reading.batches import Batch, Record
+from megatok.data.reading.stored.documents import copied_halves
 from megatok.data.reading.text_columns import TextColumn, texts_of
 from megatok.data.records.base import RecordSamples, SampleFormat
 from megatok.data.run.job import Job
@@ -33,6 +34,9 @@ def encode_batch(job: Job, batch: Batch, usage: Counter[str]) -> EncodedBatch:
 
     `usage` counts the bytes that the engine and the reference encode.
     """
+    if job.copied:
+        halves = copied_halves(batch, [output.dtype for output in job.outputs])
+        return EncodedBatch(halves, [Counter() for _ in halves])
     if job.samples:
         return _from_samples(job, job.samples, batch, usage)
     try:
@@ -66,7 +70,8 @@ def _documents(job: Job, column: TextColumn, notes: Counter[str], usage: Counter
         column = TextColumn.of(list(map(job.sentences.split, column.values())))
     encoded = job.encoder.encode(column.texts, notes=notes, usage=usage)
     eod = job.tokenizer.eod if job.append_eod else None
-    return lay_out(encoded, column.counts, job.tokenizer, eod)
+    documents, bos = lay_out(encoded, column.counts, job.tokenizer, eod), job.tokenizer.bos
+    return _with_one_bos(documents, bos) if job.prepend_bos and bos is not None else documents
 
 
 def lay_out(
@@ -93,6 +98,26 @@ def lay_out(
     added = np.broadcast_to(extra, places.shape)[is_added]
     tokens = _insert(encoded.ids, places[is_added], added)
     return Documents(tokens, (lengths + is_added.sum(axis=1)).astype(np.int32), sizes)
+
+
+def _with_one_bos(documents: Documents, bos: int) -> Documents:
+    """A document may have none yet, or one from the tokenizer, and more that its text spells."""
+    tokens, lengths, sizes = documents
+    firsts = (np.cumsum(sizes) - sizes)[sizes > 0]
+    starts = (np.cumsum(lengths, dtype=np.int64) - lengths)[firsts]
+    lacks = tokens[starts] != bos
+    has_more = ~lacks & (tokens.take(starts + 1, mode="clip") == bos)
+    lengths, spare = lengths.copy(), list[int]()
+    for first, start in zip(firsts[has_more].tolist(), starts[has_more].tolist(), strict=True):
+        is_other = np.append(tokens[start : start + lengths[first]] != bos, True)
+        spare += range(start + 1, start + int(is_other.argmax()))
+        lengths[first] -= is_other.argmax() - 1
+    places = starts[lacks] - np.searchsorted(spare, starts[lacks])
+    lengths[firsts[lacks]] += 1
+    tokens = np.delete(tokens, spare) if spare else tokens
+    return Documents(
+        _insert(tokens, places, np.full(len(places), bos, tokens.dtype)), lengths, sizes
+    )
 
 
 def _insert(ids: NDArray[Any], places: NDArray[Any], added: NDArray[Any]) -> NDArray[Any]:
@@ -124,5 +149,5 @@ def _from_samples(job: Job, kind: SampleFormat, batch: Batch, usage: Counter[str
     ids = np.concatenate([np.empty(0, np.int64), *(sample.ids for sample in samples)])
     mask = np.concatenate([np.empty(0, bool), *(sample.mask for sample in samples)])
     columns = (ids.astype(dtype_for(job.tokenizer.vocab_size)), mask.astype(MASK_DTYPE))
-    documents = [Documents(column, lengths, sizes) for column in columns]
-    return EncodedBatch(documents, [notes, notes], [each.fields for each in made])
+    documents = [Documents(column, lengths, sizes) for column in columns[: len(job.outputs)]]
+    return EncodedBatch(documents, [notes] * len(documents), [each.fields for each in made])

@@ -57,11 +57,14 @@ class Job:
     tokenizer: Tokenizer
     reading: Reading
     append_eod: bool = False
+    prepend_bos: bool = False
     sentences: Sentences | None = None
     samples: SampleFormat | None = None
     holdout: float | None = None
     engine_refusal: str | None = None
     """Why no engine is to be used, if none is."""
+    copied: Policy | None = None
+    """If ids are copied from finished datasets, how those were made."""
 
     def check(self) -> None:
         """Raise ConfigError for whatever would fail on every record."""
@@ -69,17 +72,26 @@ class Job:
             keys = list(self.reading.json_keys)
             raise ConfigError(f"Two of the keys {keys} give one file name. Run them apart.")
         if self.samples:
-            if self.append_eod or self.sentences:
-                flag = "--append-eod" if self.append_eod else "--split-sentences"
+            flags = {
+                "--append-eod": self.append_eod,
+                "--prepend-bos": self.prepend_bos,
+                "--split-sentences": self.sentences,
+            }
+            if flag := next((flag for flag, is_set in flags.items() if is_set), None):
                 raise ConfigError(
-                    f"{flag} does not apply to {self.samples.name} records, which end as their "
-                    "format says. Drop it."
+                    f"{flag} does not apply to {self.samples.name} records, which start and end as "
+                    "their format says. Drop it."
                 )
             self.samples.check(self.tokenizer)
         if self.append_eod and self.tokenizer.eod is None:
             raise ConfigError(
-                "--append-eod is set, but this tokenizer has no eod token. Drop the flag, or use a "
-                "tokenizer with an EOS token; --megatron-compat core lets the separator stand in."
+                "--append-eod is set, but this tokenizer has no eod token. Name one with "
+                "--eod-token, or drop the flag."
+            )
+        if self.prepend_bos and self.tokenizer.bos is None:
+            raise ConfigError(
+                "--prepend-bos is set, but this tokenizer has no BOS token. Name one with "
+                "--bos-token, or drop the flag."
             )
         if self.sentences:
             self.sentences.split("")
@@ -110,6 +122,20 @@ class Job:
         encoder.load(spans=self.samples is not None)
         return encoder
 
+    @property
+    def engine(self) -> tuple[str, str]:
+        """The name of what gives the ids, and why."""
+        if self.copied:
+            return "copy", "the inputs hold this tokenizer's ids"
+        return self.encoder.name, self.encoder.reason
+
+    @cached_property
+    def sample_settings(self) -> dict[str, Any] | None:
+        """What a manifest tells of the records' format, unless they are text."""
+        if self.copied:
+            return self.copied.samples
+        return _settings_of(self.samples) if self.samples else None
+
     def __getstate__(self) -> dict[str, Any]:
         """An engine does not pickle. A fork inherits it, and any other process makes its own."""
         return {name: value for name, value in vars(self).items() if name != "encoder"}
@@ -120,7 +146,7 @@ class Job:
 
     def prepare(self) -> None:
         """Work out before the workers are forked what each of them would otherwise repeat."""
-        _ = self.encoder, self.tokenizer_record, library_versions()
+        _ = self.engine, self.tokenizer_record, library_versions()
 
     @cached_property
     def outputs(self) -> list[Output]:
@@ -132,12 +158,15 @@ class Job:
             "holdout": self.holdout,
         }
         chosen = {name: value for name, value in selection.items() if value} or None
-        if self.samples:
-            settings = _settings_of(self.samples)
+        if settings := self.sample_settings:
             policy = Policy(
                 prefix=[], suffix=[], append_eod=False, samples=settings, selection=chosen
             )
-            ids, mask = names.sample_names(self.samples.name)
+            if not settings.get("masked", True):
+                policy.append_eod = settings["append_eod"]
+                name = names.text_name(settings["format"], sentences=False)
+                return [Output(name, "text", dtype, policy)]
+            ids, mask = names.sample_names(settings["format"])
             return [Output(ids, "ids", dtype, policy), Output(mask, "mask", MASK_DTYPE, policy)]
         return [
             Output(
@@ -148,6 +177,7 @@ class Job:
                     prefix=list(self.tokenizer.prefix),
                     suffix=list(self.tokenizer.suffix),
                     append_eod=self.append_eod,
+                    prepend_bos=self.adds_bos,
                     key=key,
                     sentences=msgspec.to_builtins(self.sentences),
                     selection=chosen,
@@ -155,6 +185,10 @@ class Job:
             )
             for key in self.reading.json_keys
         ]
+
+    @property
+    def adds_bos(self) -> bool:
+        return self.prepend_bos and self.tokenizer.bos not in self.tokenizer.prefix
 
     @property
     def output_names(self) -> list[str]:
@@ -167,14 +201,15 @@ class Job:
             "tokenizer": self.tokenizer.fingerprint,
             "ids_around_each_text": [self.tokenizer.prefix, self.tokenizer.suffix],
             "append_eod": self.append_eod,
+            "prepend_bos": self.prepend_bos or None,
             "sentences": self.sentences,
             "holdout": self.holdout,
             **self.reading.identity,
         }
-        if self.samples:  # not every tokenizer's fingerprint covers its templates
+        if self.sample_settings:  # not every tokenizer's fingerprint covers its templates
             templates = [self.tokenizer.chat_template, self.tokenizer.context.named_templates]
             options["chat_template"] = digest(templates)
-            for name, value in _settings_of(self.samples).items():
+            for name, value in self.sample_settings.items():
                 options[f"samples.{name}"] = value
         given = {name: value for name, value in options.items() if value is not None}
         return dict(json.loads(json.dumps(msgspec.to_builtins(given))))
@@ -183,7 +218,7 @@ class Job:
         """Whether this run may take over a pair that an earlier run of the same job left."""
         if not manifest.counts.add_up() or differences(manifest.tokenizer, self.tokenizer_record):
             return False
-        if manifest.engine != "reference" and self.engine_refusal:
+        if manifest.engine not in ("reference", "copy") and self.engine_refusal:
             return False
         return self.reading.on_bad_record == "skip" or not manifest.counts.skipped
 
@@ -196,7 +231,7 @@ def _settings_of(samples: Any) -> dict[str, Any]:
         is_unset = field.metadata.get("omit_default") and value == field.default
         if field.compare and not is_unset:
             settings[field.name] = msgspec.to_builtins(value)
-    return settings
+    return dict(json.loads(json.dumps(settings)))
 
 
 def text_keys(json_keys: Sequence[str], samples: SampleFormat | None) -> tuple[str, ...]:

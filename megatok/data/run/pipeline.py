@@ -4,9 +4,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.listing import Inputs
 from megatok.data.reading.options import MAX_DOCUMENT_BYTES, Reading, check_choice
+from megatok.data.reading.stored.files import StoredFile
 from megatok.data.records.base import SampleFormat
+from megatok.data.run.copying import fitted_to_inputs
 from megatok.data.run.file_output import write_files
 from megatok.data.run.folders.output import write_folder
 from megatok.data.run.job import Job, text_keys
@@ -14,7 +17,7 @@ from megatok.data.run.request import Request
 from megatok.data.run.schedule import choose_executor
 from megatok.data.run.sentences import Sentences
 from megatok.data.run.summary import Summary
-from megatok.data.store.names import check_output_prefix
+from megatok.data.store.names import PARTS_FOLDER, check_output_prefix, prefix_of, without_shard
 from megatok.data.store.writer import Progress
 from megatok.errors import ConfigError
 from megatok.io.storage import PathOrUrl, as_location, identity
@@ -31,12 +34,15 @@ def preprocess(
     output_dir: PathOrUrl | None = None,
     json_keys: Sequence[str] = ("text",),
     append_eod: bool = False,
+    prepend_bos: bool = False,
     split_sentences: bool = False,
     keep_newlines: bool = False,
     lang: str = "english",
     samples: SampleFormat | None = None,
     input_format: str = "auto",
     encoding: str | None = None,
+    input_tokenizer: Tokenizer | None = None,
+    as_decoded: bool = False,
     rename: Mapping[str, str] | None = None,
     where: Sequence[str] = (),
     keep_fields: Sequence[str] = (),
@@ -73,12 +79,16 @@ def preprocess(
     if append_eod and samples and hasattr(samples, "append_eod"):
         # The format appends it, since it decides whether that token is trained.
         samples, append_eod = replace(samples, append_eod=True), False  # type: ignore[type-var]
+    if prepend_bos and samples and hasattr(samples, "prepend_bos"):
+        samples, prepend_bos = replace(samples, prepend_bos=True), False  # type: ignore[type-var]
     job = Job(
         tokenizer=tokenizer,
         reading=Reading.of(
             json_keys=text_keys(json_keys, samples),
             input_format=input_format,
             encoding=encoding,
+            input_tokenizer=input_tokenizer,
+            as_decoded=as_decoded,
             rename=rename,
             where=where,
             keep_fields=keep_fields,
@@ -86,6 +96,7 @@ def preprocess(
             max_document_bytes=max_document_bytes,
         ),
         append_eod=append_eod,
+        prepend_bos=prepend_bos,
         sentences=Sentences(lang, keep_newlines) if split_sentences else None,
         samples=samples,
         holdout=holdout,
@@ -106,8 +117,23 @@ def preprocess(
     write = write_files if output_dir is None else write_folder
     files = job.find_files(inputs)
     request.check_part_bytes(files)
+    request = replace(request, job=fitted_to_inputs(job, files))
+    _check_not_among_inputs(request, files)
     summary = write(request, files)
     return replace(summary, seconds=time.monotonic() - started)
+
+
+def _check_not_among_inputs(request: Request, files: Sequence[InputFile]) -> None:
+    outputs = [identity(location).rstrip("/") for location in request.locations]
+    for file in files:
+        if isinstance(file, StoredFile):
+            prefix = without_shard(identity(file.location).removesuffix(".bin"))
+            for output in outputs:
+                replaced = [prefix_of(output, name) for name in request.job.output_names]
+                if prefix in replaced or prefix.startswith(f"{output}/{PARTS_FOLDER}/"):
+                    raise ConfigError(
+                        f"{file.form.name} is both an input and an output. Write elsewhere."
+                    )
 
 
 def _locations(

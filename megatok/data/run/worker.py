@@ -16,6 +16,8 @@ from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import lines_before
 from megatok.data.reading.selection import hold_out, hold_out_texts
+from megatok.data.reading.stored.documents import StoredDocuments
+from megatok.data.reading.stored.files import StoredFile
 from megatok.data.run.documents import encode_batch
 from megatok.data.run.job import Job
 from megatok.data.run.parts import Assignment
@@ -75,7 +77,7 @@ class Worker:
             return [batch]
         if samples:
             return [batch, hold_out(batch, fraction, samples.content)]
-        return [batch, hold_out_texts(batch, fraction, keys)]
+        return [batch, hold_out_texts(batch, fraction, keys or ["text"])]
 
     def _is_finished(self, folder: DatasetFolder, assignment: Assignment) -> bool:
         return bool(folder.read_manifests(assignment.name, self.job.output_names))
@@ -155,7 +157,7 @@ class _PartWriter:
                 ),
                 notes=dict(sorted(self._notes[number].items())),
                 policy=output.policy,
-                engine=self._job.encoder.name,
+                engine=self._job.engine[0],
                 libraries=library_versions(),
                 inputs=inputs,
                 input_checksums=checksums,
@@ -181,20 +183,24 @@ def _fields(
 
 
 def _sources(batch: Batch, fields: list[dict[str, Any]] | None) -> Iterator[SourceRun]:
-    """One for each share that has a document in the batch."""
+    """One for each share that has a document in the batch. A stored document keeps its first."""
     which, numbers = batch.origins()
     bounds = np.searchsorted(which, np.arange(len(batch.extents) + 1)).tolist()
-    passed = 0
-    for _, group in groupby(batch.extents, key=lambda extent: extent.share):
-        extent, *more = group
-        first, stop = bounds[passed], bounds[passed + 1 + len(more)]
-        passed += 1 + len(more)
-        if first < stop:
+    for share, group in groupby(range(len(batch.extents)), key=lambda at: batch.extents[at].share):
+        places = list(group)
+        extent, own = batch.extents[places[0]], slice(bounds[places[0]], bounds[places[-1] + 1])
+        if isinstance(share.file, StoredFile):
+            for at in places:
+                segment, own = batch.segments[at], slice(bounds[at], bounds[at + 1])
+                if isinstance(segment, StoredDocuments):
+                    indices = numbers[own] - batch.extents[at].before - 1
+                    yield from segment.sources_of(indices, fields and fields[own])
+        elif own.start < own.stop:
             yield SourceRun(
-                file=stored_name(extent.share.file),
+                file=stored_name(share.file),
                 unit=extent.unit,
-                numbers=numbers[first:stop],
-                fields=fields and fields[first:stop],
+                numbers=numbers[own],
+                fields=fields and fields[own],
                 start=extent.counted_from,
-                file_bytes=extent.share.file.size,
+                file_bytes=share.file.size,
             )

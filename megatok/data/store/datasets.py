@@ -23,6 +23,10 @@ logger = logging.getLogger("megatok")
 _SEARCHED_DEPTH = 3
 
 
+class NoDatasetError(FileError):
+    """As against one that is there, but unfinished or damaged."""
+
+
 @dataclass(frozen=True)
 class Dataset:
     """The pairs that one job wrote, in order: a single one, its shards, or a folder's parts."""
@@ -141,7 +145,7 @@ def _search(name: str, *, unlike: bool) -> list[Dataset]:
         found = _among(_beside(name, "_*"))
         _check_alike(name, found, unlike=unlike)
     if not found:
-        raise FileError(f"There is no dataset at {name}. Give a prefix, a folder or a glob.")
+        raise NoDatasetError(f"There is no dataset at {name}. Give a prefix, a folder or a glob.")
     return found
 
 

@@ -56,6 +56,8 @@ class Policy(msgspec.Struct, kw_only=True):
     prefix: list[int]
     suffix: list[int]
     append_eod: bool
+    prepend_bos: bool = False
+    """Whether each document starts with a BOS that is not in `prefix`."""
     key: str | None = None
     sentences: dict[str, Any] | None = None
     samples: dict[str, Any] | None = None

@@ -10,6 +10,7 @@ A block of no bytes stands for documents whose source is unknown. Joining two fi
 blocks as they are, and a look-up decompresses one block.
 """
 
+import bisect
 import json
 import struct
 import sys
@@ -171,24 +172,52 @@ class SourcesFile:
         self._starts = np.vstack([[0, 0], self.table.cumsum(axis=0)])
         if np.any(self.table < 0) or self._starts[-1].tolist() != [documents, self.block_bytes]:
             raise self._damaged(f"its table is not one of {documents:,} documents")
-        self._open_block: tuple[int, list[tuple[_StoredRun, int, int]]] = (-1, [])
+        self._open_block: tuple[int, list[SourceRun], list[int]] = (-1, [], [])
 
     def source(self, document: int, lines_before: Callable[..., int | None]) -> Source | None:
         """`lines_before` takes the arguments of `LineCounter`'s."""
-        block = int(np.searchsorted(self._starts[:, 0], document, side="right")) - 1
-        if not self.table[block, 1]:
+        (run,) = self.runs(document, document + 1, lines_before)
+        if isinstance(run, int):
             return None
-        if self._open_block[0] != block:
-            self._open_block = (block, self._decode(block))
-        run, position, number = self._open_block[1][document - int(self._starts[block, 0])]
-        fields = run.fields[position] if run.fields else {}
-        before = lines_before(run.file, run.file_bytes, run.start) if run.start else 0
-        if before is None:
-            return Source(run.file, run.unit, number, fields, after_byte=run.start)
-        return Source(run.file, run.unit, before + number, fields)
+        fields = run.fields[0] if run.fields else {}
+        return Source(run.file, run.unit, int(run.numbers[0]), fields, after_byte=run.start)
 
-    def _decode(self, block: int) -> list[tuple[_StoredRun, int, int]]:
-        """For each of the block's documents: its run, its position in that, and its number."""
+    def runs(
+        self, first: int, stop: int, lines_before: Callable[..., int | None]
+    ) -> Iterator[SourceRun | int]:
+        """Of those documents, with lines counted from the top where `lines_before` can tell.
+
+        A number stands for so many documents without a source.
+        """
+        while first < stop:
+            block = int(np.searchsorted(self._starts[:, 0], first, side="right")) - 1
+            if not self.table[block, 1]:
+                count = min(stop, int(self._starts[block + 1, 0])) - first
+                yield count
+            else:
+                run, start = self._run_at(block, first)
+                part = slice(first - start, stop - start)
+                run = run._replace(
+                    numbers=run.numbers[part], fields=run.fields and run.fields[part]
+                )
+                before = lines_before(run.file, run.file_bytes, run.start) if run.start else None
+                if before is not None:
+                    run = run._replace(numbers=np.add(run.numbers, before), start=0)
+                count = len(run.numbers)
+                yield run
+            first += count
+
+    def _run_at(self, block: int, document: int) -> tuple[SourceRun, int]:
+        """The run that holds a document, and the number of that run's first one."""
+        if self._open_block[0] != block:
+            runs, first = self._decode(block), int(self._starts[block, 0])
+            starts = accumulate((len(run.numbers) for run in runs), initial=first)
+            self._open_block = (block, runs, list(starts))
+        _, runs, firsts = self._open_block
+        place = bisect.bisect_right(firsts, document) - 1
+        return runs[place], firsts[place]
+
+    def _decode(self, block: int) -> list[SourceRun]:
         frame = storage.read(self.file, *self._starts[block : block + 2, 1].tolist())
         try:
             line = zstd.ZstdDecompressor().decompress(frame, max_length=_MAX_BLOCK_BYTES)
@@ -200,9 +229,10 @@ class SourcesFile:
         ):
             raise self._damaged(f"its block {block} has the wrong number of documents")
         return [
-            (run, position, number)
+            SourceRun(
+                run.file, run.unit, np.cumsum(run.steps), run.fields, run.start, run.file_bytes
+            )
             for run in runs
-            for position, number in enumerate(accumulate(run.steps))
         ]
 
     def _damaged(self, what: str) -> FileError:

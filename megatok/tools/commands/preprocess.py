@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from megatok.builders.build import build_tokenizer
 from megatok.builders.flags import add_tokenizer_args
+from megatok.data.records.pretokenized import PretokenizedSamples
 from megatok.data.run.pipeline import ENGINES, preprocess
 from megatok.data.run.schedule import EXECUTORS
 from megatok.data.run.summary import Summary
@@ -42,6 +43,7 @@ _SAMPLE_FLAGS = (conversation_flags, motion_flags)
 _PASSED_ON = """
     output_dir append_eod split_sentences keep_newlines lang keep_fields part_bytes follow_changes
     holdout holdout_output max_bad_fraction engine workers executor ray_address shard append
+    prepend_bos
 """
 _BYTES_IN = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
@@ -55,9 +57,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output-dir", metavar="DIR", help="a dataset folder: a path, or a URL such as s3://")
     add("--output-prefix", metavar="P", help="one file instead: P_KEY_document.{bin,idx,json}")
     add("--append-eod", action="store_true", help="end each document with the eod token")
+    add("--prepend-bos", action="store_true", help="start each document with exactly one BOS")
     add(
         "--keep-fields",
         nargs="+",
+        action="extend",
         default=[],
         metavar="FIELD",
         help="keep these with each document's file and line, for 'megatok inspect'",
@@ -83,6 +87,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--split-sentences", action="store_true", help="write a sequence per sentence, with NLTK")
     add("--keep-newlines", action="store_true", help="keep the whitespace between sentences")
     add("--lang", default="english", help="the language for splitting (default: english)")
+    add(
+        "--pretokenized",
+        nargs="?",
+        const="ids",
+        choices=("ids", "masked"),
+        help="read input_ids instead of text; masked also writes their labels or loss_mask",
+    )
     add_corpus_args(parser)
 
     add = parser.add_argument_group("running (none of these changes an id)").add_argument
@@ -115,8 +126,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     formats = [found for flags in _SAMPLE_FLAGS if (found := flags.sample_format(args))]
+    if args.pretokenized:
+        formats.append(PretokenizedSamples(masked=args.pretokenized == "masked"))
     if len(formats) > 1:
-        raise ConfigError("--conversations and --motion read different records. Give only one.")
+        raise ConfigError(
+            "--conversations, --motion and --pretokenized read different records. Give only one."
+        )
     if args.find_optimal_num_workers or args.max_documents:
         logger.warning("The search for a number of workers is ignored: the whole input is written.")
     if args.vocab_extra_ids:

@@ -4,9 +4,15 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from megatok.builders.build import build_tokenizer, saved_folder
+from megatok.builders.config import TokenizerConfig
+from megatok.builders.table import TYPES
+from megatok.data.reading.listing import find_inputs
 from megatok.data.reading.options import BAD_RECORD_POLICIES, INPUT_FORMATS, MAX_DOCUMENT_BYTES
+from megatok.data.reading.stored.files import StoredFile
 from megatok.errors import ConfigError, FileError
 from megatok.io.files import read_text
+from megatok.tokenizer.base import Tokenizer
 
 _OPTIONS = ("json_keys", "input_format", "encoding", "on_bad_record", "max_document_bytes")
 
@@ -54,6 +60,17 @@ def add_corpus_args(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="text makes each file one document (default: told by content and name)",
     )
+    group.add_argument(
+        "--input-tokenizer",
+        metavar="NAME",
+        help="the tokenizer that made a finished dataset, whose text is then decoded: a saved "
+        "folder, or the --tokenizer-model or the type that it was made with",
+    )
+    group.add_argument(
+        "--as-decoded",
+        action="store_true",
+        help="take a dataset's text as it decodes, though its tokenizer lowercases or the like",
+    )
     group.add_argument("--encoding", help="the encoding of files without a BOM (default: utf-8)")
     group.add_argument(
         "--on-bad-record",
@@ -88,7 +105,34 @@ def corpus_options(args: argparse.Namespace) -> dict[str, Any]:
         options["rename"] = _new_names(args.rename)
     if args.where:
         options["where"] = args.where
+    if args.input_tokenizer:
+        options["input_tokenizer"] = _input_tokenizer(args)
+    if args.as_decoded:
+        options["as_decoded"] = True
     return options
+
+
+def _input_tokenizer(args: argparse.Namespace) -> Tokenizer:
+    """One flag names it, since a dataset's manifest knows the type."""
+    name = args.input_tokenizer
+    if name in TYPES:
+        return build_tokenizer({"tokenizer_type": name})
+    if saved_folder(TokenizerConfig.of({"tokenizer_model": name})):
+        return build_tokenizer({"tokenizer_model": name})
+    files = find_inputs(corpus_inputs(args), input_format=args.input_format)
+    made_by = next((each.form.tokenizer for each in files if isinstance(each, StoredFile)), None)
+    options = {
+        "tokenizer_model": name,
+        "tokenizer_type": (made_by and made_by.tokenizer_type) or "HuggingFaceTokenizer",
+        "megatron_compat": (made_by and made_by.megatron_compat) or "legacy",
+    }
+    try:
+        return build_tokenizer(options)
+    except ConfigError as error:
+        raise ConfigError(
+            f"Cannot build the --input-tokenizer: {error} If it needs more flags than its name, "
+            "write it to a folder with 'megatok save', and name that."
+        ) from error
 
 
 def _new_names(pairs: list[str]) -> dict[str, str]:

@@ -90,7 +90,7 @@ def _outdated(parts: Sequence[PlannedPart], job: Job, found: Sequence[Earlier]) 
         for manifests in (earlier.manifests(part.name) for earlier in found):
             if not manifests:  # a run on the old terms may be about to finish it
                 return True
-            if job.distrusts_engine and manifests[0].engine != "reference":
+            if job.distrusts_engine and manifests[0].engine not in ("reference", "copy"):
                 return True
             if is_raised and manifests[0].counts.skipped and part.shares:
                 return True

@@ -1,0 +1,1 @@
+"""A finished dataset as an input: its documents are the records."""
