@@ -22,7 +22,8 @@ from megatok.errors import FileError
 # A file's sizes count a text once, however many rows repeat it. So rows are read in steps, whose
 # size follows from what the step before turned out to hold.
 _MAX_STEP_ROWS, _MAX_SEGMENT_ROWS = 1 << 8, 1 << 15
-_JOINT, _MAX_INDEX_BYTES = b"PAR1PAR1\x15", 16 << 20
+_ARROW_JOINT = b"ARROW1ARROW1\0\0"
+_PARQUET_JOINT, _MAX_INDEX_BYTES = b"PAR1PAR1\x15", 16 << 20
 
 
 class RowGroup(NamedTuple):
@@ -117,17 +118,28 @@ def _check_single(file: BinaryIO, metadata: Any, name: InputFile) -> None:
     unaccounted = file.seek(-8, 2) - metadata.serialized_size - data_end
     if unaccounted > 0:
         start = file.seek(max(unaccounted - _MAX_INDEX_BYTES, 0))
-        if _JOINT in file.read(unaccounted - start + len(_JOINT)):
-            raise FileError(
-                f"{name} is several Parquet files joined end to end, which the format does not "
-                "allow. Give the files themselves."
-            )
+        if _PARQUET_JOINT in file.read(unaccounted - start + len(_PARQUET_JOINT)):
+            raise _joined(name, "Parquet")
 
 
 def cut_arrow_file(file: BinaryIO, name: InputFile, reading: Reading) -> Iterator[TableRows]:
     table = pyarrow.ipc.open_file(file)
     batches = map(table.get_batch, range(table.num_record_batches))
-    return _arrow_segments(batches, table.schema.names, name, reading)
+    yield from _arrow_segments(batches, table.schema.names, name, reading)
+    # Of files joined with `cat`, the last one's footer has just been used to read the first one.
+    if not table.num_record_batches:
+        file.seek(0)
+    tail = b""
+    for chunk in streams.read_chunks(file):
+        if _ARROW_JOINT in (tail := tail[-len(_ARROW_JOINT) :] + chunk):
+            raise _joined(name, "Arrow")
+
+
+def _joined(name: InputFile, kind: str) -> FileError:
+    return FileError(
+        f"{name} is several {kind} files joined end to end, which the format does not allow. "
+        "Give the files themselves."
+    )
 
 
 def cut_arrow_streams(chunks: Chunks, name: InputFile, reading: Reading) -> Iterator[TableRows]:

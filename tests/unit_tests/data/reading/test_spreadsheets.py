@@ -40,6 +40,7 @@ FORMS = {
     "empty-columns.csv": sheet([("", *row, "", "") for row in ROWS]),
     "header-case.csv": sheet([("ID", " Text "), *ROWS[1:]]),
     "joined.csv": sheet(ROWS[:4]) + "\ufeff" + sheet([ROWS[0], *ROWS[4:]]),
+    "joined-in-capitals.csv": sheet([*ROWS[:4], ("ID", "Text"), *ROWS[4:]]),
     "packed.csv.gz": gzip.compress(CLEAN.encode()),
 }
 
@@ -94,6 +95,11 @@ def test_a_long_cell_is_read_whole(tmp_path):
     ("content", "cause"),
     [
         ("1,one\n2,two\n", r"no header .* \['1', 'one'\]"),
+        ("id,body\n1,a\n3,text\n4,b\n", r"no header .* \['id', 'body'\]"),
+        ("id;body\n1;a\n2;b,text\n3;c,d\n", r"no header .* \['id', 'body'\]"),
+        ("body\na\ntext\nb\n", r"no header .* \['body'\]"),
+        ("body\na\nplain; text\n", r"no header .* \['body'\]"),
+        ("text\nplain; text\nmore; words\n", r"may be \['text'\] or"),
         ("text,text\na,b\n", "2 columns named"),
         pytest.param("\n" * 70_000 + "text\na\n", "no header", id="too-far-down"),
     ],
@@ -101,3 +107,37 @@ def test_a_long_cell_is_read_whole(tmp_path):
 def test_a_header_that_does_not_tell_the_column_is_an_error(content, cause, tmp_path):
     with pytest.raises(FileError, match=cause):
         texts(write(tmp_path / "in.csv", content))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["first", "plain; text", "more; words", "last"],
+        ["first", "a,text", "b,c"],
+        ["plain; text", "more; words", "last"],
+        ["plain; text"],
+    ],
+)
+def test_no_row_of_a_single_column_becomes_its_header(rows, tmp_path):
+    assert texts(write(tmp_path / "in.csv", "\n".join(["text", *rows]))) == rows
+
+
+def test_the_header_that_pandas_writes_may_repeat(tmp_path):
+    assert texts(write(tmp_path / "in.csv", ",text\n0,a\n" * 2)) == ["a", "a"]
+
+
+@pytest.mark.parametrize("second", ["text,id", "\ufeffText,ID", "url,id,text"])
+def test_joined_files_with_other_columns_are_an_error(second, tmp_path):
+    corpus = write(tmp_path / "in.csv", f"id,text\n1,a\ntext,b\n{second}\nc,2\n")
+    with pytest.raises(FileError, match="row 4 is a second header"):
+        texts(corpus, on_bad_record="skip")
+
+
+@pytest.mark.parametrize("row", ["{}", "1\t{}", "1\t{}\t2"])
+def test_rows_that_a_quote_would_swallow_are_an_error(row, tmp_path):
+    cells = ['"Open quote', "plain", 'a pipe of 5"']
+    corpus = write(tmp_path / "in.tsv", "\n".join(map(row.format, ["text", *cells])))
+    with pytest.raises(FileError, match="row 2 has a quote that runs over 3 lines"):
+        texts(corpus, on_bad_record="skip")
+    assert texts(corpus, input_format="tsv-unquoted") == cells
+    assert texts(corpus, input_format="csv") == ["\n".join(map(row.format, cells)).split('"')[1]]

@@ -105,6 +105,19 @@ def test_parquet_files_that_were_joined_are_an_error(options, later, tmp_path):
         texts(write(tmp_path / "in.parquet", first + last))
 
 
+@pytest.mark.parametrize(
+    ("later", "cause"), [(TEXTS, "several Arrow"), ([], "several Arrow"), (TEXTS[:3], "corrupt")]
+)
+def test_arrow_files_that_were_joined_are_an_error(later, cause, tmp_path):
+    first, last = (
+        arrow({"text": pyarrow.array(each, "string")}, pyarrow.ipc.new_file)
+        for each in (TEXTS, later)
+    )
+    assert texts(write(tmp_path / "in.arrow", last)) == later
+    with pytest.raises(FileError, match=cause):
+        texts(write(tmp_path / "in.arrow", first + last))
+
+
 def test_arrow_streams_that_were_joined_are_all_read(tmp_path):
     assert texts(write(tmp_path / "in.arrow", arrow({"text": TEXTS}) * 2)) == TEXTS * 2
 
