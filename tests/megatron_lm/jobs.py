@@ -1,4 +1,7 @@
-"""Running whole Megatron jobs, on real processes and a stand-in for CUDA.
+"""Running whole Megatron jobs, on real processes.
+
+Where there are GPUs, each rank gets one, and they talk over NCCL. Elsewhere, or with
+CUDA_VISIBLE_DEVICES empty, a stand-in for CUDA keeps the tensors on the CPU.
 
 With MEGATRON_LM set to a checkout, its pretrain_gpt.py takes the place of our pretrain.py.
 """
@@ -19,12 +22,16 @@ from multiprocessing.connection import wait
 from operator import itemgetter
 from pathlib import Path
 
+import pytest
+import torch
+
 CHECKOUT = os.environ.get("MEGATRON_LM")
 SCRIPT = Path(CHECKOUT, "pretrain_gpt.py") if CHECKOUT else Path(__file__).with_name("pretrain.py")
 _CORE = Path(CHECKOUT or sysconfig.get_path("purelib"), "megatron", "core")
 MEGATRON = itemgetter("MAJOR", "MINOR")(runpy.run_path(str(_CORE / "package_info.py")))
 """The version that the jobs run on."""
-TIMEOUT = 120
+GPUS = torch.cuda.device_count()
+TIMEOUT = 300 if GPUS else 120
 SEQUENCE_LENGTH = 64
 GLOBAL_BATCH_SIZE = 4
 
@@ -36,8 +43,9 @@ TINY_GPT = f"""
     --attention-dropout 0 --hidden-dropout 0
     --log-interval 1 --eval-interval 1000 --eval-iters 0 --save-interval 1000
 """
-ON_CPUS = """
-    --distributed-backend gloo --transformer-impl local --use-cpu-initialization --num-workers 0
+PLAIN_TORCH = f"""
+    --distributed-backend {"nccl --deterministic-mode" if GPUS else "gloo"}
+    --transformer-impl local --use-cpu-initialization --num-workers 0
     --no-masked-softmax-fusion --no-bias-gelu-fusion --no-bias-dropout-fusion --no-rope-fusion
     --no-persist-layer-norm --no-gradient-accumulation-fusion --no-one-logger
 """
@@ -70,7 +78,7 @@ def train(*flags, steps=2, tp=1, pp=1, dp=1, launch=True, fails=False):
     plan += ["--tensor-model-parallel-size", tp, "--pipeline-model-parallel-size", pp]
     if "--train-data-path" not in flags:
         plan += ["--split", "1,0,0"]
-    flags = [*TINY_GPT.split(), *ON_CPUS.split(), *plan, *flags]
+    flags = [*TINY_GPT.split(), *PLAIN_TORCH.split(), *plan, *flags]
     return run_script(SCRIPT, *flags, ranks=tp * pp * dp, launch=launch, fails=fails)
 
 
@@ -79,7 +87,8 @@ def run_script(script, *flags, ranks=1, launch=True, fails=False):
     command = [str(each) for each in (script, *flags)]
     if launch:
         command.insert(0, "launch")
-    context = multiprocessing.get_context("forkserver")
+    need_devices(ranks)
+    context = multiprocessing.get_context("spawn" if GPUS else "forkserver")  # CUDA cannot fork
     context.set_forkserver_preload(["tests.megatron_lm.rank"])
     with tempfile.TemporaryDirectory() as folder:
         reports = [Path(folder, str(rank)) for rank in range(ranks)]
@@ -94,12 +103,20 @@ def run_script(script, *flags, ranks=1, launch=True, fails=False):
         return Job(log, batches)
 
 
+def need_devices(ranks):
+    if 0 < GPUS < ranks:  # NCCL puts no two ranks on one GPU
+        pytest.skip(f"it needs {ranks} GPUs; with CUDA_VISIBLE_DEVICES empty it runs on CPUs")
+
+
 def _environments(ranks):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
-    shared |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_RANK": "0"}
-    return [{**os.environ, **shared, "RANK": str(rank)} for rank in range(ranks)]
+    shared |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return [
+        {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank if GPUS else 0)}
+        for rank in range(ranks)
+    ]
 
 
 def _run_rank(*arguments):

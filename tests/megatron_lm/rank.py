@@ -13,10 +13,18 @@ os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_DEVICE_MAX_CONNECTIONS="1", OMP_
 if checkout := os.environ.get("MEGATRON_LM"):
     sys.path.insert(0, checkout)
 
-import tests.megatron_lm.cuda_stand_in  # noqa: F401
+import torch
+
+if torch.cuda.device_count():  # what --deterministic-mode asks for, so that losses can be compared
+    os.environ.update(
+        NCCL_ALGO="Ring", CUBLAS_WORKSPACE_CONFIG=":4096:8", NVTE_ALLOW_NONDETERMINISTIC_ALGO="0"
+    )
+else:
+    import tests.megatron_lm.cuda_stand_in
+
+import tests.megatron_lm.plain_torch  # noqa: F401
 
 # isort: split
-import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.training import training
 
@@ -72,6 +80,6 @@ def record_batches():
     return batches
 
 
-if __name__ == "__main__":  # `torchrun -m megatok`, but on the stand-in
+if __name__ == "__main__":  # `torchrun -m megatok`, but with what this module installs
     log_each_steps_own_loss()
     sys.exit(cli.main())

@@ -7,7 +7,7 @@ import pytest
 from megatok import build_tokenizer
 from megatok.data import IndexedReader
 from tests.megatron_lm.inputs import BYTES, CORPUS, MOTION, OVER_BYTES, TEXTS, as_flags
-from tests.megatron_lm.jobs import CHECKOUT, MEGATRON, ON_CPUS, TINY_GPT, run_script, train
+from tests.megatron_lm.jobs import CHECKOUT, MEGATRON, PLAIN_TORCH, TINY_GPT, run_script, train
 from tests.vocabularies import OPTIONS
 
 TOOLS = Path(CHECKOUT, "tools")
@@ -17,7 +17,7 @@ needs_head = pytest.mark.skipif(MEGATRON < (0, 20), reason="written against the 
 
 def consume(name, *flags):
     return run_script(
-        CONSUMERS, *TINY_GPT.split(), *ON_CPUS.split(), "--consumer", name, *flags
+        CONSUMERS, *TINY_GPT.split(), *PLAIN_TORCH.split(), "--consumer", name, *flags
     ).log
 
 
@@ -43,7 +43,7 @@ def test_preprocess_mmdata_writes_our_ids(tmp_path):
 @needs_head
 def test_a_job_finds_the_cache_that_prepare_cache_made(byte_data, tmp_path):
     flags = [*as_flags(BYTES), "--train-data-path", byte_data, "--data-cache-path", tmp_path]
-    plan = [*TINY_GPT.split(), *ON_CPUS.split(), "--train-iters", 2]
+    plan = [*TINY_GPT.split(), *PLAIN_TORCH.split(), "--train-iters", 2]
     run_script(TOOLS / "prepare_cache.py", *plan, *flags)
     assert len(train(*flags, "--dataloader-fast-cache-load").losses) == 2
 

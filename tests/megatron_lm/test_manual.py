@@ -11,10 +11,10 @@ from string import Template
 
 import pytest
 
-from tests.megatron_lm.jobs import MEGATRON, ON_CPUS, SCRIPT, TINY_GPT, run_script
+from tests.megatron_lm.jobs import MEGATRON, PLAIN_TORCH, SCRIPT, TINY_GPT, run_script
 
 ROOT = Path(__file__).parents[2]
-MODEL = f"{TINY_GPT} {ON_CPUS} --seq-length 256 --max-position-embeddings 256 --train-iters 2"
+MODEL = f"{TINY_GPT} {PLAIN_TORCH} --seq-length 256 --max-position-embeddings 256 --train-iters 2"
 TORCHRUN = re.compile(r"torchrun --nproc-per-node (\d) (-m megatok launch )?pretrain_gpt.py (.*)")
 
 pytestmark = pytest.mark.skipif(MEGATRON < (0, 20), reason="older versions cannot do all of it")

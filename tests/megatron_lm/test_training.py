@@ -1,13 +1,24 @@
 """Starting whole jobs: under `megatok launch`, with flags only, and on stock Megatron."""
 
+import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from megatok import build_tokenizer
 from tests.distributed import torchrun
 from tests.megatron_lm.inputs import BYTES, MOTION, NULL, TEXTS, as_flags, tokenize_text
-from tests.megatron_lm.jobs import MEGATRON, ON_CPUS, SCRIPT, TINY_GPT, Job, run_script, train
+from tests.megatron_lm.jobs import (
+    MEGATRON,
+    PLAIN_TORCH,
+    SCRIPT,
+    TINY_GPT,
+    Job,
+    need_devices,
+    run_script,
+    train,
+)
 
 TOOL = Path(__file__).with_name("tool.py")
 needs_metadata = pytest.mark.skipif(MEGATRON < (0, 20), reason="it cannot load a class by flag")
@@ -17,6 +28,11 @@ def metadata_flags(tok, folder):
     tok.save_pretrained(folder)
     flags = ["--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", folder]
     return [*flags, "--tokenizer-metadata", folder / "tokenizer_metadata.json"]
+
+
+def test_jobs_run_on_gpus_where_there_are_any():
+    backend = re.search(r"distributed_backend \.+ (\w+)", train(*NULL, steps=1).log)[1]
+    assert backend == ("nccl" if torch.cuda.is_available() else "gloo")
 
 
 @pytest.mark.parametrize("tp", [1, 2])
@@ -30,8 +46,17 @@ def test_the_losses_are_stock_megatrons(tp):
 
 
 def test_torchrun_starts_the_same_job(byte_data):
+    need_devices(2)
     flags = [*as_flags(BYTES), "--data-path", byte_data]
-    command = ["launch", SCRIPT, *TINY_GPT.split(), *ON_CPUS.split(), "--train-iters", 2, *flags]
+    command = [
+        "launch",
+        SCRIPT,
+        *TINY_GPT.split(),
+        *PLAIN_TORCH.split(),
+        "--train-iters",
+        2,
+        *flags,
+    ]
     command += ["--split", "1,0,0"]
     done = torchrun(2, "-m", "tests.megatron_lm.rank", *command)
     assert done.returncode == 0, done.stderr
