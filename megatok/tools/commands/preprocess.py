@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -11,13 +10,13 @@ from megatok.builders.build import build_tokenizer
 from megatok.builders.flags import add_tokenizer_args
 from megatok.data.records.pretokenized import PretokenizedSamples
 from megatok.data.run.pipeline import ENGINES, preprocess
-from megatok.data.run.schedule import EXECUTORS
 from megatok.data.run.summary import Summary
 from megatok.data.store.manifest import Counts, Manifest
 from megatok.errors import ConfigError
 from megatok.tools.flags import conversation as conversation_flags
 from megatok.tools.flags import motion as motion_flags
 from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
+from megatok.tools.flags.running import add_running_args, add_shard_flag, byte_size
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields
 
@@ -45,7 +44,6 @@ _PASSED_ON = """
     holdout holdout_output max_bad_fraction engine workers executor ray_address shard append
     prepend_bos
 """
-_BYTES_IN = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 Row = tuple[str, object]
 
@@ -96,14 +94,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_corpus_args(parser)
 
-    add = parser.add_argument_group("running (none of these changes an id)").add_argument
-    add("--workers", type=int, metavar="N", help="local processes (default: the available CPUs)")
-    add("--shard", type=_shard, metavar="I/N", help="do only share I, from 0, of N")
-    add("--executor", choices=EXECUTORS, default="local", help="where the work runs")
-    add("--ray-address", metavar="ADDRESS", help="the Ray cluster's head, or auto")
+    running = add_running_args(parser)
+    add_shard_flag(running)
+    add = running.add_argument
     add(
         "--part-bytes",
-        type=_size,
+        type=byte_size,
         metavar="SIZE",
         help="the input for each part, such as 256M (default: by the corpus's size)",
     )
@@ -155,18 +151,6 @@ def run(args: argparse.Namespace) -> None:
             if not manifest.counts.tokens:
                 logger.warning("%a has no tokens, and Megatron cannot open such a dataset.", prefix)
     print_fields([*_output_rows(summary), *_run_rows(summary)])
-
-
-def _shard(text: str) -> tuple[int, int]:
-    if not (found := re.fullmatch(r"(\d+)/(\d+)", text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form I/N, such as 0/8")
-    return int(found[1]), int(found[2])
-
-
-def _size(text: str) -> int:
-    if not (found := re.fullmatch(r"(\d+)([KMGT]?)(I?B)?", text.upper())):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 5000000, 256M or 2G")
-    return int(found[1]) * _BYTES_IN[found[2]]
 
 
 def _output_rows(summary: Summary) -> Iterator[Row]:

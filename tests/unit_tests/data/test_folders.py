@@ -1,10 +1,12 @@
 """Dataset folders: the bytes of the one-file output, written by workers, and able to grow."""
 
+import gc
 import gzip
 import json
 import multiprocessing
 import os
 import shutil
+import tracemalloc
 from contextlib import nullcontext
 
 import pyarrow.parquet
@@ -12,6 +14,10 @@ import pytest
 
 from megatok import MegatokError
 from megatok.data import IndexedReader, preprocess
+from megatok.data.reading.input_files import Share
+from megatok.data.reading.listing import find_inputs
+from megatok.data.reading.options import Reading
+from megatok.data.reading.reader import read_batches
 from megatok.data.run import worker
 from megatok.data.run.folders import output as folder_output
 from megatok.data.run.parts import default_part_bytes
@@ -85,6 +91,23 @@ def test_more_parts_than_megatron_blends_are_refused(tmp_path):
     with pytest.raises(MegatokError, match=r"--part-bytes 1, .* Megatron can blend"):
         run(corpus, tmp_path / "d", part_bytes=1)
     assert not (tmp_path / "d").exists()
+
+
+def test_nothing_of_a_file_or_a_part_waits_for_the_garbage_collector(tmp_path):
+    """The command collects seldom, so a cycle that held a chunk would cost that for each."""
+    content = jsonl(["x" * 1000] * 260)
+    files = [write(tmp_path / f"in/{number}.jsonl", content) for number in range(60)]
+    gc.disable()
+    tracemalloc.start()
+    try:
+        run(files, tmp_path / "d", part_bytes=200_000, shard=(0, 120))
+        for file in find_inputs(files):
+            assert sum(1 for _ in read_batches([Share(file, range(1, 2000))], Reading())) == 1
+        kept = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert kept < 20 * len(content)
 
 
 @pytest.mark.parametrize("name", ["tokens", "."])
