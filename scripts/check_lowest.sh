@@ -6,8 +6,9 @@ cd "$(dirname "$0")/.."
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
+# The tests install the lowest gigatoken themselves.
 sed -n '/^dependencies/,/^benchmarks/{/^benchmarks/!p}' pyproject.toml |
-    grep -oE '[a-z0-9_.-]+>=[0-9.]+' | sed 's/>=/==/' >"$scratch/lowest.txt"
+    grep -oE '[a-z0-9_.-]+>=[0-9.]+' | grep -v gigatoken | sed 's/>=/==/' >"$scratch/lowest.txt"
 torch=$(sed -n 's/^torch==//p' "$scratch/lowest.txt")
 
 micromamba create --yes --quiet --prefix "$scratch/env" --override-channels -c conda-forge \

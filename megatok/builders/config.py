@@ -222,13 +222,15 @@ OPTION_TYPES = get_type_hints(TokenizerConfig)
 
 # The names that other versions of Megatron's parser store these options under.
 _ALIASES = {"tokenizer_metadata": "metadata_path", "tokenizer_special_tokens": "special_tokens"}
-_TOKEN_OPTIONS = ("rename_tokens", "eod_token", "bos_token", "eos_token", "pad_token")
+_ROLE_OPTIONS = ("eod_token", "bos_token", "eos_token", "pad_token")
 
 
 def _attribute(args: object, name: str) -> Any:
     """None for a program's own option of the same name, such as `add_special_tokens=True`."""
     value = getattr(args, name, None)
     if name == "engine" and value != "reference":
+        return None
+    if name in _ROLE_OPTIONS and not isinstance(value, str):
         return None
     if name in ("add_tokens", "add_special_tokens") and not isinstance(value, list | tuple):
         if isinstance(value, str):
@@ -245,7 +247,9 @@ def _checked(name: str, value: Any, least: int) -> Any:
     elif name == "rename_tokens" and isinstance(value, Mapping):
         value = [f"{old}={new}" for old, new in value.items()]
     texts = value if isinstance(value, list | tuple) else [value]
-    if name in _TOKEN_OPTIONS and any(has_surrogates(str(text)) for text in texts):
+    if name in (*_ROLE_OPTIONS, "rename_tokens") and any(
+        has_surrogates(str(text)) for text in texts
+    ):
         raise ConfigError(f"{name} is {value!r:.60}, which is not UTF-8 text.")
     try:
         value = msgspec.convert(value, OPTION_TYPES[name])

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from argparse import Namespace
 
 import pytest
 from transformers import AutoTokenizer
@@ -91,3 +92,7 @@ def test_a_misspelt_token_is_refused_with_the_nearest(options):
 def test_a_token_of_ordinary_text_is_taken_with_a_warning(caplog):
     assert build_tokenizer(OPTIONS["null"] | {"eod_token": "0"}).eod == 0
     assert "'0' is no special token" in caplog.text
+
+
+def test_a_programs_own_id_under_the_same_name_is_not_read():
+    assert build_tokenizer(Namespace(**BYTES, pad_token=0, bos_token=True)).pad == 258

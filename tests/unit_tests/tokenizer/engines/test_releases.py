@@ -4,9 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from megatok.data import preprocess
 from megatok.tokenizer import PrunedTokenizer
@@ -93,3 +96,10 @@ def test_a_vocabulary_that_refuses_most_text_is_swept_by_its_base(faulty_release
     faulty_release("\u0149")
     pruned = PrunedTokenizer(revealing(), {byte: byte for byte in range(256)})
     assert "failed its sweep" in unsampled(pruned).reason
+
+
+def test_the_allowed_releases_hold_ours_and_the_one_that_megatron_core_needs():
+    project = tomllib.loads((Path(__file__).parents[4] / "pyproject.toml").read_text())["project"]
+    allowed = {each.name: each.specifier for each in map(Requirement, project["dependencies"])}
+    assert all(version in allowed[name] for name, version in sweep.SWEPT_VERSIONS.items())
+    assert "0.11.0" in allowed["gigatoken"]
