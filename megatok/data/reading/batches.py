@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, compress
+from operator import not_
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -120,7 +121,7 @@ class Batch:
         taken.records = list(compress(self.records, is_taken))
         taken.positions = list(compress(self.positions, is_taken))
         if taken.records:
-            stays = [not each for each in is_taken]
+            stays = list(map(not_, is_taken))
             self.records = list(compress(self.records, stays))
             self.positions = list(compress(self.positions, stays))
         return taken
@@ -131,12 +132,17 @@ class Batch:
             self.bad.update({self.positions[index]: cause for index, cause in causes.items()})
             self.split_off([index in causes for index in range(len(self.records))])
 
-    def map(self, function: Callable[[Record], Result]) -> list[Result]:
-        """Its result for each record that stays. One for which it raises RecordError is bad."""
+    def map(
+        self, function: Callable[[Any], Result], values: Sequence[Any] | None = None
+    ) -> list[Result]:
+        """Its result for each record, or for each one's entry in `values`.
+
+        A record for which it raises RecordError becomes a bad one, and has no result.
+        """
         results, causes = [], {}
-        for index, record in enumerate(self.records):
+        for index, value in enumerate(self.records if values is None else values):
             try:
-                results.append(function(record))
+                results.append(function(value))
             except RecordError as error:
                 causes[index] = str(error)
         self.reject(causes)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from datetime import date, time
+from itertools import repeat
 from typing import Any
 
 from megatok.data.reading.batches import Batch, Record
@@ -20,11 +21,17 @@ def value_at(record: Record, field: str) -> Any:
     return value
 
 
+def values_at(records: Sequence[Record], field: str) -> list[Any]:
+    if "." in field:
+        return [value_at(record, field) for record in records]
+    return list(map(dict.get, records, repeat(field)))
+
+
 def kept_fields(batch: Batch, fields: Sequence[str]) -> dict[str, list[Any]]:
     """For each field, every record's value as JSON holds it. None where a record lacks it."""
     columns = {}
     for field in fields:
-        column = [value_at(record, field) for record in batch.records]
+        column = values_at(batch.records, field)
         if lacking := column.count(None):
             batch.notes[f"records without the kept field {field!r}"] += lacking
         is_plain = set(map(type, column)) <= {str, int, type(None)}

@@ -1,19 +1,22 @@
 """Choosing among records of any kind: `--rename`, then `--where`, then `--holdout`."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from operator import not_
 from typing import Any
 
 import xxhash
 
 from megatok.data.reading.batches import Batch, Record
 from megatok.data.reading.conditions.condition import Condition
-from megatok.data.reading.fields import value_at
+from megatok.data.reading.fields import value_at, values_at
 from megatok.data.reading.options import Reading
 from megatok.data.reading.text_columns import texts_of
 from megatok.errors import ConfigError, MegatokError, RecordError
+
+_hash_of_utf8 = xxhash.xxh3_64_intdigest
 
 
 def rename(batch: Batch, names: Sequence[tuple[str, str]]) -> None:
@@ -44,16 +47,12 @@ def rename(batch: Batch, names: Sequence[tuple[str, str]]) -> None:
 def apply_conditions(batch: Batch, conditions: Sequence[Condition]) -> None:
     """A record counts as removed by the first condition that it fails."""
     for condition in conditions:
-        outcomes = batch.map(partial(_meets, condition))
+        outcomes = batch.map(condition.holds, values_at(batch.records, condition.field))
         if lacking := outcomes.count(None):
             batch.notes[f"records filtered out for lack of {condition.field!r}"] += lacking
-        removed = len(batch.split_off([not each for each in outcomes]).records)
+        removed = len(batch.split_off(list(map(not_, outcomes))).records)
         batch.notes[f"records removed by {condition.spelling}"] += removed
         batch.filtered += removed
-
-
-def _meets(condition: Condition, record: Record) -> bool | None:
-    return condition.holds(value_at(record, condition.field))
 
 
 def check_renamed(reading: Reading, notes: Mapping[str, int], records: int) -> None:
@@ -85,26 +84,23 @@ def hold_out(batch: Batch, fraction: float, content: Callable[[Record], Any]) ->
 def hold_out_texts(batch: Batch, fraction: float, keys: Sequence[str]) -> Batch:
     """The same, by what the records have under those keys."""
     columns = texts_of(batch, keys)
-    contents: Iterable[Any]
     if len(keys) > 1:
         rows = zip(*(column.values() for column in columns), strict=True)
-        contents = (dict(zip(keys, row, strict=True)) for row in rows)
+        hashes = [content_hash(dict(zip(keys, row, strict=True))) for row in rows]
     elif columns[0].is_list.any():
-        contents = columns[0].values()
+        hashes = list(map(content_hash, columns[0].values()))
     else:
-        contents = columns[0].texts.contents()
-    return _split_by_hash(batch, fraction, map(content_hash, contents))
+        hashes = list(map(_hash_of_utf8, columns[0].texts.contents()))
+    return _split_by_hash(batch, fraction, hashes)
 
 
 def _split_by_hash(batch: Batch, fraction: float, hashes: Iterable[int]) -> Batch:
-    limit = fraction * 2**64
+    limit = math.ceil(fraction * 2**64)  # it is slow to compare large integers with a float
     return batch.split_off([each < limit for each in hashes])
 
 
 def content_hash(content: Any) -> int:
     """This must never change, or a corpus that grows would put one text on both sides."""
-    if isinstance(content, memoryview):  # a text's UTF-8
-        return xxhash.xxh3_64_intdigest(content)
     if not isinstance(content, str):
         content = json.dumps(content, ensure_ascii=False, sort_keys=True, default=repr)
-    return xxhash.xxh3_64_intdigest(content.encode(errors="surrogatepass"))
+    return _hash_of_utf8(content.encode(errors="surrogatepass"))

@@ -17,7 +17,7 @@ from megatok.errors import MegatokError, RecordError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.engines.encoded import Encoded
 
-_LONG_DOCUMENT_IDS = 300
+_LONG_DOCUMENT_IDS = 1000
 
 
 class EncodedBatch(NamedTuple):

@@ -101,6 +101,8 @@ def joined(arrays: Sequence[Array]) -> Array:
 
 def batches(lengths: Array, size: int) -> list[slice]:
     """Consecutive groups of texts of these lengths. Those of each add up to about `size`."""
+    if 0 < lengths.sum() <= size:
+        return [slice(0, len(lengths))]
     before = lengths.cumsum() - lengths
     firsts = np.flatnonzero(np.diff(before // size, prepend=-1)).tolist()
     return [slice(first, last) for first, last in pairwise([*firsts, len(lengths)])]

@@ -67,11 +67,12 @@ class Texts(Sequence[str]):
     @cached_property
     def sizes(self) -> NDArray[np.int64]:
         """In bytes."""
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     def contents(self) -> list[memoryview]:
         """Each text's bytes."""
-        return [self.utf8[start:end] for start, end in pairwise(self._bounds)]
+        utf8 = self.utf8
+        return [utf8[start:end] for start, end in pairwise(self._bounds)]
 
     def indices_at(self, positions: Array) -> Array:
         """For each of these positions in the buffer, the text that holds it."""
@@ -90,12 +91,15 @@ class Texts(Sequence[str]):
 
     def _bytes_of(self, is_kept: NDArray[np.bool_]) -> bytes:
         """Neighbours are copied in one piece."""
-        edges = self.offsets[np.diff(is_kept, prepend=False, append=False)].tolist()
+        padded = np.concatenate([[False], is_kept, [False]])
+        edges = self.offsets[padded[1:] != padded[:-1]].tolist()
         runs = zip(edges[::2], edges[1::2], strict=True)
         return b"".join([self.utf8[start:end] for start, end in runs])
 
     def _slice(self, part: slice) -> "Texts":
         first, stop, step = part.indices(len(self))
+        if (first, stop, step) == (0, len(self), 1):
+            return self
         if step != 1:
             raise ValueError("Texts are sliced in steps of 1.")
         offsets = self.offsets[first : max(first, stop) + 1]
