@@ -20,6 +20,7 @@ _VOCABULARY_COMMANDS = {
     "count-words": "count a corpus's words, to train vocabularies on",
     "train-bpe": "train a byte-level BPE tokenizer",
     "extend": "learn more tokens for a BPE vocabulary, such as a new language's",
+    "compare": "measure tokenizers on your own text, side by side",
     "prune": "cut a vocabulary, and a model, down to what a corpus uses",
     "train-characters": "build a character vocabulary from a corpus",
 }
