@@ -43,6 +43,12 @@ def rename_known_tokens(tokenizer: Tokenizer, config: TokenizerConfig) -> Tokeni
                 f"Cannot rename {old!r:.60}: a {tokenizer.context.tokenizer_type} spells that "
                 "token by a rule of its own. Use --add-special-tokens."
             )
+    for role, token_id in tokenizer.roles.named().items():
+        if (now := getattr(renamed, role)) != token_id:
+            raise ConfigError(
+                f"By its spelling, {renamed.inv_vocab[now]!r} would become the {role} token. "
+                "Choose another spelling."
+            )
     return renamed
 
 

@@ -63,6 +63,13 @@ def test_a_stored_tokenizer_opens_with_what_was_added_to_it(name, text, ids):
     assert (tok.tokenize(text), tok.fingerprint) == (ids, index["fingerprint"])
 
 
+def test_a_stored_tokenizer_opens_with_the_roles_that_were_chosen():
+    folder = FORMAT_1.with_name("roles-1")  # bytes, with <end> added as eod and <bos> as pad
+    tok = build_tokenizer({"tokenizer_model": folder})
+    assert (tok.eod, tok.bos, tok.eos, tok.pad) == (259, 257, 256, 257)
+    assert tok.fingerprint == json.loads((folder / "megatok.json").read_text())["fingerprint"]
+
+
 def unpickled(name):
     return pickle.loads((RELEASE_1 / "pickles" / f"{name}.pickle").read_bytes())
 

@@ -43,10 +43,12 @@ def load_published(path: Path) -> Any:
 
 
 def overruling(loaded: Any, path: Path | None, rules: Rules) -> Any:
-    """The file at `path`, loaded, if it is to decide and `loaded` is built otherwise. Else None."""
+    """The file at `path`, loaded, if it is to decide in the place of `loaded`. Else None."""
     if path is None or rules == "transformers" or not hasattr(loaded, "backend_tokenizer"):
         return None
-    if rules == "auto" and not _is_byte_level(path):
+    if rules == "file":  # also where the rules agree, since a class may round unigram scores
+        return load_published(path)
+    if not _is_byte_level(path):
         return None
     published = load_published(path)
     has_same_edges = loaded("").input_ids == published.encode("").ids
@@ -63,7 +65,7 @@ def following(published: Any, loaded: Any, name: str, **options: Any) -> Any:
     roles = {role: token for role, token in named.items() if token}
     kept = {setting: getattr(loaded, setting) for setting in _KEPT_SETTINGS}
     plain = PreTrainedTokenizerFast.from_pretrained(name, **roles | kept | options)
-    for stage in ("normalizer", "pre_tokenizer", "post_processor"):  # a config can change these
+    for stage in ("normalizer", "pre_tokenizer", "model", "post_processor"):  # loading changes some
         setattr(plain.backend_tokenizer, stage, getattr(published, stage))
     return plain
 

@@ -74,11 +74,12 @@ def load_transformers(
         )
         path = published_file(location, options.get("subfolder", ""), options.get("cache_dir"))
         if published := published_rules.overruling(loaded, path, rules):
-            warn(
-                f"transformers' {type(loaded).__name__} would encode text by other rules than the "
-                f"tokenizer.json of {location.name}. Following the file. For the ids of that "
-                "class, pass --tokenizer-hf-rules transformers."
-            )
+            if rules == "auto":
+                warn(
+                    f"transformers' {type(loaded).__name__} would encode text by other rules than "
+                    f"the tokenizer.json of {location.name}. Following the file. For the ids of "
+                    "that class, pass --tokenizer-hf-rules transformers."
+                )
             loaded = published_rules.following(published, loaded, location.name, **where, **options)
     if len(loaded) <= len(loaded.all_special_ids) + 1:  # transformers 5 makes one up from a config
         raise FileError(f"{location.name} holds no vocabulary. Copy the tokenizer's files there.")

@@ -11,7 +11,7 @@ from megatok import build_tokenizer
 from megatok.io.locations import locate
 from megatok.tokenizer import SFTTokenizer
 from tests.transformers_folders import write_byte_level_folder
-from tests.vocabularies import OPTIONS, SMOLLM2
+from tests.vocabularies import OPTIONS, SMOLLM2, T5
 
 TEXTS = ["x =  1", "In 2024,\n\n  12 cats", "20 a e\u0301"]
 
@@ -87,3 +87,11 @@ def test_for_another_kind_the_class_decides_and_save_shows_where_the_file_differ
     assert "Hello, world!" in [each["text"] for each in differences]
     assert "--tokenizer-hf-rules file" in " ".join(run(*save).split())
     assert "published file" not in run(*save, "--tokenizer-hf-rules", "file")
+
+
+def test_the_file_that_is_asked_for_also_breaks_ties_between_unigram_splits(caplog):
+    library = tokenizers.Tokenizer.from_file(str(locate(T5).fetch(["tokenizer.json"])))
+    texts = [sign * count for sign in "-0" for count in range(1, 40)]
+    tok = build_tokenizer(options(T5, tokenizer_hf_rules="file"))
+    assert tok.tokenize_batch(texts) == [library.encode(text).ids for text in texts]
+    assert caplog.messages == []

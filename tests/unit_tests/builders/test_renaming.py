@@ -115,3 +115,10 @@ def test_a_token_that_code_spells_is_refused(tmp_path):
     options = {"tokenizer_model": tmp_path, "rename_tokens": ["<extra_id_0>=<a>"]}
     with pytest.raises(MegatokError, match="runs as Python code"):
         build_tokenizer(OPTIONS["t5"] | options)
+
+
+def test_a_spelling_that_would_take_over_a_role_is_refused(options_by_type):
+    options = options_by_type["TikTokenizer"] | {"tokenizer_type": "TikTokenizer"}
+    options |= {"tiktoken_special_tokens": ["<|endoftext|>"]}
+    with pytest.raises(MegatokError, match="'</s>' would become the eod token"):
+        build_tokenizer(options | {"rename_tokens": ["<SPECIAL_505>=</s>"]})
