@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from megatok.checks import MAX_VOCAB_SIZE, has_surrogates, replace_surrogates, whole_number
@@ -263,6 +263,12 @@ class Codec(ABC):
             if text is not None:
                 return text
         return self.stream(skip_special_tokens=skip_special_tokens).whole(as_id_list(ids))
+
+    def decode_rows(self, ids: "IdArray", bounds: "IdArray") -> list[str]:
+        """`detokenize` for rows that lie back to back, between their `bounds`."""
+        row = self._row_for_table(ids)
+        texts = None if row is None else self._piece_table.texts(row, bounds)
+        return texts or [self.detokenize(ids[start:stop]) for start, stop in pairwise(bounds)]
 
     def stream(self, prompt_ids: Ids = (), *, skip_special_tokens: bool = False) -> Stream:
         """A decoder for the ids that follow `prompt_ids`."""

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,15 @@ class PieceTable:
         entries = self._entries(ids, skip_special)
         return None if entries is None else self._joined(entries).decode(errors="replace")
 
+    def texts(self, ids: IdArray, bounds: IdArray) -> list[str] | None:
+        """Of rows that lie back to back, each from one of the `bounds` to the next."""
+        entries = self._entries(ids, False, bounds[:-1][np.diff(bounds) > 0])
+        if entries is None:
+            return None
+        content, ends = self._joined(entries), self._lengths.take(entries).cumsum(dtype=np.int64)
+        edges = np.where(bounds > 0, ends[bounds - 1], 0).tolist()
+        return [content[start:stop].decode(errors="replace") for start, stop in pairwise(edges)]
+
     def starts(
         self, ids: IdArray, text: str, *, skip_special: bool, may_stop_early: bool
     ) -> list[int] | None:
@@ -66,7 +76,10 @@ class PieceTable:
         as_list: list[int] = starts.tolist()
         return as_list
 
-    def _entries(self, ids: IdArray, skip_special: bool) -> NDArray[np.int64] | None:
+    def _entries(
+        self, ids: IdArray, skip_special: bool, firsts: IdArray | int = 0
+    ) -> NDArray[np.int64] | None:
+        """`firsts` are the places at which a text starts."""
         entries, vocab_size = ids.astype(np.int64), len(self._kinds)
         if entries.view(np.uint64).max() >= vocab_size:  # which catches negative ids too
             return None
@@ -75,11 +88,12 @@ class PieceTable:
         if lowest == _NO_PIECE:
             return None
         if lowest == _ORDINARY:
-            entries[0] += vocab_size
+            entries[firsts] += vocab_size
             return entries
         shown = np.flatnonzero(kinds != _SILENT)
-        entries[shown[:1]] += vocab_size
-        entries[shown[1:][kinds[shown[:-1]] == _REOPENS]] += vocab_size
+        is_opening = np.append(False, kinds[shown] == _REOPENS)
+        is_opening[shown.searchsorted(firsts)] = True
+        entries[shown[is_opening[:-1]]] += vocab_size
         entries[kinds == _SILENT] = self._nothing
         return entries
 

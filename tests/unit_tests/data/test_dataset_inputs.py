@@ -95,6 +95,16 @@ def test_switching_tokenizers_gives_the_bytes_of_a_direct_run(seed, old, new, tm
     assert whole(switched) == whole(make(corpus, tmp_path / "direct", new, **form))
 
 
+@pytest.mark.parametrize("name", ["bytes", "mistral-specials", "bert"])
+def test_rows_decode_together_as_they_do_alone(name):
+    tok, draw = tokenizer(name), np.random.default_rng(0)
+    choices = [*tok.special_ids, *draw.integers(tok.vocab_size, size=20).tolist()]
+    lengths = draw.integers(4, size=tok.vocab_size)  # enough ids for the fast way
+    ids, bounds = draw.choice(choices, lengths.sum()), np.append(0, lengths.cumsum())
+    alone = [tok.stream().whole(row.tolist()) for row in np.split(ids, bounds[1:-1])]
+    assert tok.decode_rows(ids, bounds) == alone
+
+
 @pytest.fixture
 def data(tmp_path):
     records = [{"text": text, "id": number} for number, text in enumerate(sentences(100))]

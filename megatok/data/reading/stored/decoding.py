@@ -1,6 +1,7 @@
 """Getting a stored document's text back from its ids, where they determine it."""
 
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 
 from megatok.data.reading.options import Reading
 from megatok.data.reading.stored.files import Form
+from megatok.data.reading.text_columns import Value
+from megatok.data.store.indexed import Documents
 from megatok.data.store.manifest import Policy
 from megatok.errors import ConfigError, MismatchError, RecordError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
@@ -19,6 +22,11 @@ _PROBES = (
     *("\ufb01", "x\u00b2", "\uff21", "a\x00b", "a\x04b", "\ufffd", "\ufeffa", "\ue000"),
 )
 _AROUND_A_MARKER = ("{}", "a{}b", "a {} b")
+
+
+def bounds_of(counts: NDArray[Any]) -> NDArray[np.int64]:
+    """Where things of these sizes start when they lie back to back, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
 def decoder_for(form: Form, reading: Reading) -> "Decoder":
@@ -70,48 +78,56 @@ class Decoder:
                 return f"its tokenizer turns {probe!a} into {result!a}"
         return None if any(results.values()) else "its tokenizer takes no ordinary text"
 
-    def texts(self, sequences: list[NDArray[Any]], form: Form) -> list[str]:
-        """Of one document. Raises RecordError if its ids do not tell."""
-        bodies = self._bodies(sequences, form.policy) if sequences else []
+    def values(self, documents: Documents, form: Form) -> list[Value | RecordError]:
+        """For each document its text, a list if it has several, or why its ids do not tell."""
+        ids, bounds = self._without_edges(documents, form.policy)
+        if form.policy is None and len(documents.lengths):
+            self._check_guess(documents.tokens[: documents.lengths[0]], ids[: bounds[1]], form)
+        texts, firsts = self._tokenizer.decode_rows(ids, bounds), bounds_of(documents.sizes)
+        values: list[Value | RecordError] = [
+            texts[start:stop] if stop - start > 1 else "".join(texts[start:stop])
+            for start, stop in pairwise(firsts.tolist())
+        ]
         if not self._as_decoded and not (form.policy and form.policy.samples):
-            for ids in bodies:
-                self._check_ids(ids)
-        try:
-            return list(map(self._tokenizer.detokenize, bodies))
-        except TokenizationError as error:
-            raise RecordError(str(error)) from error
+            places = np.flatnonzero(self._is_unclear.take(ids, mode="clip"))
+            owners = bounds[firsts].searchsorted(places, "right") - 1
+            for owner, token_id in dict(
+                zip(owners.tolist(), ids[places].tolist(), strict=True)
+            ).items():
+                values[owner] = RecordError(
+                    f"its id {token_id}, {self._tokenizer.inv_vocab.get(token_id)!a}, does not "
+                    "tell what text stood there. Use the first inputs, or add --as-decoded"
+                )
+        return values
 
-    def check_guess(self, sequence: NDArray[Any], form: Form) -> None:
+    def _without_edges(
+        self, documents: Documents, policy: Policy | None
+    ) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        """The ids of the texts alone, and the bounds of each sequence among those."""
+        tokenizer, (tokens, lengths, sizes) = self._tokenizer, documents
+        sequences, bounds = bounds_of(sizes), bounds_of(lengths)
+        firsts, lasts = sequences[:-1][sizes > 0], sequences[1:][sizes > 0] - 1
+        starts = bounds[:-1] + len((policy or tokenizer).prefix)
+        stops = bounds[1:] - len((policy or tokenizer).suffix)
+        if policy:
+            starts[firsts] += policy.prepend_bos
+            stops[lasts] -= policy.append_eod
+        else:
+            stops[lasts] -= tokens[bounds[lasts + 1] - 1] == tokenizer.eod
+        stops = np.maximum(starts, stops)
+        runs = np.diff(np.column_stack([starts, stops]).ravel(), prepend=0)
+        is_text = np.repeat(np.tile([False, True], len(starts)), runs)[: len(tokens)]
+        return tokens[: len(is_text)][is_text], bounds_of(stops - starts)
+
+    def _check_guess(self, sequence: NDArray[Any], body: NDArray[Any], form: Form) -> None:
         """Without a manifest, only encoding a text again shows whether this is the tokenizer."""
         tokenizer = self._tokenizer
-        text = tokenizer.detokenize(self._bodies([sequence], None)[0])
+        text = tokenizer.detokenize(body)
         ids = tokenizer.tokenize(text)
         if sequence.tolist() not in (ids, [*ids, tokenizer.eod]) and not self._as_decoded:
             raise MismatchError(
                 f"{form.name} has no manifest, and the --input-tokenizer does not give its ids for "
                 f"the text that they decode to, {text[:60]!a}. Name the tokenizer that made it."
-            )
-
-    def _bodies(self, sequences: list[NDArray[Any]], policy: Policy | None) -> list[NDArray[Any]]:
-        """Without the ids that were put around the texts."""
-        tokenizer, bodies = self._tokenizer, list(sequences)
-        if policy is None:
-            has_eod = bodies[-1][-1:].tolist() == [tokenizer.eod]
-            prefix, suffix = list(tokenizer.prefix), list(tokenizer.suffix)
-            policy = Policy(prefix=prefix, suffix=suffix, append_eod=has_eod)
-        if policy.prepend_bos:
-            bodies[0] = bodies[0][1:]
-        if policy.append_eod:
-            bodies[-1] = bodies[-1][:-1]
-        return [ids[len(policy.prefix) : len(ids) - len(policy.suffix)] for ids in bodies]
-
-    def _check_ids(self, ids: NDArray[Any]) -> None:
-        is_unclear = self._is_unclear.take(ids, mode="clip")
-        if is_unclear.any():
-            token_id = int(ids[is_unclear.argmax()])
-            raise RecordError(
-                f"its id {token_id}, {self._tokenizer.inv_vocab.get(token_id)!a}, does not tell "
-                "what text stood there. Use the first inputs, or add --as-decoded"
             )
 
     @cached_property

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from megatok.data.reading.batches import Batch, Record, Segment, too_long
 from megatok.data.reading.options import Reading
-from megatok.data.reading.stored.decoding import decoder_for
+from megatok.data.reading.stored.decoding import bounds_of, decoder_for
 from megatok.data.reading.stored.files import Form, StoredFile
 from megatok.data.store.indexed import Documents, Sections
 from megatok.data.store.pairs import Pair, check_mask, check_pair
@@ -60,7 +60,7 @@ class StoredDocuments(Segment):
         self, indices: NDArray[np.int64], more_fields: list[Record] | None
     ) -> Iterator[SourceRun]:
         """Of some of the documents, each with its entry of `more_fields` added."""
-        starts = _bounds(np.array([len(run.numbers) for run in self.sources]))
+        starts = bounds_of(np.array([len(run.numbers) for run in self.sources]))
         places = np.searchsorted(indices, starts).tolist()
         for run, start, (first, stop) in zip(self.sources, starts, pairwise(places), strict=False):
             own = indices[first:stop] - start
@@ -74,20 +74,17 @@ class StoredDocuments(Segment):
     def _add_with_texts(
         self, batch: Batch, first: int, records: list[Record], reading: Reading
     ) -> None:
-        decoder, (tokens, lengths, sizes) = decoder_for(self.form, reading), self.halves[0]
-        sequences = [tokens[start:stop] for start, stop in pairwise(_bounds(lengths).tolist())]
-        for index, (start, stop) in enumerate(pairwise(_bounds(sizes).tolist())):
-            try:
-                if self.form.tokenizer is None and start == 0 < stop:
-                    decoder.check_guess(sequences[0], self.form)
-                texts = decoder.texts(sequences[start:stop], self.form)
-                if sum(map(len, texts)) > reading.max_document_bytes:
-                    raise RecordError(too_long(reading))
-            except RecordError as error:
-                batch.bad[first + index] = str(error)
-                continue
-            text = texts if len(texts) > 1 else "".join(texts)
-            batch.add(first + index, records[index] | dict.fromkeys(self.form.text_fields, text))
+        values = decoder_for(self.form, reading).values(self.halves[0], self.form)
+        fields, limit = self.form.text_fields, reading.max_document_bytes
+        for position, (record, value) in enumerate(zip(records, values, strict=True), start=first):
+            if isinstance(value, RecordError):
+                batch.bad[position] = str(value)
+            elif len("".join(value) if isinstance(value, list) else value) > limit:
+                batch.bad[position] = too_long(reading)
+            else:
+                for field in fields:
+                    record[field] = value
+                batch.add(position, record)
 
 
 def copied_halves(batch: Batch, dtypes: Sequence[np.dtype[Any]]) -> list[Documents]:
@@ -166,7 +163,7 @@ def _stretches(
         )
         lengths = sections.lengths.read(int(boundaries[0]), int(boundaries[-1]))
         boundaries = boundaries - boundaries[0]
-        starts, origin = _bounds(lengths)[boundaries], _first_token(sections, first)
+        starts, origin = bounds_of(lengths)[boundaries], _first_token(sections, first)
         cuts = np.flatnonzero(np.diff(starts[:-1] // most_tokens)) + 1
         for start, stop in pairwise([0, *cuts.tolist(), len(starts) - 1]):
             own = boundaries[start : stop + 1]
@@ -200,9 +197,5 @@ class _Sources:
             yield run
 
 
-def _bounds(counts: NDArray[Any]) -> NDArray[np.int64]:
-    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
-
-
 def _token_bounds(documents: Documents) -> NDArray[np.int64]:
-    return _bounds(documents.lengths)[_bounds(documents.sizes)]
+    return bounds_of(documents.lengths)[bounds_of(documents.sizes)]
