@@ -68,6 +68,7 @@ def _reject_unencodable(job: Job, batch: Batch) -> None:
 def _documents(job: Job, column: TextColumn, notes: Counter[str], usage: Counter[str]) -> Documents:
     if job.sentences:
         column = TextColumn.of(list(map(job.sentences.split, column.values())))
+    job.encoder.check_breakable(column.texts)
     encoded = job.encoder.encode(column.texts, notes=notes, usage=usage)
     eod = job.tokenizer.eod if job.append_eod else None
     documents, bos = lay_out(encoded, column.counts, job.tokenizer, eod), job.tokenizer.bos

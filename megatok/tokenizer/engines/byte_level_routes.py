@@ -11,6 +11,7 @@ from megatok.tokenizer.engines.families import GPT2, Family, family_of, is_porta
 from megatok.tokenizer.engines.libraries import GIGATOKEN, ByteLevel, Loader, Ranks
 from megatok.tokenizer.engines.route import (
     DISTRUSTED,
+    MOST_UNBROKEN_FOR_TOKENIZERS,
     NoRouteError,
     Route,
     merges_among,
@@ -21,9 +22,16 @@ from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.rank_files import write_rank_lines
 from megatok.tokenizer.formats.tokenizer_json import Definition, stages
 
+# Letters that every version of Unicode has: Latin, Greek, Cyrillic, Hebrew, Arabic, Devanagari,
+# Thai, Japanese, Chinese and Korean.
+_LETTERS = (
+    r"A-Za-z\u03b1-\u03c9\u0400-\u045f\u05d0-\u05ea\u0621-\u063a\u0641-\u064a\u0905-\u0939"
+    r"\u0e01-\u0e2e\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5\uac00-\ud7a3"
+)
+_STOPS = r"\r\n,;，。、"
 # In every family, a word ends before a space that follows anything else. A word of letters or
-# digits also ends before a line break, and before the stops of Chinese and Japanese.
-_CUTS = r" (?<=\S )|[\n，。、](?<=[0-9A-Za-z\u3041-\u3096\u4e00-\u9fa5][\n，。、])"
+# digits also ends before a stop, and one of letters before a digit.
+_CUTS = rf"[ {_STOPS}0-9](?:(?<=\S )|(?<=[0-9{_LETTERS}][{_STOPS}])|(?<=[A-Za-z][0-9]))"
 # tiktoken fails on a million spaces, and whether a text is bad must not depend on engines.
 _LONGEST_FOR_TIKTOKEN = 500_000
 _ALPHABET = tokenizer_json.spell_bytes(bytes(range(256)))
@@ -99,6 +107,7 @@ def for_definition(definition: Definition) -> Route:
         own_markers={digit: vocab[digit] for digit in "0123456789" if splits_digits},
         normalizes=bool(normalizers),
         cuts=_CUTS,
+        most_unbroken=MOST_UNBROKEN_FOR_TOKENIZERS,
         suspect_sets=sets,
         suspect_pattern=family.differs_at,
     )

@@ -1,5 +1,7 @@
 """Which engine, if any, is known to agree with a tokenizer."""
 
+import sys
+
 import msgspec
 
 from megatok.tokenizer.core.cache import Entry, installed_version
@@ -37,7 +39,13 @@ def _work_out(description: Description) -> Route | str:
                 return _for_definition(msgspec.json.decode(content))
     except NoRouteError as error:
         return str(error)
-    return Route(name="numpy", load=Bytes(), model_ids=list(range(256)), cuts=r"(?<=\S)\s")
+    return Route(
+        name="numpy",
+        load=Bytes(),
+        model_ids=list(range(256)),
+        cuts=r"(?<=\S)\s",
+        most_unbroken=sys.maxsize,
+    )
 
 
 def _for_definition(definition: Definition) -> Route:

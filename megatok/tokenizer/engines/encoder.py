@@ -23,7 +23,7 @@ from megatok.tokenizer.engines.cuts import Cuts
 from megatok.tokenizer.engines.encoded import Encoded, EncodedSpans
 from megatok.tokenizer.engines.engine import Engine, ProcessLock
 from megatok.tokenizer.engines.engine import EngineMismatchError as EngineMismatchError
-from megatok.tokenizer.engines.route import NoRouteError, Route
+from megatok.tokenizer.engines.route import MOST_UNBROKEN_FOR_TOKENIZERS, NoRouteError, Route
 from megatok.tokenizer.engines.routing import Literals, Reference, Router
 from megatok.tokenizer.engines.suspects import Strings
 from megatok.tokenizer.engines.texts import Texts
@@ -36,6 +36,7 @@ _SAMPLE_SHARE = 0.02  # of the engine's CPU time
 _FIRST_SAMPLE_SECONDS = 0.02  # so that a small job is checked too
 _SAMPLE_CHARACTERS = 1 << 13  # one long text would use up the time of many
 _NOTEWORTHY_SHARE = 0.01
+_STEP_TO_UNBROKEN = 1 << 12  # characters: a run is measured to within so many
 _draw = random.SystemRandom().randrange  # forked workers must not draw alike
 
 
@@ -136,6 +137,21 @@ class Encoder:
         self._check_sample(router, texts, agrees, time.thread_time() - started)
         _count_bytes(usage, texts, referred)
         return encoded
+
+    def check_breakable(self, texts: Texts) -> None:
+        """Refuse what would take more memory than a worker may, whichever library is to run."""
+        largest = texts.sizes.max(initial=0)
+        if largest <= MOST_UNBROKEN_FOR_TOKENIZERS or isinstance(known := self._route(), str):
+            return
+        route, cuts = known
+        for index in np.flatnonzero(texts.sizes > route.most_unbroken).tolist():
+            for stretch in cuts.every(texts[index], _STEP_TO_UNBROKEN):
+                if (size := len(stretch.text.encode())) > route.most_unbroken:
+                    raise TokenizationError(
+                        f"It has {size:,} bytes in a row with no space or other place to cut them, "
+                        f"and over {route.most_unbroken:,} would take too much memory with this "
+                        "tokenizer. Split it, or leave it out."
+                    )
 
     def _as_texts(self, strings: Sequence[str]) -> Texts:
         try:

@@ -81,7 +81,7 @@ class Engine:
         """For the index of each text that has any, its suspects in order."""
         finds = {CHARACTERS: self._code_points.find(texts), MARKERS: self._markers.suspects(texts)}
         if self.route.suspect_pattern:
-            finds[SPLITS] = matches(self.route.suspect_pattern, texts)
+            finds[SPLITS] = matches(self.route.suspect_pattern, texts, self._markers.find(texts))
         found = defaultdict(list)
         for reason, places in finds.items():
             for index, start, end in places:

@@ -65,6 +65,9 @@ class Markers:
             if text[start - 1 : start].isspace() or text[end : end + 1].isspace():
                 yield index, start, end
 
+    def find(self, texts: Texts) -> Iterator[Found]:
+        return self._any.find(texts)
+
     def changed_by_nfc(self) -> tuple[list[str], list[str]]:
         """The sets and the characters by which normalising could make or unmake a marker."""
         if not self._route.normalizes:

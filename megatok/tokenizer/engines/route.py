@@ -12,6 +12,8 @@ from megatok.tokenizer.formats.tokenizer_json import Definition
 DISTRUSTED = -1
 """In a table of ids: the text around this token goes to the reference after all."""
 SPACE_MARK = "\u2581"
+MOST_UNBROKEN_FOR_TOKENIZERS = 2 << 20
+"""tokenizers and tokie need some 200 bytes of memory for each byte that they get at once."""
 REFERENCES = ("sentencepiece", "tiktoken", "tokenizers")
 
 
@@ -51,6 +53,8 @@ class Route:
     """A regex that matches one character, before which a text may be cut without changing ids."""
     never_cut: Collection[str] = ()
     """Strings near which that does not hold."""
+    most_unbroken: int = 16 << 20
+    """Bytes without a cut that a job takes. Libraries need some 30 bytes of memory for each."""
     longest: int = sys.maxsize
     """The engine gets no text of more characters."""
 

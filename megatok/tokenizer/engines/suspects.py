@@ -95,12 +95,18 @@ class Strings:
                 yield index, start, end
 
 
-def matches(pattern: str, texts: Texts) -> Iterator[Found]:
-    """As a regex of bytes, `pattern` must match in every text in which it matches as it is."""
+def matches(pattern: str, texts: Texts, markers: Iterable[Found] = ()) -> Iterator[Found]:
+    """As a regex of bytes, `pattern` must match in every text in which it matches as it is.
+
+    What follows one of the `markers` is split as a text of its own, so it is tried as one too.
+    """
     in_bytes, in_text = re.compile(pattern.encode()), re.compile(pattern)
     for index in compress(range(len(texts)), map(in_bytes.search, texts.contents())):
         for found in in_text.finditer(texts[index]):
             yield index, *found.span()
+    for index, _, start in markers:
+        if first := in_text.match(texts[index][start : start + NEAR]):
+            yield index, start, start + first.end()
 
 
 def unicode_sets(letters_among: Callable[[str], str]) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 from megatok.tokenizer.engines.libraries import DOUBT, TOKIE, Unigram, WordPiece
 from megatok.tokenizer.engines.route import (
     DISTRUSTED,
+    MOST_UNBROKEN_FOR_TOKENIZERS,
     SPACE_MARK,
     NoRouteError,
     Route,
@@ -78,6 +79,7 @@ def _bert_route(model: Definition, *, lower_case: bool, original: bool) -> Route
         load=WordPiece(content),
         model_ids=[model_ids[vocab[token]] for token in in_order],
         cuts=_CUTS,
+        most_unbroken=MOST_UNBROKEN_FOR_TOKENIZERS,
         longest=_LONGEST_FOR_BERT,
         suspect_sets=["unsettled", bert_variant(lower_case=lower_case, original=original)],
     )
@@ -113,6 +115,7 @@ def _for_unigram(definition: Definition) -> Route:
         load=Unigram(content, is_unknown.tobytes(), space),
         model_ids=model_ids,
         cuts=_CUTS,
+        most_unbroken=MOST_UNBROKEN_FOR_TOKENIZERS,
         suspect_sets=["unsettled"],
         suspect_spellings=list(added.values()),
     )

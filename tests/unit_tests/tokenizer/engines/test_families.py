@@ -28,6 +28,7 @@ from tests.families import engine_share, engine_share_of_spans, mixtures, unsamp
 from tests.vocabularies import tokenizer
 
 CASED = "google-bert/bert-base-multilingual-cased"
+AROUND_CUTS = [*",;7\rZαЯאبहกア한", "'s"]
 SPELLING = families.byte_level_families(stand_in_size=8000) | families.BYTE_FALLBACK_FAMILIES
 NORMALISING = {
     **{name: partial(tokenizer, name) for name in ("t5", "xlmr", "bert", "bert-files")},
@@ -91,6 +92,7 @@ def test_a_splitting_rule_agrees_on_code_points_and_on_runs(family):
             encoder, texts = unsampled(tok), hard_texts(tok, 600)
             assert engine_share(tok, texts, encoder) > 0.4, encoder.reason
             assert_cuts_change_nothing(tok, texts)
+            assert_cuts_change_nothing(tok, mixtures(random.Random(0), 150, AROUND_CUTS))
             if pattern == family.pattern:
                 assert engine_share(tok, swept, encoder) > 0.95
 

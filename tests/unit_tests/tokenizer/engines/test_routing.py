@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from megatok.data import preprocess
-from megatok.errors import TokenizationError
+from megatok.errors import RecordError, TokenizationError
 from megatok.tokenizer import MotionTokenizer, MultimodalTokenizer, PrunedTokenizer
 from megatok.tokenizer.engines.encoder import BY_ENGINE, CONTROL_NOTE, reference_share
 from megatok.tokenizer.engines.engine import CHARACTERS
@@ -49,9 +49,39 @@ def test_the_reference_sees_only_the_suspect_word(name, oddity, expected, monkey
     assert seen_by_reference(tokenizer(name), texts, monkeypatch) == expected
 
 
+def test_a_word_that_the_engine_splits_otherwise_is_found_right_after_a_marker():
+    tok = tokenizer("tekken-v1-core")
+    texts = [f"{PLAIN}</s>{word}" for word in ("'Sa", "'Tis", "'really", "'table")]
+    assert 0.99 < engine_share(tok, texts) < 1
+    assert 0.5 < engine_share_of_spans(tok, texts) < 1
+
+
 def test_chinese_is_cut_at_its_stops(monkeypatch):
     text = "今天下雨，" * 50 + f"猫{NEW_LETTER}猫。" + "明天晴。" * 50
     assert seen_by_reference(tokenizer("gpt2"), [text], monkeypatch) == [f"，猫{NEW_LETTER}猫"]
+
+
+@pytest.mark.parametrize(
+    ("unit", "expected"),
+    [("Qm9v+/Zg7", f"7Qm{NEW_LETTER}Qm"), ("строка\n", f"\nстрока{NEW_LETTER}строка")],
+)
+def test_text_without_spaces_is_cut_too(unit, expected, monkeypatch):
+    word = "Qm" if unit.isascii() else "строка"
+    text = f"{unit * 100}{word}{NEW_LETTER}{unit * 100}"
+    assert seen_by_reference(tokenizer("gpt2"), [text], monkeypatch) == [expected]
+
+
+@pytest.mark.parametrize("engine", ["auto", "reference"])
+def test_a_run_too_long_for_a_workers_memory_is_a_bad_record(engine, tmp_path):
+    corpus = write(tmp_path / "in.jsonl", jsonl(["fine", "a " + "ACGT" * (1 << 19) + "A", "too"]))
+    with pytest.raises(RecordError, match=r"line 2: It has 2,097,155 bytes in a row"):
+        preprocess(corpus, tmp_path / "o", tokenizer("gpt2"), engine=engine, workers=1)
+
+
+def test_a_long_text_with_places_to_cut_is_not_refused():
+    unsampled(tokenizer("t5")).check_breakable(Texts.of(["строка\n" * 300_000]))
+    with pytest.raises(TokenizationError, match="too much memory"):
+        unsampled(tokenizer("t5")).check_breakable(Texts.of(["строка" * 300_000]))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
