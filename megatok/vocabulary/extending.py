@@ -7,6 +7,7 @@ token can occur.
 
 import heapq
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -93,7 +94,7 @@ def _count(
         total.add(result[0])
         held_out.add(result[1])
 
-    going.count_texts(going.find_files(inputs), _PartCounter(splitting, table_bytes), add)
+    going.count_texts(going.find_files(inputs), partial(_count_part, splitting, table_bytes), add)
     passages = held_out.counted_texts()
     for repeats in sorted(set(passages.values())):
         texts = Texts.of([text for text, count in passages.items() if count == repeats])
@@ -103,14 +104,11 @@ def _count(
     return counted.selected(counted.counts > 0).within(table_bytes), list(passages)
 
 
-class _PartCounter(NamedTuple):
-    splitting: Splitting
-    table_bytes: int
-
-    def __call__(self, batches: Iterator[Texts]) -> tuple[WordCounts, HeldOut]:
-        held_out = HeldOut()
-        counted = count_in(held_out.watching(batches), self.splitting, table_bytes=self.table_bytes)
-        return counted, held_out
+def _count_part(
+    splitting: Splitting, table_bytes: int, batches: Iterator[Texts]
+) -> tuple[WordCounts, HeldOut]:
+    held_out = HeldOut()
+    return count_in(held_out.watching(batches), splitting, table_bytes=table_bytes), held_out
 
 
 def _learn(

@@ -68,9 +68,10 @@ def count_spaced_words(texts: Texts) -> int:
 
 def _mark_wide_spaces(content: NDArray[np.uint8], is_space: NDArray[np.bool_]) -> None:
     for first, spaces in _wide_spaces().items():
-        at, codes, size = np.flatnonzero(content == first), 0, len(spaces[0])
+        at, size = np.flatnonzero(content == first), len(spaces[0])
+        codes = np.zeros(len(at), np.int32)
         for place in range(size):
-            codes = codes << 8 | content[at + place].astype(np.int32)
+            codes = codes << 8 | content[at + place]
         at = at[np.isin(codes, list(map(int.from_bytes, spaces)))]
         is_space[np.add.outer(at, range(size))] = True
 

@@ -62,7 +62,7 @@ def _starts(window: NDArray[np.uint8], rules: ChunkRules) -> NDArray[np.bool_]:
     after_ink = ink[last] | ends_wide_ink
     not_slash = window != ord("/")  # some families join it to the line break before it
 
-    starts = after_ink & blank[this]
+    starts: NDArray[np.bool_] = after_ink & blank[this]
     starts |= letter[last] & is_ascii[this] & ~letter[this] & (window[this] != ord("'"))
     starts |= digit[last] & is_ascii[this] & ~digit[this]
     starts |= symbol[last] & digit[this]
@@ -78,5 +78,5 @@ def _starts(window: NDArray[np.uint8], rules: ChunkRules) -> NDArray[np.bool_]:
     return starts
 
 
-def _between(window: NDArray[np.uint8], lowest: str, highest: str) -> NDArray[np.bool_]:
+def _between(window: NDArray[Any], lowest: str, highest: str) -> NDArray[np.bool_]:
     return (window >= ord(lowest)) & (window <= ord(highest))

@@ -138,7 +138,9 @@ class Splitting:
 
     @cached_property
     def _chunk_rules(self) -> ChunkRules | None:
-        return self.family and ChunkRules(
+        if self.family is None:
+            return None
+        return ChunkRules(
             symbols_take_newlines=self.family not in (GPT2, PLAIN_WORDS),
             last_space_leads=self.family != family_of([PATTERNS["cl100k"]]),
         )

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -68,7 +69,7 @@ def check_replaceable(path: Path, shard: tuple[int, int] | None) -> None:
         raise FileError(f"{path} holds the counts of {held}. Give each shard a file of its own.")
 
 
-Tables = Sequence[str | os.PathLike[str]] | Mapping[str | os.PathLike[str], float]
+Tables = Sequence[str | os.PathLike[str]] | Mapping[Any, float]
 """Files of counts, or each with the weight that multiplies its counts."""
 
 
