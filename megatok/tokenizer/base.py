@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from megatok.errors import ConfigError, ExportError, FileError, MismatchError, TokenizationError
@@ -237,8 +238,12 @@ class Tokenizer(MegatronMembers):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a self-contained folder that `build_tokenizer` restores."""
-        written = saved_folder.write(self.to_files(for_other_tools=True), folder)
+        written = self.write_folder(folder)
         stock_check.warn_of_differences(self, written, self.apply_chat_template)
+
+    def write_folder(self, folder: str | os.PathLike[str]) -> Path:
+        """`save_pretrained` without its check."""
+        return saved_folder.write(self.to_files(for_other_tools=True), folder)
 
     def to_huggingface(self) -> Any:
         """A transformers tokenizer with the same ids, for `Trainer` and its collators."""

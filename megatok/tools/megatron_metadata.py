@@ -8,6 +8,7 @@ from megatok.builders.build import build_tokenizer
 from megatok.errors import ConfigError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats import saved_folder
+from megatok.tools.megatron import stopping
 from megatok.tools.megatron.data import blends_in, check_data, open_blends
 from megatok.tools.megatron.installation import running_arguments
 
@@ -46,6 +47,7 @@ class SavedTokenizer:
         )
         if not getattr(args, "rank", 0):
             _check_without_launcher(args, tokenizer)
+        stopping.install_for(tokenizer)
         return tokenizer
 
 

@@ -53,11 +53,21 @@ class _RenderedRecord(NamedTuple):
 
     conversation: ConversationRecord
     encoder: ConversationEncoder
+    eod: int | None
+    """What to end a trained last turn with."""
     transcripts: list[Transcript]
     media: list[Medium]
     sizes: list[int]
     """The positions of each image and video."""
     notes: Counter[str]
+
+    def completed(self, sample: Sample) -> Sample:
+        """An encoded transcript with all the positions of its images, and its `eod`."""
+        sample = media.expanded(sample, self.media, self.sizes)
+        ids, mask, eod = sample.ids, sample.mask, self.eod
+        if eod is None or not mask[-1:].any() or _ends_with(eod, ids, self.encoder.tokenizer):
+            return sample
+        return sample._replace(ids=np.append(ids, eod), mask=np.append(mask, True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +82,7 @@ class ConversationSamples:
         template_options: Variables for the chat template. A record's own replace them.
         image_tokens: The positions that each image or video takes, unless the record says.
         append_eod: End with a trained `eod` each conversation whose last turn is trained.
+            A template without an end of turn gets it anyway.
     """
 
     max_length: int | None = None
@@ -99,7 +110,9 @@ class ConversationSamples:
         return "conversations"
 
     def check(self, tokenizer: Tokenizer) -> None:
-        _conversational(tokenizer).checked_options(self.template_options)
+        chat = _conversational(tokenizer)
+        chat.checked_options(self.template_options)
+        chat.check_trainable()
         if self.append_eod and tokenizer.eod is None:
             raise ConfigError("This tokenizer has no eod token to append. Drop --append-eod.")
 
@@ -117,7 +130,7 @@ class ConversationSamples:
         whole = replace(self, max_length=None, split_turns=False)
         rendered = whole._render(_conversational(tokenizer), record)
         sample = rendered.encoder.encode(rendered.transcripts[0])
-        return media.expanded(sample, rendered.media, rendered.sizes)._replace(notes=rendered.notes)
+        return rendered.completed(sample)._replace(notes=rendered.notes)
 
     def encode_records(
         self,
@@ -179,6 +192,7 @@ class ConversationSamples:
         encoder = tokenizer.encoder_for(messages, options, image_tokens)
         if conversation.other_fields or conversation.options:
             options |= _fields_for(encoder, conversation)
+        eod = tokenizer.eod if self.append_eod or tokenizer.needs_eod else None
         comes_with = [kind for kind, paths in conversation.media.items() if paths]
 
         def render(turns: list[Message], *, masks: bool = True) -> Transcript:
@@ -195,7 +209,7 @@ class ConversationSamples:
         first_turns = self._first_turns(messages)
         if first_turns and self._overflows(encoder, render(first_turns, masks=False)):
             self._leave_out(notes)
-            return _RenderedRecord(conversation, encoder, [], [], [], notes)
+            return _RenderedRecord(conversation, encoder, eod, [], [], [], notes)
 
         whole = render(messages, masks=not ends)
         for kind, paths in conversation.media.items():
@@ -211,7 +225,7 @@ class ConversationSamples:
                 transcripts.append(self._beginning(transcript, at_word=True))
             else:
                 self._leave_out(notes)
-        return _RenderedRecord(conversation, encoder, transcripts, whole.media, sizes, notes)
+        return _RenderedRecord(conversation, encoder, eod, transcripts, whole.media, sizes, notes)
 
     # Input far past max_length should cost little more than input at it.
 
@@ -267,18 +281,14 @@ class ConversationSamples:
         for sample in encoded:
             if isinstance(sample, MegatokError):
                 raise sample
-            sample = media.expanded(sample, rendered.media, rendered.sizes)
-            if fitted := self._fitted(sample, rendered):
+            if fitted := self._fitted(rendered.completed(sample), rendered):
                 kept.append(fitted)
         return RecordSamples(kept, rendered.notes, _media_fields(rendered, kept))
 
     def _fitted(self, sample: Sample, rendered: _RenderedRecord) -> Sample | None:
-        """`sample` with its `eod` and within `max_length`, unless it is left out."""
+        """`sample` within `max_length`, unless it is left out."""
         ids, mask, images, _ = sample
-        tokenizer, notes = rendered.encoder.tokenizer, rendered.notes
-        eod = tokenizer.eod if self.append_eod else None
-        if eod is not None and mask[-1:].any() and not _ends_with(eod, ids, tokenizer):
-            ids, mask = np.append(ids, eod), np.append(mask, True)
+        notes = rendered.notes
         limit = self.max_length or len(ids)
         if len(ids) > limit and self.too_long != "cut":
             self._leave_out(notes, len(ids))

@@ -1,11 +1,13 @@
 """Megatron's two tokenizers for conversations."""
 
+import json
 import os
 import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -14,6 +16,9 @@ from numpy.typing import NDArray
 from megatok.errors import ConfigError, ExportError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.pad import choose_pad
+from megatok.tokenizer.chat.rollout import Rollout
+from megatok.tokenizer.chat.serving import add_stop_ids, served_template
+from megatok.tokenizer.chat.stops import stop_tokens
 from megatok.tokenizer.core.decoding import Piece
 from megatok.tokenizer.core.description import Description
 from megatok.tokenizer.core.layout import IGNORE_INDEX
@@ -22,7 +27,7 @@ from megatok.tokenizer.core.spans import Encoding, Place
 from megatok.tokenizer.extended import ExtendedTokenizer
 from megatok.tokenizer.loading import as_tokenizer
 from megatok.tokenizer.templates import media, probes
-from megatok.tokenizer.templates.encoder import ConversationEncoder
+from megatok.tokenizer.templates.encoder import ConversationEncoder, turn_frame
 from megatok.tokenizer.templates.messages import Message, checked_messages
 from megatok.tokenizer.templates.prompt_formats import (
     IMAGE,
@@ -70,7 +75,10 @@ class ConversationTokenizer(ExtendedTokenizer):
         self._declared, self._in_text = list(special_tokens or ()), special_tokens_in_text
         # A pad that we add is no reason to parse documents that the base keeps literal.
         auto = bool(self._declared) or base.parse_special
-        self._renderer = base.renderer(self._format.template or chat_template)
+        template = self._format.template or chat_template
+        if self._format.unspaced_template and _adds_space_after("[INST]", base):
+            template = self._format.unspaced_template
+        self._renderer = base.renderer(template)
         self._pad_token = pad_token or choose_pad(
             base, self._renderer, wanted=self._format.pad, declared=self._declared
         )
@@ -138,6 +146,24 @@ class ConversationTokenizer(ExtendedTokenizer):
                     + (advice[0] if advice else "Remove it.")
                 )
         return {**(options or {}), **({"tools": tools} if tools else {})}
+
+    def check_trainable(self) -> None:
+        """Raise ConfigError if this template and vocabulary would spoil every sample."""
+        if self.needs_eod and self.eod is None:
+            raise ConfigError(
+                "This prompt format has no end of turn and this tokenizer no eod token, so a "
+                "model would not learn to stop. Use another format."
+            )
+        is_spaced = "[INST]" in self._renderer.source and "[INST] " in turn_frame(self._renderer)
+        if (
+            is_spaced
+            and self.innermost.markers_restart_text
+            and _adds_space_after("[INST]", self.base)
+        ):
+            raise ConfigError(
+                "The chat template writes a space after [INST], where this SentencePiece model "
+                "adds one itself. Use the prompt format mistral, or the Hugging Face folder."
+            )
 
     def _parsed_in_content(self) -> list[str] | None:
         """The control tokens that content may spell. None is all of them."""
@@ -223,15 +249,61 @@ class ConversationTokenizer(ExtendedTokenizer):
         return (ids, np.where(mask, ids, IGNORE_INDEX)) if return_target else ids
 
     def tokenize(
-        self, text: str | Conversation, *, bos: bool | None = None, eos: bool | None = None
+        self,
+        text: str | Conversation,
+        *,
+        bos: bool | None = None,
+        eos: bool | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[int]:
-        """The ids of a text, or of a conversation with the generation prompt."""
+        """The ids of a text, or of a conversation as a prompt for generation.
+
+        With `continue_final_message` the last turn is left open, and no new one begins.
+        """
         if isinstance(text, str) or not isinstance(text, list | tuple):
+            if tools or template_options or continue_final_message:
+                raise TokenizationError("These options are a conversation's. Give a list of turns.")
             return super().tokenize(text, bos=bos, eos=eos)  # type: ignore[arg-type]
         if bos is not None or eos is not None:
             raise TokenizationError("A conversation's template places bos and eos. Leave them out.")
-        ids: list[int] = self.tokenize_conversation(text, False, True).tolist()
+        messages, options = checked_messages(text), self.checked_options(template_options, tools)
+        encoder = self.encoder_for(messages, options)
+        prompt = encoder.prompt(messages, options, continued=continue_final_message)
+        ids: list[int] = encoder.encode(prompt).ids.tolist()
         return ids
+
+    def rollout(
+        self,
+        messages: Conversation,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> Rollout:
+        """The prompt for `messages`, to which a model's ids and further turns can be added."""
+        checked, options = checked_messages(messages), self.checked_options(template_options, tools)
+        return Rollout(self.encoder_for(checked, options), checked, options, self.stop_ids)
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end an assistant's turn or call. The first ends a last answer."""
+        found = stop_tokens(self.conversation_encoder(), self.conversation_encoder(tools=True))
+        if found:
+            return [self.all_markers()[name] for name in found]
+        return [] if self.eod is None or self._ends_turns else [self.eod]
+
+    @cached_property
+    def _ends_turns(self) -> bool:
+        try:
+            return self.conversation_encoder().ends_turns
+        except TokenizationError:  # it gives no masks either, and says why when one is asked for
+            return True
+
+    @property
+    def needs_eod(self) -> bool:
+        """Whether only an appended `eod` can teach a model to stop. `identity` adds nothing."""
+        return not self._ends_turns and not self._format.parses_content
 
     def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
         """The id of a token, or a list for a list. As in transformers, an unknown one is `unk`."""
@@ -259,15 +331,9 @@ class ConversationTokenizer(ExtendedTokenizer):
                 "special tokens."
             )
         try:
-            ends_turns = probes.ending(self._renderer, ()).trained.strip()
-            has_end = ends_turns or self.conversation_encoder().role_markers
+            probes.ending(self._renderer, ())
         except TokenizationError as error:
-            return [*found, f"This chat template may give no loss masks. {error}"]
-        if not has_end and not self._format.parses_content:
-            found.append(
-                "This prompt format trains no end of turn, so a model will not learn to stop. "
-                "Use another, or preprocess with --append-eod."
-            )
+            found.append(f"This chat template may give no loss masks. {error}")
         return found
 
     def _piece(self, token_id: int) -> Piece | None:
@@ -298,7 +364,45 @@ class ConversationTokenizer(ExtendedTokenizer):
                 f"The prompt format {self.prompt_format} puts a BOS before each text, which the "
                 "base's tokenizer.json does not. Use a base that does."
             )
-        return super().huggingface_files()
+        files = super().huggingface_files()
+        config = json.loads(files["tokenizer_config.json"])
+        eos, stop = (
+            config.get("eos_token"),
+            self.inv_vocab[self.stop_ids[0]] if self.stop_ids else None,
+        )
+        config["eos_token"] = stop or eos
+        served = partial(
+            served_template,
+            eos=None if config["eos_token"] == eos else eos,
+            system_message=self._system_message,
+        )
+        if self.context.named_templates:
+            for each in config["chat_template"]:
+                each["template"] = served(each["template"])
+        elif self._renderer.source:
+            config["chat_template"] = served(self._renderer.source)
+        if config["split_special_tokens"] and self._writes_control_tokens():
+            config["split_special_tokens"] = False  # or every prompt would have other ids
+        return files | {"tokenizer_config.json": json.dumps(config, indent=2).encode()}
+
+    def _writes_control_tokens(self) -> bool:
+        written = self._renderer.source + turn_frame(self._renderer)
+        names = (*self.control_tokens(), "bos_token", "eos_token")
+        return any(name in written for name in names)
+
+    def write_folder(self, folder: str | os.PathLike[str]) -> Path:
+        written = super().write_folder(folder)
+        if self.stop_ids:
+            add_stop_ids(written, self.stop_ids)
+        return written
+
+
+def _adds_space_after(marker: str, tokenizer: Tokenizer) -> bool:
+    """Whether a word after this control token gets the ids that it has after a space."""
+    if marker not in tokenizer.control_tokens():
+        return False
+    word_ids = tokenizer.encode_spans(f"{marker}a", literal=[]).ids[1:]
+    return tokenizer.detokenize(word_ids * 2) == "a a"
 
 
 def _takes_several(image_tokens: Any) -> bool:

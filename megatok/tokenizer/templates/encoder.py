@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.core.markers import Span, Spellings
+from megatok.tokenizer.core.spans import Place
 from megatok.tokenizer.templates import media, probes
 from megatok.tokenizer.templates.audit import REASONING_STRIPPED, audit, stripped_reasoning
 from megatok.tokenizer.templates.disguise import ControlSpellings, Disguise, control_spellings
@@ -43,9 +44,10 @@ CALLS_WITHOUT_END = "tool calls after which the template writes no end of turn"
 PROMPT_NOT_TRAINED = "turns that ask to be trained but are not the assistant's"
 UNREAD_FIELD = "conversations with a field {!r:.40} in a turn, which nothing reads"
 
+_CUT_HERE = "Kwyzzurv "  # its space shows whether the template trims
 # transformers acts on these. As variables of the template they would do nothing, in silence.
 _UNSUPPORTED_ARGUMENTS = (
-    *("continue_final_message", "padding", "truncation", "max_length"),
+    *("padding", "truncation", "max_length"),
     *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
 )
 
@@ -175,9 +177,32 @@ class ConversationEncoder:
         self.tokenizer.check_content(text)
         return Transcript(text, literal, trained, found, notes)
 
-    def encode(self, transcript: Transcript) -> Sample:
+    def prompt(
+        self, checked: Sequence[Message], options: Mapping[str, Any], *, continued: bool = False
+    ) -> Transcript:
+        """What a model goes on from: a new turn's header, or the `continued` last turn."""
+        if not continued:
+            return self.render(checked, options, prompt=True, masks=False)
+        *before, last = checked
+        content = last.get("content")
+        if isinstance(content, Parts):
+            content = content._replace(texts=[*content.texts[:-1], content.texts[-1] + _CUT_HERE])
+        elif isinstance(content, str) and "tool_calls" not in last:
+            content += _CUT_HERE
+        else:
+            raise TokenizationError("Only a turn that ends with text can be continued. Give one.")
+        whole = self.render(
+            [*before, last | {"content": content}], options, prompt=False, masks=False
+        )
+        end = whole.text.rindex(_CUT_HERE.rstrip())
+        is_trimmed = not whole.text.startswith(_CUT_HERE, end)
+        return whole.up_to(len(whole.text[:end].rstrip()) if is_trimmed else end)
+
+    def encode(self, transcript: Transcript, place: Place = Place.WHOLE) -> Sample:
         """Through the reference. `sample` takes an engine's result instead."""
-        ids, spans = self.tokenizer.encode_spans(transcript.text, literal=transcript.literal)
+        ids, spans = self.tokenizer.encode_spans(
+            transcript.text, literal=transcript.literal, place=place
+        )
         edges = np.fromiter(chain.from_iterable(spans), np.int64, 2 * len(spans))
         return self.sample(transcript, np.array(ids, np.int64), edges[::2], edges[1::2])
 
@@ -204,6 +229,11 @@ class ConversationEncoder:
         """The markers that end an answer, if the template has no end of turn."""
         found = probes.role_markers(self.renderer) if self._trains_role_markers else {}
         return {role: each for role, each in found.items() if each.strip() in self._markers}
+
+    @cached_property
+    def ends_turns(self) -> bool:
+        """Whether anything is trained after an answer's words."""
+        return bool(probes.ending(self.renderer, ()).trained.strip() or self.role_markers)
 
     @cached_property
     def _markups(self) -> dict[str, media.Markup]:
@@ -364,7 +394,16 @@ def apply_chat_template(
     prompt = options.pop("add_generation_prompt", False)
     for name in filter(options.get, _UNSUPPORTED_ARGUMENTS):
         raise ConfigError(f"megatok's apply_chat_template does not take {name}. Leave it out.")
-    transcript = encoder.render(checked_messages(conversation), options, prompt=prompt, masks=False)
+    messages, continued = (
+        checked_messages(conversation),
+        options.pop("continue_final_message", False),
+    )
+    if continued and prompt:
+        raise ConfigError("continue_final_message excludes add_generation_prompt. Drop one.")
+    if continued:
+        transcript = encoder.prompt(messages, options, continued=True)
+    else:
+        transcript = encoder.render(messages, options, prompt=prompt, masks=False)
     if tokenize:
         ids: list[int] = encoder.encode(transcript).ids.tolist()
         return ids

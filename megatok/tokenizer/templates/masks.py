@@ -31,6 +31,20 @@ class Transcript(NamedTuple):
             self.notes,
         )
 
+    def after(self, start: int) -> "Transcript":
+        """Only its characters from `start` on."""
+
+        def moved(span: Span) -> Span:
+            return max(span[0] - start, 0), span[1] - start
+
+        return Transcript(
+            self.text[start:],
+            [moved(span) for span in self.literal if span[1] > start],
+            [moved(span) for span in self.trained if span[1] > start],
+            [each._replace(span=moved(each.span)) for each in self.media if each.span[1] > start],
+            self.notes,
+        )
+
 
 def sample_of(
     transcript: Transcript,

@@ -1,4 +1,4 @@
-"""Megatron's prompt formats. Saved tokenizers name them, so their text must never change."""
+"""Megatron's prompt formats. Saved tokenizers name them, so what they train must not change."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from megatok.errors import ConfigError
 class PromptFormat:
     template: str | None = None
     """None is the tokenizer's own."""
+    unspaced_template: str | None = None
+    """For a vocabulary that itself puts a space after `[INST]`, as SentencePiece does."""
     markers: tuple[str, ...] = ()
     """What the template expects to be single tokens."""
     pad: str | None = None
@@ -43,6 +45,14 @@ def _chatml(start: str, end: str, *, bos: bool) -> str:
     return _each_turn(turn, prompt=f"{start}assistant\n", bos=bos)
 
 
+def _mistral(space: str) -> str:
+    user, assistant = (
+        f"'[INST]{space}' ~ m.content ~ '[/INST]'",
+        f"'{space}' ~ m.content ~ eos_token",
+    )
+    return _each_turn(_by_role(user=user, assistant=assistant), bos=True)
+
+
 _CHATML = ("<|im_start|>", "<|im_end|>")
 _NEMOTRON5 = ("<SPECIAL_14>", "<SPECIAL_15>")
 _NEMOTRON_PAD = "<SPECIAL_233>"
@@ -70,13 +80,8 @@ FORMATS = {
     "qwen2p0": _QWEN,
     "qwen2p5": _QWEN,
     "mistral": PromptFormat(
-        template=_each_turn(
-            _by_role(
-                user="'[INST] ' ~ m.content ~ '[/INST]'", assistant="' ' ~ m.content ~ eos_token"
-            ),
-            prompt=" ",
-            bos=True,
-        ),
+        template=_mistral(" "),
+        unspaced_template=_mistral(""),
         pad="<unk>",
     ),
     "nvlm-yi-34b": PromptFormat(
@@ -110,7 +115,8 @@ FORMATS = {
                 system=rf"'<SPECIAL_10>System\n' ~ {_TEXT_WITHOUT_SWITCHES} ~ '\n'",
                 user=rf"'<SPECIAL_11>User\n' ~ {_TEXT_WITHOUT_SWITCHES} ~ '\n'",
                 assistant=rf"'<SPECIAL_11>Assistant\n' ~ {_TEXT} ~ '\n<SPECIAL_12>\n'",
-            )
+            ),
+            prompt="<SPECIAL_11>Assistant\n",
         ),
         markers=("<SPECIAL_10>", "<SPECIAL_11>", "<SPECIAL_12>"),
         pad="<unk>",

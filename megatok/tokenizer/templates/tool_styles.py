@@ -22,10 +22,10 @@ TOOL_FIELDS = ("tools", "functions")
 
 # Words that no template holds.
 QUESTION, ANSWER, RESULT = "Kwaz", "Zorv", "Kwuz"
-_NAME, _OTHER_NAME, _VALUE = "zirv", "zerv", "Zarv"
-_ARGUMENTS = {"kwoz": _VALUE}
+NAME, _OTHER_NAME, VALUE = "zirv", "zerv", "Zarv"
+_ARGUMENTS = {"kwoz": VALUE}
 _SCHEMA = {"type": "object", "properties": {"kwoz": {"type": "string", "description": "-"}}}
-_FUNCTION = {"name": _NAME, "description": "-", "parameters": {**_SCHEMA, "required": ["kwoz"]}}
+_FUNCTION = {"name": NAME, "description": "-", "parameters": {**_SCHEMA, "required": ["kwoz"]}}
 _ASKED = {"role": "user", "content": QUESTION}
 TOOL_OPTIONS = {"tools": [wrapped_tool(_FUNCTION)]}
 
@@ -122,7 +122,7 @@ class ToolStyle:
             with_text = self._call_text(style._replace(blank=blanks[1]), _ARGUMENTS)
             if of_object and with_text.startswith(of_object) and with_text != of_object:
                 continue  # it writes the end of the turn only together with content
-            takes_object = _VALUE in of_object and repr(_ARGUMENTS) not in of_object
+            takes_object = VALUE in of_object and repr(_ARGUMENTS) not in of_object
             if spaced not in of_spaced:
                 if takes_object:
                     return style._replace(arguments="object")
@@ -133,13 +133,13 @@ class ToolStyle:
         return CallStyle(blanks[1], False, "either")  # it writes no calls, as the audit will say
 
     def _call_text(self, style: CallStyle, arguments: Any) -> str:
-        call = _in_style(_call(_NAME, 1, arguments), style)
+        call = _in_style(_call(NAME, 1, arguments), style)
         return self._text([_ASKED, {"role": "assistant", **style.blank, "tool_calls": [call]}])
 
     @cached_property
     def _writes_function_calls(self) -> bool:
-        turn = {"role": "assistant", "content": "", "function_calls": _VALUE}
-        return _VALUE in self._text([_ASKED, turn])
+        turn = {"role": "assistant", "content": "", "function_calls": VALUE}
+        return VALUE in self._text([_ASKED, turn])
 
     @cached_property
     def _result_roles(self) -> list[str]:
@@ -148,7 +148,7 @@ class ToolStyle:
     @cached_property
     def _takes_object_results(self) -> bool:
         text = self._result_text(next(iter(self._result_roles), "tool"), _ARGUMENTS)
-        return text.count(_VALUE) > self._result_text("tool", "-").count(_VALUE) and (
+        return text.count(VALUE) > self._result_text("tool", "-").count(VALUE) and (
             repr(_ARGUMENTS) not in text
         )
 
@@ -173,19 +173,19 @@ class ToolStyle:
 
     @cached_property
     def writes_tools(self) -> bool:
-        return _NAME in self._text([_ASKED])
+        return NAME in self._text([_ASKED])
 
     @cached_property
     def _system_fields(self) -> set[str]:
         """Which of `TOOL_FIELDS` it reads in a system turn."""
         turn = {"role": "system", "content": RESULT}
         return {
-            each for each in TOOL_FIELDS if _NAME in self._text([turn | {each: _NAME}, _ASKED], {})
+            each for each in TOOL_FIELDS if NAME in self._text([turn | {each: NAME}, _ASKED], {})
         }
 
     @cached_property
     def _takes_bare_tools(self) -> bool:
-        return not self.writes_tools or _NAME in self._text([_ASKED], {"tools": [_FUNCTION]})
+        return not self.writes_tools or NAME in self._text([_ASKED], {"tools": [_FUNCTION]})
 
     def _text(self, messages: list[Message], options: Mapping[str, Any] = TOOL_OPTIONS) -> str:
         try:
@@ -254,9 +254,13 @@ def _call(name: str, number: int, arguments: Any) -> Call:
     return {"id": _call_id(number), "type": "function", "function": function}
 
 
+def example_call(number: int, name: str) -> Call:
+    return _call(name, number, _ARGUMENTS)
+
+
 def _example(role: str, *, calls: int = 1, text: str = "") -> list[Message]:
-    names = list(enumerate((_NAME, _OTHER_NAME)[:calls], 1))
-    made = [_call(name, number, _ARGUMENTS) for number, name in names]
+    names = list(enumerate((NAME, _OTHER_NAME)[:calls], 1))
+    made = [example_call(number, name) for number, name in names]
     results = [
         {"role": role, "content": RESULT, "name": name, "tool_call_id": _call_id(number)}
         for number, name in names

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
         existing_path(Path(args.output, name))
         for name in (saved_folder.INDEX, "tokenizer_config.json")
     )
-    folder = saved_folder.write(tokenizer.to_files(for_other_tools=True), args.output)
+    folder = tokenizer.write_folder(args.output)
     if is_replacing:
         logger.warning("Replaced the tokenizer that was in %s.", folder)
 

@@ -24,6 +24,8 @@ from tests.vocabularies import MISTRAL_MODEL, OPTIONS, SMOLLM2, tokenizer
 
 GOLDEN = Path(__file__).parents[2] / "golden" / "prompt_formats.jsonl"
 ROWS = [json.loads(line) for line in GOLDEN.read_text().splitlines()]
+# Megatron's generation prompts that are not what a model is trained after, and ours.
+MENDED_PROMPTS = {"mistral": (" ", ""), "nemotron-nano-v2": ("", "<SPECIAL_11>Assistant\n")}
 SEEING = turns("123<image>", "xyz", system="abc")
 
 
@@ -75,7 +77,11 @@ def test_every_format_renders_megatrons_text(row):
     extra = (["<image>"], "") if kind is MultimodalTokenizer else ()
     tok = kind(tokenizer("tekken"), row["prompt_format"], *extra)
     ids, _ = tok.tokenize_conversation(row["conversation"], True, row["add_generation_prompt"])
-    assert tok.detokenize(ids) == row["text"].format(BOS="<s>", EOS="</s>")
+    expected = row["text"].format(BOS="<s>", EOS="</s>")
+    if row["add_generation_prompt"] and row["prompt_format"] in MENDED_PROMPTS:
+        theirs, ours = MENDED_PROMPTS[row["prompt_format"]]
+        expected = expected.removesuffix(theirs) + ours
+    assert tok.detokenize(ids) == expected
 
 
 @pytest.mark.parametrize(
@@ -93,7 +99,9 @@ def test_every_format_renders_megatrons_text(row):
 )
 def test_every_format_trains_the_answers_and_their_ends(prompt_format, end):
     conversation = turns("Q", "Red.", "Q", "Blue.", system="S")
-    assert trained(_on_bytes(prompt_format), conversation) == [f"Red.{end}", f"Blue.{end}"]
+    space = " " if prompt_format == "mistral" else ""  # no prompt holds it, so the model says it
+    expected = [f"{space}{said}{end}" for said in ("Red.", "Blue.")]
+    assert trained(_on_bytes(prompt_format), conversation) == expected
 
 
 @pytest.mark.parametrize("prompt_format", ["default", "chatml", "llama3", "nemotron6-moe"])
@@ -257,7 +265,7 @@ def test_a_pad_that_the_template_writes_is_not_taken():
 
 def test_no_trained_position_holds_pad():
     conversation = turns("Q", "<pad>")
-    assert trained(_on_bytes("mistral"), conversation) == ["<pad><eod>"]
+    assert trained(_on_bytes("mistral"), conversation) == [" <pad><eod>"]
     with pytest.raises(TokenizationError, match="pad token <pad>"):
         _on_bytes("identity").encode_conversation(conversation)
 
@@ -276,7 +284,6 @@ def test_a_template_file_takes_the_place_of_the_default_format(tmp_path):
 def test_a_format_that_suits_the_vocabulary_badly_is_warned_of(caplog):
     assert _sentencepiece_sft().force_eod
     assert "<SPECIAL_10>, <SPECIAL_11>, which this vocabulary splits" in caplog.text
-    assert "trains no end of turn" in caplog.text
     caplog.clear()
     assert not _sentencepiece_sft(sft_tokenizer_prompt_format="mistral").force_eod
     assert not caplog.text
@@ -379,7 +386,7 @@ def test_an_object_whose_ids_split_characters_gets_the_right_mask():
     tok = SFTTokenizer(BytesAfterBos(), "mistral")
     ids, mask, _, _ = tok.encode_conversation(turns("猫</s>", "🦊", "é", "猫"))
     assert ids[:8].tolist() == [256, *b"[INST] "]
-    assert ids[mask].tolist() == [*"🦊".encode(), 257, *"猫".encode(), 257]
+    assert ids[mask].tolist() == [*" 🦊".encode(), 257, *" 猫".encode(), 257]
 
 
 def test_an_object_that_does_not_decode_to_its_text_raises():

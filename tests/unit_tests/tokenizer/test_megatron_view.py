@@ -66,8 +66,8 @@ def test_servers_are_not_handed_a_file_that_would_ignore_a_map():
 
 
 def test_an_argument_that_only_transformers_acts_on_is_refused():
-    with pytest.raises(ConfigError, match="continue_final_message"):
-        tokenizer("smollm2").apply_chat_template(CHAT, continue_final_message=True)
+    with pytest.raises(ConfigError, match="truncation"):
+        tokenizer("smollm2").apply_chat_template(CHAT, truncation=True)
 
 
 def test_a_template_serves_a_vocabulary_that_transformers_cannot_load():

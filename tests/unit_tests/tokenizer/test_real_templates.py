@@ -1,10 +1,12 @@
-"""Every template in the trl package: transformers' text, and a trained stop token in each turn."""
+"""Every template in the trl package: transformers' text, trained stops, prompts and rollouts."""
 
 import json
 import re
 from contextlib import suppress
 from datetime import date
+from itertools import pairwise
 
+import numpy as np
 import pytest
 from jinja2 import TemplateError
 
@@ -58,6 +60,18 @@ WITHOUT_CALLS = (
 LONE_CALL_WITHOUT_END = "deepseek_r1.*|deepseekv3_v3"
 # They write one call in a turn, and a turn of two is refused.
 ONE_CALL_AT_A_TIME = "gptoss|llama3_[12]"
+
+# Their generation prompt opens or closes reasoning that an answer without any lacks. It is counted.
+OPENS_REASONING = (
+    r"deepseek_r1_distill|deepseekv3|gemma4_v([6-9]|10)$|glm(4_7|5)|lfm2_2_5_v3|nemotron_3.*"
+    r"|olmo3_think.*"
+)
+# Their generation tags begin before or after the end of the generation prompt, which still
+# starts what is trained on.
+TAGS_DIFFER_FROM_PROMPT = (
+    r"laguna(_v.)?$|muse_spark$|mistral_v2$|qwen3_[68]_v2$"
+    r"|qwen3_(5_think|6|8|thinking_2507)_training"
+)
 
 # The token whose positions each family's model fills with an image.
 PLACEHOLDERS = (
@@ -179,3 +193,73 @@ def test_images(name):
     text, (run,), _ = _encode(name, conversation, image_tokens=3)
     assert text == expected.replace(placeholder, placeholder * 3)
     assert "Oban." in run
+
+
+def test_stop_ids_are_those_of_the_family(name):
+    tok = trl_chat(name)
+    stops = [tok.inv_vocab[each] for each in tok.stop_ids]
+    known = next(each for family, each in STOP_TOKENS.items() if re.match(family, name))
+    assert stops and set(stops) <= set(known) - ({"<|end|>"} if "gptoss" in name else set())
+
+
+def _before_first_trained(sample):
+    return sample.ids[: sample.mask.argmax()].tolist()
+
+
+def _ends_on_a_stop(tok, sample):
+    said = [each for each in sample.ids[sample.mask].tolist() if tok.detokenize([each]).strip()]
+    return said[-1] in tok.stop_ids
+
+
+def test_what_is_served_is_what_was_trained(name):
+    tok, conversation = trl_chat(name), turns("Which port?", "Oban.")
+    sample = tok.encode_conversation(conversation)
+    assert _ends_on_a_stop(tok, sample)
+    if not _is(name, WITHOUT_CALLS + "|" + LONE_CALL_WITHOUT_END):
+        assert _ends_on_a_stop(
+            tok, tok.encode_conversation(_calling(1, ARGUMENTS)[:2], tools=TOOLS)
+        )
+    if _is(name, OPENS_REASONING):
+        assert "turns trained after another prompt than a server gives" in sample.notes
+        return
+    assert not sample.notes
+    served, before = tok.tokenize(conversation[:1]), _before_first_trained(sample)
+    assert served == sample.ids[: len(served)].tolist()
+    assert (served == before) != _is(name, TAGS_DIFFER_FROM_PROMPT)
+
+
+def _rolled_out(tok, conversation, tools, *, stops):
+    """The rollout in which a model says each turn as it is trained last, and the true prompts."""
+    answers = [at for at, turn in enumerate(conversation) if turn["role"] == "assistant"]
+    rollout, keeps_prefix = tok.rollout(conversation[: answers[0]], tools=tools), True
+    for answer, following in pairwise(answers):
+        prompt = tok.tokenize(conversation[:answer], tools=tools)
+        sample = tok.encode_conversation(
+            conversation[: answer + 1], tools=tools, last_turn_only=True
+        )
+        follows = sample.ids[: len(prompt)].tolist() == prompt
+        start = len(prompt) if follows else sample.mask.argmax()
+        said = sample.ids[start : np.flatnonzero(sample.mask)[-1] + 1].tolist()
+        end = next((at + 1 for at, each in enumerate(said) if each in tok.stop_ids), len(said))
+        whole = tok.tokenize(conversation[:following], tools=tools)
+        keeps_prefix &= whole[: len(prompt) + end] == prompt + said[:end]
+        rollout.add_sampled(said[: end if stops or said[end - 1] not in tok.stop_ids else end - 1])
+        rollout.add_messages(conversation[answer + 1 : following])
+    return rollout, whole if keeps_prefix else None
+
+
+@pytest.mark.parametrize("stops", [True, False], ids=["stops", "is cut off"])
+def test_a_rollout_of_canonical_ids_is_the_whole_conversation(name, stops):
+    tok, cases = trl_chat(name), [(turns("Port?", "Oban.", "Then?", "Mull.", "And?", "-"), None)]
+    if not _is(name, WITHOUT_CALLS):
+        cases.append((_calling(1 if _is(name, ONE_CALL_AT_A_TIME) else 2, ARGUMENTS), TOOLS))
+    for conversation, tools in cases:
+        rollout, expected = _rolled_out(tok, conversation, tools, stops=stops)
+        text = tok.detokenize(rollout.ids)
+        if expected is not None:
+            assert text == tok.detokenize(expected)
+            assert rollout.ids == expected
+        else:  # the template rewrites earlier turns, and only the last words can be compared
+            last = conversation[-2]["content"]
+            prompt = tok.detokenize(tok.tokenize(conversation[:-1], tools=tools))
+            assert text[text.rindex(last) :] == prompt[prompt.rindex(last) :]

@@ -1,0 +1,144 @@
+"""A conversation that grows as a model samples it, for reinforcement learning."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+from megatok.errors import TokenizationError
+from megatok.tokenizer.chat.stops import last_marker
+from megatok.tokenizer.core.decoding import Ids, as_id_list
+from megatok.tokenizer.core.spans import Place
+from megatok.tokenizer.templates.calls import function_of
+from megatok.tokenizer.templates.encoder import ConversationEncoder
+from megatok.tokenizer.templates.masks import Transcript
+from megatok.tokenizer.templates.messages import (
+    SYSTEM_ROLES,
+    TOOL_ROLES,
+    Message,
+    checked_messages,
+)
+from megatok.tokenizer.templates.tool_styles import ANSWER, QUESTION, example_call
+
+_UNKNOWN_TOOL = "zyrvkwaz"  # a name that no conversation holds
+
+
+class Rollout:
+    """`ids` only ever grows, and `mask` is true for just those that were sampled.
+
+    What was sampled is never decoded and rendered again. To learn what follows it, the new turns
+    are rendered after a short made-up exchange, so a step costs the same at any length.
+    """
+
+    def __init__(
+        self,
+        encoder: ConversationEncoder,
+        messages: Sequence[Message],
+        options: Mapping[str, Any],
+        stop_ids: Sequence[int],
+    ) -> None:
+        self._encoder, self._options, self._stop_ids = encoder, options, stop_ids
+        # Templates read switches, such as /no_think, from the system turn.
+        self._system = [each for each in messages[:1] if each["role"] in SYSTEM_ROLES]
+        self.ids: list[int] = encoder.encode(encoder.prompt(messages, options)).ids.tolist()
+        self.mask = [False] * len(self.ids)
+        self._turn_start = len(self.ids)
+
+    def add_sampled(self, ids: Ids) -> None:
+        """Append a model's ids as they are. A turn may come in several calls."""
+        sampled, size = as_id_list(ids), self._encoder.tokenizer.layout.padded_size
+        if sampled and not 0 <= min(sampled) <= max(sampled) < size:
+            raise TokenizationError(
+                f"The sampled ids run from {min(sampled)} to {max(sampled)}, and the vocabulary "
+                f"has {size}. Give the model's new ids, without labels or padding."
+            )
+        self.ids += sampled
+        self.mask += [True] * len(sampled)
+
+    def add_messages(self, turns: Sequence[Mapping[str, Any]]) -> None:
+        """Close the sampled turn, and append tool results or a user's turn, and the next prompt."""
+        messages, sampled = checked_messages(turns), self.ids[self._turn_start :]
+        if not sampled:
+            raise TokenizationError(
+                "The rollout ends with a generation prompt, which cannot be taken back. Call "
+                "add_sampled first, or give all these turns in one call."
+            )
+        transcript = self._after_sampled(messages)
+        if _UNKNOWN_TOOL in transcript.text:
+            transcript = self._after_sampled(self._with_names(messages, sampled))
+        ids, is_closing, _, _ = self._encoder.encode(transcript, Place.LATER)
+        added = ids[self._already_said(sampled, ids[is_closing].tolist()) :].tolist()
+        self.ids += added
+        self.mask += [False] * len(added)
+        self._turn_start = len(self.ids)
+
+    def record(self) -> dict[str, Any]:
+        """What `preprocess` takes: a copy of the ids and the mask."""
+        return {"input_ids": list(self.ids), "mask": list(map(int, self.mask))}
+
+    def _after_sampled(self, messages: list[Message]) -> Transcript:
+        """The end of an assistant's turn, marked as trained, then `messages` and the prompt."""
+        results = takewhile(_is_result, messages)
+        calls = [_call_for(result, number) for number, result in enumerate(results, 1)]
+        said = {"role": "assistant", **({"tool_calls": calls} if calls else {"content": ANSWER})}
+        later = [
+            each | {"train": False} if each["role"] == "assistant" else each for each in messages
+        ]
+        conversation = [*self._system, {"role": "user", "content": QUESTION}, said, *later]
+        whole = self._encoder.render(conversation, self._options, prompt=True, masks=True)
+        if not calls:
+            start, end = whole.trained[0][0], whole.trained[-1][1]
+            return whole.after(whole.text.rindex(ANSWER, start, end) + len(ANSWER))
+        for span in whole.trained:  # how a call is closed is the model's to say, up to its stop
+            marker = last_marker(self._encoder, whole.text, span)
+            if marker and self._encoder.tokenizer.token_id(marker) in self._stop_ids:
+                rest = whole.after(whole.text.rindex(marker, *span))
+                return rest._replace(trained=rest.trained[:1])
+        return whole.after(whole.trained[-1][1])
+
+    def _already_said(self, sampled: list[int], closing: list[int]) -> int:
+        """How many ids of the template's end of turn the model has said, or replaced by its own."""
+        tokenizer, end = self._encoder.tokenizer, len(sampled)
+        while end and sampled[end - 1] not in self._stop_ids:
+            if tokenizer.detokenize(sampled[end - 1 : end]).strip():
+                break
+            end -= 1
+        if not end or sampled[end - 1] not in self._stop_ids:
+            return _overlap(sampled, closing)
+        place = next((at for at, each in enumerate(closing) if each in self._stop_ids), None)
+        if place is None:  # the template has no end of turn, and the model said eod
+            return len(closing)
+        if self._encoder.role_markers and closing[place] != sampled[end - 1]:
+            return place  # the model expected another role to speak next
+        return place + 1 + _overlap(sampled[end:], closing[place + 1 :])
+
+    def _with_names(self, messages: list[Message], sampled: list[int]) -> list[Message]:
+        """For a template that writes which tool a result is from: those that were called."""
+        tools = {function_of(each)["name"] for each in self._options.get("tools") or ()}
+        words = re.findall(r"[\w-]+", self._encoder.tokenizer.detokenize(sampled))
+        named = [word for word in words if word in tools]
+        results = list(takewhile(_is_result, messages))
+        times = max(len(named) // len(results), 1)  # a template may name each call twice
+        called = named[:1] * len(results) if len(set(named)) == 1 else named[::times]
+        is_clear = len(set(named)) == 1 or named == [name for name in called for _ in range(times)]
+        if not is_clear or len(called) != len(results):
+            raise TokenizationError(
+                "The chat template writes which tool a result is from, and the sampled turn does "
+                "not make that clear. Give each result a name."
+            )
+        given = [{"name": name} | each for name, each in zip(called, results, strict=True)]
+        return given + messages[len(results) :]
+
+
+def _is_result(message: Message) -> bool:
+    return message["role"] in TOOL_ROLES
+
+
+def _call_for(result: Message, number: int) -> dict[str, Any]:
+    call = example_call(number, result.get("name", _UNKNOWN_TOOL))
+    return call | {"id": result["tool_call_id"]} if "tool_call_id" in result else call
+
+
+def _overlap(before: list[int], after: list[int]) -> int:
+    """The most ids that both end `before` and start `after`."""
+    return next((size for size in range(len(after), 0, -1) if before[-size:] == after[:size]), 0)

@@ -1,0 +1,50 @@
+"""Saved files with which a server gives a model the prompts and stops that it was trained on."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from megatok.io.files import existing_path, read_json, write_atomically
+from megatok.tokenizer.templates.renderers import FIXED_DATE
+
+_DATE = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+_GENERATION_CONFIG = "generation_config.json"
+
+
+def served_template(template: str, *, eos: str | None, system_message: str | None) -> str:
+    """`template` with what megatok supplies from outside written into it.
+
+    `eos` is the token that it means by `eos_token`, if the saved folder names another.
+    """
+    today = datetime.fromisoformat(FIXED_DATE["today"])
+    template = _DATE.sub(lambda found: repr(today.strftime(found[2])), template)
+    if eos and "eos_token" in template:
+        template = f"{{% set eos_token = {eos!r} %}}\n{template}"
+    if system_message is not None:
+        first = {"role": "system", "content": system_message}
+        rest = "messages[1:] if messages[0].role == 'system' else messages"
+        template = f"{{% set messages = [{first!r}] + ({rest}) %}}\n{template}"
+    return template
+
+
+def add_stop_ids(folder: Path, stop_ids: Sequence[int]) -> None:
+    """Have `generate` stop on them, if a model lies in `folder`."""
+    if path := existing_path(folder / _GENERATION_CONFIG):
+        settings = read_json(path, dict[str, Any])
+    elif path := existing_path(folder / "config.json"):
+        settings = _token_ids(read_json(path, dict[str, Any]))
+    else:
+        return
+    known = settings.get("eos_token_id")
+    stops = [*stop_ids, *(known if isinstance(known, list) else [known])]
+    settings["eos_token_id"] = [each for each in dict.fromkeys(stops) if each is not None]
+    with write_atomically(folder / _GENERATION_CONFIG) as file:
+        file.write(json.dumps(settings, indent=2).encode() + b"\n")
+
+
+def _token_ids(model_config: Mapping[str, Any]) -> dict[str, Any]:
+    names = ("bos_token_id", "eos_token_id", "pad_token_id")
+    return {name: model_config[name] for name in names if name in model_config}

@@ -1,0 +1,57 @@
+"""Having Megatron's servers stop where a conversation tokenizer ends a turn. They know only eod."""
+
+import copy
+from functools import cache
+from typing import Any
+
+from megatok.tokenizer.base import Tokenizer
+from megatok.tools.megatron.patching import Function, named_arguments, wrap
+
+
+def install_for(tokenizer: Tokenizer) -> None:
+    if getattr(tokenizer, "stop_ids", []) not in ([], [tokenizer.eod]):
+        _install()
+
+
+@cache
+def _install() -> None:
+    from megatron.core.inference.engines.dynamic_engine import DynamicInferenceEngine
+    from megatron.core.inference.text_generation_controllers.text_generation_controller import (
+        TextGenerationController,
+    )
+
+    wrap(TextGenerationController, "__init__", _set_up)
+    wrap(TextGenerationController, "update_generation_status", _static_step)
+    if hasattr(DynamicInferenceEngine, "_check_stop_words_for_request_post_append"):  # from 0.16
+        wrap(DynamicInferenceEngine, "_check_stop_words_for_request_post_append", _dynamic_step)
+
+
+def _set_up(stock: Function, *a: Any, **kw: Any) -> None:
+    """The first stop is eod, for the server alone: datasets must keep the true one."""
+    arguments = named_arguments(stock, *a, **kw)
+    if stop_ids := getattr(arguments["tokenizer"], "stop_ids", None):
+        arguments["tokenizer"] = copy.copy(arguments["tokenizer"])
+        arguments["tokenizer"].eod = stop_ids[0]
+    stock(**arguments)
+
+
+def _further_stops(tokenizer: Any, termination_id: int | None) -> list[int]:
+    """None for a request that names its own end, or asks not to stop."""
+    is_default = termination_id in (None, tokenizer.eod)
+    return getattr(tokenizer, "stop_ids", [])[1:] if is_default else []
+
+
+def _static_step(stock: Function, *a: Any, **kw: Any) -> Any:
+    given = named_arguments(stock, *a, **kw)
+    latest = given["updated_prompts_tokens"][:, given["current_context_end_position"]]
+    for stop in _further_stops(given["self"].tokenizer, given.get("termination_id")):
+        has_stopped = (latest == stop) & given["generation_started"]
+        given["is_generation_done_tensor"] = given["is_generation_done_tensor"] | has_stopped
+    return stock(**given)
+
+
+def _dynamic_step(stock: Function, engine: Any, request: Any) -> Any:
+    for stop in _further_stops(engine.controller.tokenizer, request.sampling_params.termination_id):
+        if [stop] not in (request.stop_word_ids or ()):
+            request.stop_word_ids = [*(request.stop_word_ids or ()), [stop]]
+    return stock(engine, request)
