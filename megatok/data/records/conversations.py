@@ -13,7 +13,7 @@ from megatok.checks import whole_number
 from megatok.data.reading.batches import Record
 from megatok.data.records.base import RecordSamples, encode_transcripts
 from megatok.data.records.shapes import ConversationRecord, read_conversation
-from megatok.data.records.stored_values import parsed
+from megatok.data.records.variables import fields_for
 from megatok.errors import ConfigError, MegatokError, RecordError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.tokenizers import ConversationTokenizer
@@ -24,7 +24,6 @@ from megatok.tokenizer.templates.encoder import CALLS_WITHOUT_END, ConversationE
 from megatok.tokenizer.templates.masks import Transcript
 from megatok.tokenizer.templates.media import Medium
 from megatok.tokenizer.templates.messages import MEDIA_PARTS, Message, text_of
-from megatok.tokenizer.templates.renderers import FIXED_DATE
 from megatok.tokenizer.templates.sample import Sample
 from megatok.tokenizer.templates.spans import PROMPT_DIFFERS
 
@@ -34,8 +33,6 @@ if TYPE_CHECKING:
 NOTHING_TO_TRAIN = "left out with nothing to train on"
 CUT = "cut to max_length"
 TOO_LONG = "left out for max_length"
-UNREAD_FIELD = "records whose field {!r:.40} is not read"
-UNREAD_OPTION = "records with {!r:.40} in chat_template_kwargs, which the template does not read"
 # Each sample of split turns repeats the turns before it, so together they grow as a square.
 MAX_SPLIT_TURNS = 1000
 MAX_SPLIT_CHARACTERS = 1 << 26
@@ -48,7 +45,7 @@ _NOTES_OF_TURNS = {REASONING_STRIPPED, CALLS_WITHOUT_END, PROMPT_DIFFERS}
 _END_OF_WORD = re.compile(r"[^\W\d](?=[ \n])")
 
 
-class _RenderedRecord(NamedTuple):
+class RenderedRecord(NamedTuple):
     """A record whose samples are rendered but not yet encoded."""
 
     conversation: ConversationRecord
@@ -61,13 +58,29 @@ class _RenderedRecord(NamedTuple):
     """The positions of each image and video."""
     notes: Counter[str]
 
-    def completed(self, sample: Sample) -> Sample:
+    def completed(self, sample: Sample | MegatokError) -> Sample:
         """An encoded transcript with all the positions of its images, and its `eod`."""
+        if isinstance(sample, MegatokError):
+            raise sample
         sample = media.expanded(sample, self.media, self.sizes)
         ids, mask, eod = sample.ids, sample.mask, self.eod
         if eod is None or not mask[-1:].any() or _ends_with(eod, ids, self.encoder.tokenizer):
             return sample
         return sample._replace(ids=np.append(ids, eod), mask=np.append(mask, True))
+
+    def media_fields(self, samples: list[Sample]) -> dict[str, Any]:
+        """For the record's source: the paths of its images and videos, and their positions."""
+        fields: dict[str, Any] = {}
+        for kind in ("image", "video") if self.media else ():
+            places = (
+                zip(media.placeholders_in(s, self.media), self.media, strict=False) for s in samples
+            )
+            positions = [[list(span) for span, m in each if m.kind == kind] for each in places]
+            if count := max(map(len, positions), default=0):
+                paths = self.conversation.paths_of(kind)
+                fields[f"{kind}s"] = paths if len(paths) >= count else [None] * count
+                fields[f"{kind}_positions"] = positions
+        return fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,13 +130,7 @@ class ConversationSamples:
             raise ConfigError("This tokenizer has no eod token to append. Drop --append-eod.")
 
     def content(self, record: Record) -> Any:
-        conversation = read_conversation(record)
-        turns = [
-            [turn["role"], text_of(turn), len(turn.get("tool_calls", ()))]
-            for turn in conversation.messages
-        ]
-        paths = {kind: found for kind in MEDIA_PARTS if (found := conversation.paths_of(kind))}
-        return [turns, conversation.media | paths]
+        return content_of(read_conversation(record))
 
     def encode(self, tokenizer: Tokenizer, record: Record) -> Sample:
         """A record's whole conversation, however long."""
@@ -144,7 +151,7 @@ class ConversationSamples:
             texts = [
                 (rendered.encoder, transcript)
                 for rendered in batch
-                if isinstance(rendered, _RenderedRecord)
+                if isinstance(rendered, RenderedRecord)
                 for transcript in rendered.transcripts
             ]
             encoded = iter(encode_transcripts(encoder, texts, usage))
@@ -152,19 +159,18 @@ class ConversationSamples:
                 if isinstance(rendered, MegatokError):
                     results.append(rendered)
                     continue
+                samples = [next(encoded) for _ in rendered.transcripts]
                 try:
-                    results.append(
-                        self._finish(rendered, [next(encoded) for _ in rendered.transcripts])
-                    )
+                    results.append(self._finish(rendered, list(map(rendered.completed, samples))))
                 except MegatokError as error:
                     results.append(error)
         return results
 
     def _batches(
         self, tokenizer: ConversationTokenizer, records: Sequence[Record]
-    ) -> Iterator[list[_RenderedRecord | MegatokError]]:
+    ) -> Iterator[list[RenderedRecord | MegatokError]]:
         """Split turns make far more text than the records hold, so we do not render all first."""
-        batch: list[_RenderedRecord | MegatokError] = []
+        batch: list[RenderedRecord | MegatokError] = []
         size = 0
         for record in records:
             try:
@@ -181,8 +187,12 @@ class ConversationSamples:
 
     # From a record to text.
 
-    def _render(self, tokenizer: ConversationTokenizer, record: Record) -> _RenderedRecord:
-        conversation = read_conversation(record)
+    def _render(self, tokenizer: ConversationTokenizer, record: Record) -> RenderedRecord:
+        return self._render_conversation(tokenizer, read_conversation(record))
+
+    def _render_conversation(
+        self, tokenizer: ConversationTokenizer, conversation: ConversationRecord
+    ) -> RenderedRecord:
         messages, notes = conversation.messages, conversation.notes
         image_tokens = conversation.image_tokens
         image_tokens = self.image_tokens if image_tokens is None else image_tokens
@@ -191,7 +201,7 @@ class ConversationSamples:
             options["tools"] = conversation.tools
         encoder = tokenizer.encoder_for(messages, options, image_tokens)
         if conversation.other_fields or conversation.options:
-            options |= _fields_for(encoder, conversation)
+            options |= fields_for(encoder.renderer.variables, conversation)
         eod = tokenizer.eod if self.append_eod or tokenizer.needs_eod else None
         comes_with = [kind for kind, paths in conversation.media.items() if paths]
 
@@ -209,7 +219,7 @@ class ConversationSamples:
         first_turns = self._first_turns(messages)
         if first_turns and self._overflows(encoder, render(first_turns, masks=False)):
             self._leave_out(notes)
-            return _RenderedRecord(conversation, encoder, eod, [], [], [], notes)
+            return RenderedRecord(conversation, encoder, eod, [], [], [], notes)
 
         whole = render(messages, masks=not ends)
         for kind, paths in conversation.media.items():
@@ -225,7 +235,7 @@ class ConversationSamples:
                 transcripts.append(self._beginning(transcript, at_word=True))
             else:
                 self._leave_out(notes)
-        return _RenderedRecord(conversation, encoder, eod, transcripts, whole.media, sizes, notes)
+        return RenderedRecord(conversation, encoder, eod, transcripts, whole.media, sizes, notes)
 
     # Input far past max_length should cost little more than input at it.
 
@@ -274,18 +284,11 @@ class ConversationSamples:
 
     # From ids to samples.
 
-    def _finish(
-        self, rendered: _RenderedRecord, encoded: Sequence[Sample | MegatokError]
-    ) -> RecordSamples:
-        kept = []
-        for sample in encoded:
-            if isinstance(sample, MegatokError):
-                raise sample
-            if fitted := self._fitted(rendered.completed(sample), rendered):
-                kept.append(fitted)
-        return RecordSamples(kept, rendered.notes, _media_fields(rendered, kept))
+    def _finish(self, rendered: RenderedRecord, samples: list[Sample]) -> RecordSamples:
+        kept = [fitted for sample in samples if (fitted := self._fitted(sample, rendered))]
+        return RecordSamples(kept, rendered.notes, rendered.media_fields(kept))
 
-    def _fitted(self, sample: Sample, rendered: _RenderedRecord) -> Sample | None:
+    def _fitted(self, sample: Sample, rendered: RenderedRecord) -> Sample | None:
         """`sample` within `max_length`, unless it is left out."""
         ids, mask, images, _ = sample
         notes = rendered.notes
@@ -308,43 +311,13 @@ class ConversationSamples:
         return Sample(ids[:limit], mask[:limit], [span for span in images if span[0] < limit])
 
 
-def _fields_for(encoder: ConversationEncoder, conversation: ConversationRecord) -> dict[str, Any]:
-    """Those of a record's other fields that the template reads. The rest are counted."""
-    read, notes = encoder.renderer.variables, conversation.notes
-    passed = {}
-    for name, value in conversation.other_fields.items():
-        if name in read and name not in conversation.options:
-            passed[name] = _as_option(value)
-        else:
-            notes[UNREAD_FIELD.format(name)] = 1
-    for name in sorted(conversation.options.keys() - read - {"tools", *FIXED_DATE}):
-        notes[UNREAD_OPTION.format(name)] = 1
-    return passed
-
-
-def _as_option(value: Any) -> Any:
-    """A table may hold a list as JSON text, and a CSV file holds a switch as a word."""
-    if not isinstance(value, str):
-        return value
-    if value.lower() in ("true", "false"):
-        return value.lower() == "true"
-    return parsed(value) if value.startswith(("[", "{")) else value
-
-
-def _media_fields(rendered: _RenderedRecord, samples: list[Sample]) -> dict[str, Any]:
-    """For the record's source: the paths of its images and videos, and their positions."""
-    fields: dict[str, Any] = {}
-    for kind in ("image", "video") if rendered.media else ():
-        places = (
-            zip(media.placeholders_in(s, rendered.media), rendered.media, strict=False)
-            for s in samples
-        )
-        positions = [[list(span) for span, m in each if m.kind == kind] for each in places]
-        if count := max(map(len, positions), default=0):
-            paths = rendered.conversation.paths_of(kind)
-            fields[f"{kind}s"] = paths if len(paths) >= count else [None] * count
-            fields[f"{kind}_positions"] = positions
-    return fields
+def content_of(conversation: ConversationRecord) -> Any:
+    turns = [
+        [turn["role"], text_of(turn), len(turn.get("tool_calls", ()))]
+        for turn in conversation.messages
+    ]
+    paths = {kind: found for kind in MEDIA_PARTS if (found := conversation.paths_of(kind))}
+    return [turns, conversation.media | paths]
 
 
 def _conversational(tokenizer: Tokenizer) -> ConversationTokenizer:

@@ -119,8 +119,10 @@ def _question_and_answer(fields: dict[str, Any], notes: Counter[str]) -> _Halves
     names = filter(None, (first_of(fields, _QUESTION_FIELDS), first_of(fields, _CONTEXT_FIELDS)))
     asking = {name: fields.pop(name) for name in list(names)}
     asked = list(map(as_turns, asking.values()))
-    if is_chosen and isinstance(given, str) and str(asking.get("prompt")).endswith("\nAssistant:"):
-        given = given.removeprefix(" ")
+    if is_chosen and str(asking.get("prompt")).endswith("\n\nAssistant:"):  # as in hh-rlhf
+        given = _without_space(given)
+        if "rejected" in fields:
+            fields["rejected"] = _without_space(fields["rejected"])
     question = _question(asked, notes)
     if answer_field == "answers":
         given = {"role": "tool_call", "content": given}
@@ -140,6 +142,10 @@ def _question_and_answer(fields: dict[str, Any], notes: Counter[str]) -> _Halves
             "instruction, or the whole conversation as a list of turns."
         )
     return [*history, *untrained(question)], answer
+
+
+def _without_space(answer: Any) -> Any:
+    return answer.removeprefix(" ") if isinstance(answer, str) else answer
 
 
 def _question(asked: list[Any], notes: Counter[str]) -> list[Message]:

@@ -83,6 +83,7 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
                 f"sequence_length is {sequence_length}. Give a positive multiple of {multiple}."
             )
         self._ids, self._mask = self._open(prefix)
+        self._ids.dataset.check_not_pairs()
         if check_tokenizer and self._ids.manifest:
             check_fit(self._ids.manifest, tokenizer, prefix)
         # The mask is by position, so a tokenizer without a pad may fill with any real id.

@@ -13,7 +13,7 @@ from megatok.data.store import names
 from megatok.data.store.folder import DatasetFolder, folder_holding, is_dataset_folder
 from megatok.data.store.manifest import Manifest
 from megatok.data.store.pairs import Pair
-from megatok.errors import FileError, MismatchError
+from megatok.errors import ConfigError, FileError, MismatchError
 from megatok.io import storage
 from megatok.io.trees import Tree, has_wildcard
 from megatok.io.urls import without_secrets
@@ -52,6 +52,21 @@ class Dataset:
     def manifest(self) -> Manifest | None:
         """The first pair's. Its tokenizer, content and policy are those of all."""
         return self.pairs[0].manifest
+
+    @property
+    def holds_pairs(self) -> bool:
+        """Whether each document is a chosen and a rejected answer."""
+        policy = self.manifest.policy if self.manifest else None
+        if policy:
+            return (policy.samples or {}).get("format") == names.PREFERENCES
+        return names.sample_names(names.PREFERENCES)[0] in storage.split(self.pairs[0].prefix)[1]
+
+    def check_not_pairs(self) -> None:
+        if self.holds_pairs:
+            raise ConfigError(
+                f"{self.name} holds preference pairs, and this would train on the rejected answers "
+                "too. Preprocess without --preferences to train on the chosen ones."
+            )
 
     @property
     def content(self) -> str:

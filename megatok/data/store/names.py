@@ -29,6 +29,10 @@ class ShardName(NamedTuple):
     total: int
 
 
+PREFERENCES = "preferences"
+"""The kind of sample whose documents are pairs, of which the second is not to be learnt."""
+
+
 def text_name(key: str, *, sentences: bool) -> str:
     """Megatron's name for the dataset of one JSON key."""
     level = "sentence" if sentences else "document"

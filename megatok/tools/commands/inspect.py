@@ -194,6 +194,10 @@ def _print_document(
 ) -> None:
     sequences = reader.document(number)
     tokens, source = sum(map(len, sequences)), show.source_as_text(reader.source(number))
+    if sequences and reader.mask is not None and reader.dataset.holds_pairs:
+        print(printable(f"document {number} (a pair of {tokens:,} tokens): {source}"))
+        _print_pair(sequences, int(reader.mask.document(number)[0].argmax()), tokenizer, limit)
+        return
     marks = "" if reader.mask is None else f", the trained ones {show.legend()}"
     print(printable(f"document {number} ({tokens:,} tokens{marks}): {source}"))
     if reader.mask is None:
@@ -205,6 +209,19 @@ def _print_document(
             print(show.marked(show.trained_runs(tokenizer, ids, mask)))
     if limit is not None and tokens > limit:
         print(f"... (--document {number} shows all)")
+
+
+def _print_pair(
+    sides: list[NDArray[Any]], start: int, tokenizer: Tokenizer | None, limit: int | None
+) -> None:
+    """The prompt once, and below it the two answers, which begin at `start`."""
+
+    def text(ids: NDArray[Any]) -> str:
+        more = " ..." if limit is not None and len(ids) > limit else ""
+        return show.text_of(tokenizer, ids[:limit].tolist()) + more
+
+    print(printable(text(sides[0][:start]).rstrip("\n"), keep_lines=True))
+    print(show.side_by_side(*(text(ids[start:]) for ids in sides)))
 
 
 def _first(sequences: list[NDArray[Any]], limit: int | None) -> list[list[int]]:

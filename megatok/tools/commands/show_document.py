@@ -1,9 +1,11 @@
 """Showing stored tokens: decoded if there is a tokenizer, and with the trained ones marked."""
 
 import json
+import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import groupby
+from itertools import groupby, zip_longest
+from textwrap import wrap
 from typing import Any
 
 from megatok.data.store.sources import Source
@@ -11,6 +13,7 @@ from megatok.tokenizer.base import Tokenizer
 from megatok.tools.terminal import coloured, in_colour, printable
 
 _GREEN, _DIM = "1;32", "2"
+_DIVIDER, _NARROWEST_COLUMN = " | ", 20
 
 
 def text_of(tokenizer: Tokenizer | None, ids: Sequence[int]) -> str:
@@ -39,6 +42,16 @@ def marked(runs: Sequence[tuple[str, bool]]) -> str:
         else:
             shown.append(f"[[{text}]]" if is_trained else text)
     return "".join(shown)
+
+
+def side_by_side(chosen: str, rejected: str) -> str:
+    width = max((shutil.get_terminal_size().columns - len(_DIVIDER)) // 2, _NARROWEST_COLUMN)
+    columns = []
+    for title, text in (("chosen", chosen), ("rejected", rejected)):
+        lines = printable(text, keep_lines=True).splitlines()
+        columns.append([title, *(piece for line in lines for piece in wrap(line, width) or [""])])
+    rows = zip_longest(*columns, fillvalue="")
+    return "\n".join(f"{left:<{width}}{_DIVIDER}{right}".rstrip() for left, right in rows)
 
 
 def legend() -> str:

@@ -9,7 +9,14 @@ from megatok.errors import ConfigError
 if TYPE_CHECKING:
     from megatok.data.records.base import SampleFormat
 
-_OPTIONS = ("too_long", "last_turn_only", "split_turns", "template_options", "image_tokens")
+_OPTIONS = (
+    "preferences",
+    "too_long",
+    "last_turn_only",
+    "split_turns",
+    "template_options",
+    "image_tokens",
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +26,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="read conversations (OpenAI, ShareGPT, prompt and completion, Alpaca, preference "
         "pairs); write ids and a loss mask",
+    )
+    group.add_argument(
+        "--preferences",
+        action="store_true",
+        default=None,
+        help="keep both answers of each preference pair, as two sequences of one document",
     )
     group.add_argument(
         "--max-length", type=int, metavar="N", help="the most ids in a sample with a loss mask"
@@ -71,8 +84,10 @@ def sample_format(args: argparse.Namespace) -> "SampleFormat | None":
         raise ConfigError("--too-long has no effect without --max-length. Add that, or drop it.")
 
     from megatok.data.records.conversations import ConversationSamples
+    from megatok.data.records.preferences import PreferenceSamples
 
-    return ConversationSamples(max_length=args.max_length, **given)
+    kind = PreferenceSamples if given.pop("preferences", False) else ConversationSamples
+    return kind(max_length=args.max_length, **given)
 
 
 def _json_object(text: str) -> dict[str, Any]:

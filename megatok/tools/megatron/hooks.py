@@ -14,7 +14,7 @@ from megatok.builders.config import TokenizerConfig
 from megatok.builders.distributed import check_agreement
 from megatok.errors import ConfigError, MissingDependencyError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tools.megatron import packed, rows
+from megatok.tools.megatron import packed, rows, stopping
 from megatok.tools.megatron.checkpoints import (
     CHECKPOINTING,
     COMPAT,
@@ -141,6 +141,7 @@ class Hooks:
             return self._tokenizer
         compat, reason = choose_compat(config, args)
         tokenizer = build_tokenizer(replace(config, megatron_compat=compat))
+        stopping.install_for(tokenizer)
         self._tokenizer, self._config, self._data = tokenizer, config, None
         self._tell(
             "%r, megatron_compat %s (%s), fingerprint %s",

@@ -143,7 +143,7 @@ def test_no_marker_is_appended_where_it_would_not_be_trained():
 def test_a_marker_that_is_no_token_ends_nothing():
     tok = SFTTokenizer(tokenizer("bytes"), chat_template=trl_template("glm4moe"))
     assert trained(tok, turns("Q", "A")) == ["\n<think></think>\nA"]
-    assert "trains no end of turn" in tok.warnings()[0]
+    assert (tok.needs_eod, tok.stop_ids) == (True, [tok.eod])
 
 
 def test_results_inside_the_calls_turn_are_untrained_as_with_generation_tags():

@@ -1,0 +1,200 @@
+"""`to_dataset`, through the trainers of transformers and TRL with their defaults."""
+
+import json
+from functools import partial
+
+import datasets
+import pyarrow
+import pytest
+import torch
+import transformers
+import trl
+
+from megatok.data import (
+    ConversationSamples,
+    IndexedReader,
+    PreferenceSamples,
+    PretokenizedSamples,
+    preprocess,
+    to_dataset,
+)
+from megatok.data.rows import arrow_dataset
+from megatok.errors import ConfigError, MismatchError
+from tests.chat_templates import CHATML, chat, turns
+from tests.vocabularies import tokenizer
+
+TOK = chat("bytes", CHATML)
+CHATS = [turns(f"{n}?", "A" * (n * 7 % 23 + 1), *["And?", "B"] * (n % 2)) for n in range(6)]
+PAIRS = [{"prompt": turns(f"{n}?"), "chosen": "Yes.", "rejected": "No" * n} for n in range(1, 5)]
+
+
+@pytest.fixture(autouse=True)
+def small_batches_in_a_cache_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(arrow_dataset, "_BATCH_TOKENS", 150)
+
+
+def _stored(folder, records, tok=TOK, **options):
+    corpus = folder / "in.jsonl"
+    corpus.write_text("".join(json.dumps(each) + "\n" for each in records))
+    options = options if "output_dir" in options else {"output_prefix": folder / "out", **options}
+    summary = preprocess(corpus, tokenizer=tok, workers=1, **options)
+    return options.get("output_dir") or summary.prefixes[0]
+
+
+def _model(kind=transformers.AutoModelForCausalLM, model_type="llama", **options):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=300, num_hidden_layers=1, initializer_range=0.3, **sizes, **options
+    )
+    torch.manual_seed(0)
+    return kind.from_config(config)
+
+
+def _arguments(kind, folder, **options):
+    quiet = {"report_to": "none", "save_strategy": "no", "use_cpu": True, "bf16": False}
+    return kind(str(folder), **{"max_steps": 1, **quiet, **options})
+
+
+def _loss_alone(model):
+    losses = []
+    for conversation in CHATS:
+        ids, targets = map(torch.tensor, TOK.tokenize_conversation(conversation, True, False))
+        logits = model(ids[None]).logits[0, :-1]
+        losses.append(
+            torch.nn.functional.cross_entropy(logits, targets[1:], reduction="none")[
+                targets[1:] >= 0
+            ]
+        )
+    return pytest.approx(torch.cat(losses).mean().item(), rel=1e-4)
+
+
+@pytest.fixture
+def chats(tmp_path):
+    return _stored(tmp_path, [{"messages": each} for each in CHATS], samples=ConversationSamples())
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_sft_trainer_gives_each_sample_the_loss_that_it_has_alone(packing, chats, tmp_path):
+    model = _model()
+    expected, options = _loss_alone(model), _arguments(trl.SFTConfig, tmp_path, packing=packing)
+    trainer = trl.SFTTrainer(
+        model, options, train_dataset=to_dataset(chats), processing_class=TOK.to_huggingface()
+    )
+    assert trainer.train().training_loss == expected
+
+
+@pytest.mark.parametrize(("model_type", "with_tokenizer"), [("llama", False), ("bloom", True)])
+def test_trainer_does_so_too_on_any_model(model_type, with_tokenizer, chats, tmp_path):
+    model, rows = _model(model_type=model_type), to_dataset(chats, sequence_length=99)
+    expected, options = _loss_alone(model), _arguments(transformers.TrainingArguments, tmp_path)
+    theirs = TOK.to_huggingface() if with_tokenizer else None
+    trainer = transformers.Trainer(model, options, train_dataset=rows, processing_class=theirs)
+    assert trainer.train().training_loss == expected
+
+
+@pytest.mark.parametrize("parts", [False, True])
+def test_text_is_one_stream_cut_into_rows_or_a_row_for_each_document(parts, tmp_path):
+    texts, tok = ["x" * (n % 40) + str(n) if n % 9 else "" for n in range(60)], tokenizer("bytes")
+    where = {"output_dir": tmp_path / "out", "part_bytes": 600} if parts else {}
+    name = _stored(tmp_path, [{"text": each} for each in texts], tok, append_eod=True, **where)
+    assert (len(IndexedReader(name).dataset.pairs) > 1) == parts
+    documents = [[*each.encode(), tok.eod] for each in texts if each]
+    assert to_dataset(name).to_dict() == {"input_ids": documents, "labels": documents}
+
+    stream = [each for ids in documents for each in ids]
+    before = pyarrow.total_allocated_bytes()
+    rows = to_dataset(name, sequence_length=64)
+    assert pyarrow.total_allocated_bytes() <= before
+    spare = -len(stream) % 64
+    assert [each for row in rows["input_ids"] for each in row] == stream + [0] * spare
+    assert [each for row in rows["labels"] for each in row] == stream + [-100] * spare
+    assert set(map(len, rows["labels"])) == {64}
+
+
+def test_other_data_under_the_same_name_gives_other_rows(tmp_path):
+    for text in ("one", "two"):
+        name = _stored(tmp_path, [{"text": text}], tokenizer("bytes"))
+        assert to_dataset(name)[0]["input_ids"] == list(text.encode())
+
+
+def test_a_rollout_is_trained_on_just_its_sampled_ids(tmp_path):
+    rollout = TOK.rollout(turns("Q"))
+    rollout.add_sampled(list(b"A"))
+    rollout.add_messages(turns("R"))
+    rollout.add_sampled([*b"B", *TOK.stop_ids])
+    name = _stored(tmp_path, [rollout.record()], samples=PretokenizedSamples(masked=True))
+    (row,) = to_dataset(name)
+    assert row["input_ids"] == rollout.ids
+    assert [each for each in row["labels"] if each != -100] == [*b"AB", *TOK.stop_ids]
+
+
+def test_what_would_be_trained_wrongly_is_refused(chats):
+    with pytest.raises(ConfigError, match="--max-length 30"):
+        to_dataset(chats, sequence_length=30)
+    with pytest.raises(ConfigError, match="one half"):
+        to_dataset(chats.replace("_ids", "_mask"))
+    with pytest.raises(MismatchError):
+        to_dataset(chats, tokenizer=tokenizer("null"))
+
+
+# Pairs.
+
+
+def _as_turns(pair):
+    sides = {name: turns("", pair[name])[1:] for name in ("chosen", "rejected")}
+    return pair | sides
+
+
+def test_a_pairs_ids_are_trls_own_and_the_dpo_loss_falls(tmp_path):
+    name, theirs = _stored(tmp_path, PAIRS, samples=PreferenceSamples()), TOK.to_huggingface()
+    options = _arguments(trl.DPOConfig, tmp_path, max_steps=4, learning_rate=0.01, logging_steps=1)
+    trainer = partial(trl.DPOTrainer, args=options, processing_class=theirs)
+    records = datasets.Dataset.from_list(list(map(_as_turns, PAIRS)))
+    own = trainer(_model(), _model(), train_dataset=records).train_dataset
+    ours = trainer(_model(), _model(), train_dataset=to_dataset(name, tokenizer=TOK))
+    stored = IndexedReader(name)
+    for number, (expected, found) in enumerate(zip(own, ours.train_dataset, strict=True)):
+        assert found["prompt_ids"] == expected["prompt_ids"]
+        for place, side in enumerate(("chosen_ids", "rejected_ids"), 2 * number):
+            ids, mask = stored[place], stored.mask[place] != 0
+            assert (ids[~mask].tolist(), ids[mask].tolist()) == (
+                found["prompt_ids"],
+                expected[side],
+            )
+            assert [*found[side], ord("\n")] == expected[side]
+    ours.train()
+    losses = [entry["loss"] for entry in ours.state.log_history if "loss" in entry]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_reward_trainer_takes_the_ids(tmp_path):
+    name = _stored(tmp_path, PAIRS, samples=PreferenceSamples())
+    model = _model(
+        transformers.AutoModelForSequenceClassification, num_labels=1, pad_token_id=TOK.pad
+    )
+    margins = []
+    for pair in PAIRS:
+        sides = (
+            TOK.encode_conversation(pair["prompt"] + _as_turns(pair)[side])
+            for side in ("chosen", "rejected")
+        )
+        chosen, rejected = (model(torch.tensor(side.ids)[None]).logits for side in sides)
+        margins.append(chosen - rejected)
+    expected = -torch.nn.functional.logsigmoid(torch.cat(margins)).mean().item()
+    options, theirs = _arguments(trl.RewardConfig, tmp_path), TOK.to_huggingface()
+    trainer = trl.RewardTrainer(
+        model, options, train_dataset=to_dataset(name), processing_class=theirs
+    )
+    assert trainer.train().training_loss == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rejected", "fault"), [("a<|im_end|>b", "would get other ids"), ("N" * 99, "lacks its end")]
+)
+def test_a_pair_that_dpo_trainer_would_change_is_named(rejected, fault, tmp_path):
+    records = [*PAIRS, PAIRS[0] | {"rejected": rejected}]
+    name = _stored(tmp_path, records, samples=PreferenceSamples(max_length=60))
+    assert len(to_dataset(name)) == 5
+    with pytest.raises(MismatchError, match=f"line 5 {fault}"):
+        to_dataset(name, tokenizer=TOK)
