@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+from megatok.tools.cli import _parser
+
 COMMAND = [sys.executable, "-m", "megatok"]
 
 
@@ -13,3 +15,8 @@ def megatok(*arguments, fails=False, **options):
     assert (done.returncode != 0) == fails, done.stderr
     assert "Traceback" not in str(done.stderr), done.stderr
     return done
+
+
+def command_parser(name):
+    (commands,) = [each for each in _parser(name)._actions if each.choices]
+    return commands.choices[name]

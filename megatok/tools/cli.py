@@ -5,6 +5,7 @@ import gc
 import importlib
 import logging
 import os
+import re
 import shlex
 import signal
 import sys
@@ -40,6 +41,9 @@ COMMANDS = {
     "synth": "print or write samples of the synthetic tasks",
 }
 _TAKE_ANY_TEXT = ("encode", "launch")  # a text, or another program's arguments
+_WORD_OR_COMMENT = re.compile(
+    r"""\\\n | \#[^\n]* | (?: \\. | '[^']*' | "(?:\\.|[^"\\])*" | \S )+""", re.VERBOSE | re.DOTALL
+)
 # Vocabularies and batches of records are many small objects, none of them garbage.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
@@ -69,6 +73,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status or 0
 
 
+def _words_in(text: str) -> list[str]:
+    """shlex alone would start a comment within a word too, as in `lang==C#`."""
+    words = [word.replace("\\\n", "") for word in _WORD_OR_COMMENT.findall(text)]
+    return shlex.split(" ".join(word for word in words if not word.startswith("#")))
+
+
 def _with_flag_files(argv: list[str]) -> list[str]:
     """`argv`, with the flags in FILE in place of each `@FILE`. They are quoted as in a shell.
 
@@ -80,7 +90,9 @@ def _with_flag_files(argv: list[str]) -> list[str]:
     for argument in argv:
         if argument.startswith("@") and (path := existing_path(argument[1:])):
             with library_failure(FileError, f"Cannot read the flags in {path}", "Mend the file."):
-                expanded += shlex.split(read_text(path).replace("\\\n", ""), comments=True)
+                expanded += _words_in(read_text(path))
+        elif argument.startswith("@") and "/" in argument:
+            raise FileError(f"There is no file of flags {argument[1:]}. Check the path.")
         else:
             expanded.append(argument)
     return expanded

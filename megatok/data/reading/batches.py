@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from megatok.data.reading.input_files import Share
+from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.reading.options import Reading
 from megatok.errors import RecordError
 from megatok.tokenizer.engines.texts import Texts
@@ -58,6 +58,8 @@ class Segment(ABC):
     """In bytes, after decompression."""
     before: int | None = None
     """The number of rows before it, where a file's footer tells."""
+    member: InputFile | None = None
+    """The file in an archive that it is from."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -176,7 +178,7 @@ class Batch:
 def too_long(reading: Reading) -> str:
     return (
         f"the record is over {reading.max_document_bytes:,} bytes. "
-        "Split it, or raise --max-document-bytes"
+        "Split it, as --separator does a text file, or raise --max-document-bytes"
     )
 
 

@@ -1,13 +1,13 @@
 """Which of a folder's files are the corpus, and which only lie beside it."""
 
 import logging
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import BinaryIO
 
 import msgspec
 
+from megatok.data.reading.file_names import OneCorpus, is_accessory, is_marker, stem_and_format
 from megatok.data.reading.input_files import InputTree
 from megatok.data.store import names
 from megatok.data.store.folder import is_plan_or_index
@@ -19,17 +19,6 @@ from megatok.io.urls import without_secrets
 
 logger = logging.getLogger("megatok")
 
-ARCHIVE_SUFFIXES = (".gz", ".zst", ".zstd", ".xz", ".bz2")
-_FORMATS = {
-    **dict.fromkeys(["json", "jsonl", "ndjson"], "jsonl"),
-    **dict.fromkeys(["txt", "text", "md", "rst"], "text"),
-    **dict.fromkeys(["arrow", "feather"], "arrow"),
-    **{name: name for name in ("parquet", "csv", "tsv")},
-}
-_SPARK_MARKERS = ("_SUCCESS", "_metadata", "_common_metadata")
-_ABOUT_THE_DATA = re.compile(
-    r"(readme|license)(\.\w+)?|(md5|sha\d+|check)sums?(\.txt)?|dataset_(infos?|dict)\.json"
-)
 _SAVED_STATE, _SAVED_INFO = "state.json", "dataset_info.json"
 _MAX_STATE_BYTES = 64 << 20
 
@@ -44,70 +33,38 @@ class _SavedState(msgspec.Struct):
     files: list[_SavedFile] = msgspec.field(name="_data_files")
 
 
-def format_by_name(location: str) -> str | None:
-    """What a file's suffix says that it holds, under that of its compression."""
-    name = location.lower().rpartition("/")[2]
-    if name.endswith(ARCHIVE_SUFFIXES):
-        name = name.rpartition(".")[0]
-    return _FORMATS.get(name.rpartition(".")[2]) if "." in name else None
-
-
 def data_files(tree: InputTree, folder: str, input_format: str) -> list[str]:
-    """In sorted order. Whatever is left out and might be data is named in a warning."""
-    files = [file for file in tree.files_under(folder) if not _is_marker(file)]
+    """In sorted order. A README and its like are left out, and all else must be one corpus."""
+    files = [file for file in tree.files_under(folder) if not is_marker(file)]
     files = _without_our_output(tree, folder, files)
     files = _without_saved_extras(tree, folder, files)
-    plausible = [file for file in files if not _is_accessory(file)]
-    if named_as_data := list(filter(_is_named_as_data, plausible)):
-        plausible = _without_side_files(named_as_data, input_format)
-    if left_out := sorted(set(files) - set(plausible)):
+    data = [file for file in files if not is_accessory(file)]
+    shown = without_secrets(folder)
+    corpus = OneCorpus(shown, input_format, partial(join, shown))
+    for file in data:
+        corpus.add(file)
+    if copies := next(_copies(data), None):
+        raise corpus.refusal("the same data twice", *copies)
+    if left_out := sorted(set(files) - set(data)):
         logger.warning(
-            "Leaving out %d file(s) in %s that do not look like its data, such as %s. "
-            "A glob takes all that it matches.",
+            "Leaving out %d file(s) in %s that are not its data, such as %s.",
             len(left_out),
-            without_secrets(folder),
+            shown,
             ", ".join(map(repr, left_out[:5])),
         )
-    return [join(folder, file) for file in plausible]
+    return [join(folder, file) for file in data]
 
 
-def _is_marker(file: str) -> bool:
-    name = file.rpartition("/")[2]
-    return name.startswith(".") or name in _SPARK_MARKERS
-
-
-def _is_accessory(file: str) -> bool:
-    """A README or the like, or what an unfinished Spark job left."""
-    *folders, name = file.split("/")
-    return "_temporary" in folders or _ABOUT_THE_DATA.fullmatch(name.lower()) is not None
-
-
-def _is_named_as_data(file: str) -> bool:
-    return format_by_name(file) is not None or file.lower().endswith(ARCHIVE_SUFFIXES)
-
-
-def _without_side_files(files: list[str], input_format: str) -> list[str]:
-    """Text files and spreadsheets that lie beside or above another kind of data describe it."""
-    kinds = {file: _kind(format_by_name(file)) for file in files}
-    below = defaultdict[str, Counter[str]](Counter)
-    for file, kind in kinds.items():
-        for folder in _folders_of(file):
-            below[folder][kind] += 1
-
-    def is_data(file: str) -> bool:
-        kind, near = kinds[file], below[file.rpartition("/")[0]]
-        if kind in ("records", _kind(input_format)):
-            return True
-        commonest = "text" if near["text"] > near["spreadsheet"] else "spreadsheet"
-        return not near["records"] and kind == commonest
-
-    return list(filter(is_data, files))
-
-
-def _kind(input_format: str | None) -> str:
-    if input_format in ("csv", "tsv", "tsv-unquoted"):
-        return "spreadsheet"
-    return "text" if input_format == "text" else "records"
+def _copies(files: list[str]) -> Iterator[tuple[str, str]]:
+    """A file beside its archive or its conversion, or a folder beside its tar archive."""
+    inside = {folder: file for file in files for folder in _folders_of(file)}
+    seen: dict[str, str] = {}
+    for file in files:
+        stem, named = stem_and_format(file)
+        if named == "tar" and stem in inside:
+            yield inside[stem], file
+        if seen.setdefault(stem, file) != file:
+            yield seen[stem], file
 
 
 def _folders_of(file: str) -> Iterable[str]:

@@ -219,6 +219,10 @@ def _decoder(columns: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(wanted if columns else dict)
 
 
+def parse_object(content: bytes, batch: Batch) -> Record:
+    return _parse_one(content.removeprefix(codecs.BOM_UTF8), _decoder(()).decode, batch)
+
+
 def _parse_one(value: bytes, decode: Callable[[bytes], Record], batch: Batch) -> Record:
     try:
         return decode(value)

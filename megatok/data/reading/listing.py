@@ -2,11 +2,11 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from megatok.data.reading.data_files import ARCHIVE_SUFFIXES, data_files
+from megatok.data.reading.data_files import data_files
+from megatok.data.reading.file_names import Splits, without_compression
 from megatok.data.reading.input_files import STDIN, InputFile, InputTree
 from megatok.data.reading.stored.files import (
     StoredFile,
@@ -26,8 +26,6 @@ logger = logging.getLogger("megatok")
 _GivenInput = str | os.PathLike[str] | InputFile
 Inputs = _GivenInput | Iterable[_GivenInput]
 
-_SPLIT = re.compile(r"(?<![a-z])(train|training|test|val|valid|validation|dev|eval)(?![a-z])")
-
 
 def find_inputs(inputs: Inputs, *, input_format: str = "auto") -> list[InputFile]:
     """The inputs in the order given, and the files of each folder or glob in sorted order."""
@@ -41,7 +39,9 @@ def find_inputs(inputs: Inputs, *, input_format: str = "auto") -> list[InputFile
     else:
         groups = list(map(expand, given))
     files = [file for group in groups for file in group]
-    _warn_of_repeats(files)
+    identities = {file.location: _identity(file) for file in files}
+    _check_overlaps(given, groups, identities)
+    _warn_of_repeats(files, identities)
     if empty := [
         str(file) for file in files if file.size == 0 and not isinstance(file, StoredFile)
     ]:
@@ -78,17 +78,40 @@ def _files_of(given: _GivenInput, *, tree: InputTree, input_format: str) -> list
         raise FileError(
             f"There is no input file at {without_secrets(name)}. Check the path or pattern."
         )
-    _warn_of_mixed_splits(name, files)
+    if has_wildcard(name):
+        _warn_of_mixed_splits(name, files)
     return files
 
 
-def _warn_of_repeats(files: Sequence[InputFile]) -> None:
-    """Overlapping patterns, a link and its target, or a file and its archive. It may be meant."""
+def _check_overlaps(
+    given: Sequence[_GivenInput], groups: Sequence[list[InputFile]], identities: dict[str, str]
+) -> None:
+    """To read a file twice, a user names it twice, or repeats its folder or glob."""
+    seen: dict[str, tuple[str, InputFile, bool]] = {}
+    for name, files in dict(zip(map(str, given), groups, strict=True)).items():
+        is_outright = len(files) == 1 and files[0].name == storage.split(name)[1]
+        for file in files:
+            found = (name, file, is_outright)
+            first_name, first, was_outright = seen.setdefault(identities[file.location], found)
+            is_meant = (is_outright and was_outright) or (first_name == name and has_wildcard(name))
+            if first is not file and file.size != 0 and not is_meant:
+                raise FileError(
+                    f"The inputs overlap: {first}, from {without_secrets(first_name)}, is {file}, "
+                    f"from {without_secrets(name)}. Leave one out. To read files twice, name each "
+                    "of them, or give the very same input twice."
+                )
+
+
+def _identity(file: InputFile) -> str:
+    return file.location if file.is_remote else os.path.realpath(file.location)
+
+
+def _warn_of_repeats(files: Sequence[InputFile], identities: dict[str, str]) -> None:
+    """What is named twice, or beside its archive, by a user who probably means it."""
     seen: dict[str, int] = {}
     repeats = []
     for number, file in enumerate(files):
-        name = file.location if file.is_remote else os.path.realpath(file.location)
-        name = name.rpartition(".")[0] if name.lower().endswith(ARCHIVE_SUFFIXES) else name
+        name = without_compression(identities[file.location])
         if seen.setdefault(name, number) != number:
             repeats.append((str(files[seen[name]]), str(file)))
     if repeats:
@@ -99,18 +122,8 @@ def _warn_of_repeats(files: Sequence[InputFile]) -> None:
         )
 
 
-def _warn_of_mixed_splits(name: str, files: Sequence[InputFile]) -> None:
-    paths = [str(file) for file in files]
-    shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071
-    examples: dict[bool, str] = {}
-    for path in paths:
-        if split := _SPLIT.search(path[shared:].lower()):
-            examples.setdefault(split[0].startswith("train"), path[shared:])
-    if len(examples) > 1:
-        logger.warning(
-            "%s seems to hold several splits, such as %r and %r. All are read. To keep them "
-            "apart, name one split's files with a glob.",
-            without_secrets(name),
-            examples[True],
-            examples[False],
-        )
+def _warn_of_mixed_splits(glob: str, files: Sequence[InputFile]) -> None:
+    """A glob is how a user asks for both, but it may take more than was thought."""
+    if clash := next(filter(None, map(Splits().clash, map(str, files))), None):
+        paths = (path for path, _ in clash)
+        logger.warning("%s takes several splits, such as %r and %r.", without_secrets(glob), *paths)

@@ -24,6 +24,8 @@ class Reading:
     """None of them means whole records."""
     input_format: str = "auto"
     encoding: str | None = None
+    separator: str | None = None
+    """What stands between the documents of a text file."""
     on_bad_record: str = "error"
     max_document_bytes: int = MAX_DOCUMENT_BYTES
     rename: tuple[tuple[str, str], ...] = ()
@@ -70,6 +72,8 @@ class Reading:
             raise ConfigError(
                 f"max_document_bytes is {self.max_document_bytes}. Give over 0 and under 2 GiB."
             )
+        if self.separator is not None and not (isinstance(self.separator, str) and self.separator):
+            raise ConfigError(f"separator is {self.separator!r}. Give the text between documents.")
         if len(set(self.json_keys)) < len(self.json_keys):
             raise ConfigError(f"json_keys names a key twice: {list(self.json_keys)}. Remove one.")
         for old, new in self.rename:
@@ -131,6 +135,8 @@ class Reading:
         """The options that decide what a record becomes. The others only decide if a run stops."""
         names = ("json_keys", "input_format", "encoding", "rename", "where", "keep_fields")
         options = {name: getattr(self, name) for name in names}
+        if self.separator:
+            options["separator"] = self.separator
         if self.list_checksums:
             options["where_lists"] = self.list_checksums
         # Through JSON, so that it equals the copy that was stored in a file.

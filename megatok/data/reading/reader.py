@@ -1,37 +1,25 @@
 """From shares of input files to batches of records."""
 
-import logging
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import BinaryIO
-
-import msgspec
 
 from megatok.data.reading import selection, streams
 from megatok.data.reading.batches import BadRecord, Batch, Extent, Segment, too_long
-from megatok.data.reading.data_files import ARCHIVE_SUFFIXES, format_by_name
+from megatok.data.reading.content import Content, is_named_as_compressed
 from megatok.data.reading.input_files import Bundle, InputFile, Share
 from megatok.data.reading.json_records import (
     Lines,
     cut_lines,
-    cut_values,
     line_range,
     with_blocks_joined,
 )
 from megatok.data.reading.options import Reading
-from megatok.data.reading.spreadsheets import cut_rows
 from megatok.data.reading.stored.documents import cut_documents
 from megatok.data.reading.stored.files import StoredFile
-from megatok.data.reading.texts import cut_text, read_bundle
+from megatok.data.reading.texts import read_bundle
 from megatok.errors import ConfigError, RecordError
 
-logger = logging.getLogger("megatok")
-
-_STARTS_AS_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
-_PRETTY_PRINTED = re.compile(rb'\s*\{[ \t]*[\r\n]+\s*"')
-_ARROW_FILE, _ARROW_STREAM, _PARQUET = b"ARROW1\0\0", b"\xff\xff\xff\xff", b"PAR1\x15"
 _MAX_BATCH_SEGMENTS = 1 << 12
 
 
@@ -55,13 +43,13 @@ def shares_of(files: Sequence[InputFile], shard: tuple[int, int] | None = None) 
 def divide(share: Share, part_bytes: int, reading: Reading) -> list[Share]:
     """The share in ranges of about `part_bytes`, if its file can be read from the middle."""
     file, whole = share
-    if len(whole) <= part_bytes or isinstance(file, Bundle) or _is_named_as_archive(file):
+    if len(whole) <= part_bytes or isinstance(file, Bundle) or is_named_as_compressed(file):
         return [share]
     count = -(-len(whole) // part_bytes)
     if isinstance(file, StoredFile):
         return _cut_at(share, _even_cuts(whole, count))
     with file.open() as raw:
-        content = _Content(file, raw, reading)
+        content = Content(file, raw, reading)
         if not (content.is_divisible and file.has_ranges):
             return [share]
         cuts = _even_cuts(whole, count)
@@ -154,9 +142,10 @@ def _numbered_segments(share: Share, reading: Reading) -> Iterator[tuple[Extent,
     """At least one. Each comes with the byte of the file that the work has then reached."""
     extent = None
     for segment, counted_from, reached in _segments(share, reading):
-        follows = extent.before + extent.count if extent else 0
+        source = Share.whole(segment.member) if segment.member else share
+        follows = extent.before + extent.count if extent and extent.share.file is source.file else 0
         before = follows if segment.before is None else segment.before
-        extent = Extent(share, segment.unit, before, len(segment), counted_from)
+        extent = Extent(source, segment.unit, before, len(segment), counted_from)
         yield extent, segment, reached
     if extent is None:
         yield Extent(share, Lines.unit, 0, 0), Lines(values=[], size=0), share.bytes.start
@@ -173,13 +162,12 @@ def _segments(share: Share, reading: Reading) -> Iterator[tuple[Segment, int, in
             yield read_bundle(file, reading), 0, part.stop
         return
     with file.open() as raw:
-        content = _Content(file, raw, reading)
-        if content.format == "parquet" and (content.is_divisible or share.holds_middle):
+        content = Content(file, raw, reading)
+        if content.format == "parquet" and content.is_divisible:
             from megatok.data.reading.arrow import tables
 
-            rows = share if content.is_divisible else Share.whole(file)
             with tables.seekable(raw, content.chunks, as_it_is=content.can_seek) as table:
-                for segment, reached in tables.cut_parquet(table, rows, reading):
+                for segment, reached in tables.cut_parquet(table, share, reading):
                     yield segment, 0, reached
         elif content.is_divisible and share != Share.whole(file):
             chunks = line_range(raw, part)
@@ -192,108 +180,3 @@ def _segments(share: Share, reading: Reading) -> Iterator[tuple[Segment, int, in
         elif share.holds_middle:
             for each in content.segments():
                 yield each, 0, content.stored.consumed
-
-
-@dataclass
-class _StoredChunks:
-    """Counts what is read. Within `_Content` that would make a cycle, which keeps a chunk alive."""
-
-    file: InputFile
-    raw: BinaryIO
-    consumed: int = 0
-
-    def __iter__(self) -> streams.Chunks:
-        for chunk in streams.read_chunks(self.raw):
-            self.consumed += len(chunk)
-            yield chunk
-        self.file.check_size(self.consumed)
-
-
-class _Content:
-    """An open file, unpacked, with its format told by its first bytes and else by its name."""
-
-    def __init__(self, file: InputFile, raw: BinaryIO, reading: Reading) -> None:
-        self._file, self._raw, self._reading = file, raw, reading
-        self.stored = _StoredChunks(file, raw)
-        if file.size is None and raw.isatty():
-            logger.info("Reading from the terminal; Ctrl-D ends the input.")
-        head, self.chunks = streams.peek(iter(self.stored))
-        if decompress := streams.decompressor(head):
-            head, self.chunks = streams.peek(decompress(self.chunks))
-        self.can_seek = file.has_ranges and not decompress
-        self.is_divisible = bool(file.size) and not decompress
-        named = format_by_name(file.name) if reading.input_format == "auto" else None
-        if table_format := _table_format(head, named or reading.input_format):
-            self.format = table_format
-            self.is_divisible &= table_format == "parquet"
-            return
-        encoding = streams.encoding_of(head, reading.encoding, str(file))
-        head, self.chunks = streams.peek(streams.as_utf8(self.chunks, encoding, str(file)))
-        # A browser may unpack a download and keep its name. Anything else is a damaged archive.
-        is_json = _STARTS_AS_JSON.match(head) is not None
-        if _is_named_as_archive(file) and not decompress and not is_json:
-            raise ValueError("it is named as an archive, but does not start as one")
-        self.format = reading.input_format if is_json else named or reading.input_format
-        if self.format in ("auto", "jsonl"):
-            self.format = _json_format(head)
-        self.is_divisible &= self.format == "lines" and encoding == "utf-8"
-
-    def segments(self) -> Iterator[Segment]:
-        """Of the whole file."""
-        chunks, reading, name = self.chunks, self._reading, str(self._file)
-        match self.format:
-            case "lines":
-                yield from cut_lines(chunks, reading)
-            case "lines ended by CR":
-                yield from cut_lines((chunk.replace(b"\r", b"\n") for chunk in chunks), reading)
-            case "values":
-                yield from cut_values(chunks, reading, name)
-            case "text":
-                yield from cut_text(chunks, reading)
-            case "csv" | "tsv" | "tsv-unquoted":
-                yield from cut_rows(chunks, reading, self.format, name)
-            case _:
-                yield from self._arrow_segments()
-
-    def _arrow_segments(self) -> Iterator[Segment]:
-        from megatok.data.reading.arrow import tables  # pyarrow takes long to import
-
-        if self.format == "arrow stream":
-            yield from tables.cut_arrow_streams(self.chunks, self._file, self._reading)
-        else:
-            with tables.seekable(self._raw, self.chunks, as_it_is=self.can_seek) as table:
-                yield from tables.cut_arrow_file(table, self._file, self._reading)
-
-
-def _is_named_as_archive(file: InputFile) -> bool:
-    return file.name.lower().endswith(ARCHIVE_SUFFIXES)
-
-
-def _table_format(head: bytes, said: str) -> str | None:
-    if head.startswith(_ARROW_FILE):
-        return "arrow file"
-    if head.startswith(_ARROW_STREAM):
-        return "arrow stream"
-    if head.startswith(streams.LFS_POINTER):
-        return None
-    if head.startswith(_PARQUET) or said == "parquet":
-        return "parquet"
-    return "arrow stream" if said == "arrow" else None
-
-
-def _json_format(head: bytes) -> str:
-    if _PRETTY_PRINTED.match(head) or _is_array(head):
-        return "values"
-    return "lines ended by CR" if b"\r" in head and b"\n" not in head else "lines"
-
-
-def _is_array(head: bytes) -> bool:
-    """As against JSON Lines whose first record is, wrongly, an array."""
-    first, _, rest = head.strip().partition(b"\n")
-    if not first.startswith(b"["):
-        return False
-    try:
-        msgspec.json.decode(first)
-    except (ValueError, RecursionError):
-        return True
-    return not rest.lstrip().startswith(b"{")

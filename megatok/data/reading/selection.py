@@ -14,6 +14,7 @@ from megatok.data.reading.conditions.condition import Condition
 from megatok.data.reading.fields import value_at, values_at
 from megatok.data.reading.options import Reading
 from megatok.data.reading.text_columns import texts_of
+from megatok.data.reading.texts import SEPARATED_NOTE
 from megatok.errors import ConfigError, MegatokError, RecordError
 
 _hash_of_utf8 = xxhash.xxh3_64_intdigest
@@ -55,8 +56,13 @@ def apply_conditions(batch: Batch, conditions: Sequence[Condition]) -> None:
         batch.filtered += removed
 
 
-def check_renamed(reading: Reading, notes: Mapping[str, int], records: int) -> None:
-    """Raise if, of all of a dataset's records, none had a field that was to be renamed."""
+def check_options_used(reading: Reading, notes: Mapping[str, int], records: int) -> None:
+    """Raise if all of a dataset's records lack the separator, or a field that was to be renamed."""
+    if records and reading.separator and not notes.get(SEPARATED_NOTE):
+        raise ConfigError(
+            f"--separator {reading.separator!r} is given, but no text file holds it. Check its "
+            "spelling, or drop it."
+        )
     for old, new in reading.rename:
         if records and notes.get(_not_renamed_note(old)) == records:
             raise ConfigError(

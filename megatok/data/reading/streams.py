@@ -27,12 +27,7 @@ _BOMS = {  # UTF-32's comes first, because it starts with UTF-16's
     codecs.BOM_UTF8: "utf-8",
 }
 _NOT_IN_TEXT = bytes(code for code in range(32) if code not in b"\a\b\t\n\v\f\r\x1a\x1b")
-_OTHER_CONTAINERS = {
-    "zip": (0, b"PK\x03\x04"),
-    "tar": (257, b"ustar"),
-    "7z": (0, b"7z\xbc\xaf"),
-    "lz4": (0, b"\x04\x22\x4d\x18"),
-}
+_OTHER_CONTAINERS = {"zip": b"PK\x03\x04", "7z": b"7z\xbc\xaf", "lz4": b"\x04\x22\x4d\x18"}
 
 
 def read_chunks(file: BinaryIO) -> Chunks:
@@ -62,8 +57,8 @@ def decompressor(head: bytes) -> Callable[[Chunks], Chunks] | None:
 
 def encoding_of(head: bytes, given: str | None, name: str) -> str:
     """A BOM outranks the encoding that the user gave for the files without one."""
-    for kind, (offset, magic) in _OTHER_CONTAINERS.items():
-        if head.startswith(magic, offset) and b"\0" in head:
+    for kind, magic in _OTHER_CONTAINERS.items():
+        if head.startswith(magic) and b"\0" in head:
             if name.lower().endswith((".xlsx", ".ods")):
                 raise FileError(f"{name} is a workbook. Save its sheet as CSV, in UTF-8.")
             raise FileError(f"{name} is a {kind} file. Unpack it, and give the files in it.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from megatok.checks import whole_number
 from megatok.data.reading.input_files import InputFile
-from megatok.data.reading.selection import check_renamed
+from megatok.data.reading.selection import check_options_used
 from megatok.data.run.job import Job
 from megatok.data.run.schedule import Scheduler, StartExecutor
 from megatok.data.store.manifest import Manifest
@@ -57,7 +57,7 @@ class Request:
 
     def check_some_chosen(self, whole: Manifest) -> None:
         """Judge a whole output, of which a shard or a folder's new parts are only some."""
-        check_renamed(self.job.reading, whole.notes, whole.counts.records)
+        check_options_used(self.job.reading, whole.notes, whole.counts.records)
         if whole.counts.records == whole.counts.filtered > 0:
             raise RecordError(
                 f"None of the {whole.counts.records:,} records meets --where, so there is nothing "

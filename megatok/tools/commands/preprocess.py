@@ -114,7 +114,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--partitions", type=int, metavar="N", help="workers share any input as it is")
     add("--keep-sequential-samples", action="store_true", help="the order is always the input's")
     add("--find-optimal-num-workers", action="store_true", help="one per CPU is the default")
-    add("--workers-to-check", nargs="+", metavar="N", help="goes with the flag above")
+    add(
+        "--workers-to-check",
+        nargs="+",
+        action="extend",
+        metavar="N",
+        help="goes with the flag above",
+    )
     add("--max-documents", type=int, metavar="N", help="goes with the flag above")
     add("--performance-dir", metavar="DIR", help="goes with the flag above")
 

@@ -1,6 +1,7 @@
 """The flags of every subcommand that reads a corpus."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from megatok.errors import ConfigError, FileError
 from megatok.io.files import read_text
 from megatok.tokenizer.base import Tokenizer
 
-_OPTIONS = ("json_keys", "input_format", "encoding", "on_bad_record", "max_document_bytes")
+_ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}
+_OPTIONS = ("separator", "input_format", "encoding", "on_bad_record", "max_document_bytes")
 
 
 def add_corpus_args(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +37,7 @@ def add_corpus_args(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--json-keys",
         nargs="+",
-        default=["text"],
+        action="extend",
         metavar="KEY",
         help="the fields that hold text; a.b is b within a (default: text)",
     )
@@ -71,6 +73,12 @@ def add_corpus_args(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="take a dataset's text as it decodes, though its tokenizer lowercases or the like",
     )
+    group.add_argument(
+        "--separator",
+        type=_unescaped,
+        metavar="TEXT",
+        help=r"what stands between the documents of a text file, as in '<|endoftext|>' or '\n\n'",
+    )
     group.add_argument("--encoding", help="the encoding of files without a BOM (default: utf-8)")
     group.add_argument(
         "--on-bad-record",
@@ -101,6 +109,7 @@ def corpus_inputs(args: argparse.Namespace) -> list[str]:
 
 def corpus_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(args, name) for name in _OPTIONS}
+    options["json_keys"] = args.json_keys or ["text"]
     if args.rename:
         options["rename"] = _new_names(args.rename)
     if args.where:
@@ -133,6 +142,10 @@ def _input_tokenizer(args: argparse.Namespace) -> Tokenizer:
             f"Cannot build the --input-tokenizer: {error} If it needs more flags than its name, "
             "write it to a folder with 'megatok save', and name that."
         ) from error
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\[nt\\]", lambda escape: _ESCAPES[escape[0]], text)
 
 
 def _new_names(pairs: list[str]) -> dict[str, str]:

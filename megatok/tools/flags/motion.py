@@ -51,12 +51,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--motion-tasks",
         nargs="+",
+        action="extend",
         choices=TASK_TOKENS,
         help="text to motion, motion to text, denoising: one sample each (default: all three)",
     )
     group.add_argument(
         "--motion-shares",
         nargs="+",
+        action="extend",
         type=float,
         metavar="SHARE",
         help="draw just one of the tasks per caption, with these weights, such as 0.5 0.3 0.2",

@@ -55,7 +55,7 @@ def test_a_files_format_is_told_by_its_name_and_not_by_its_query(tmp_path):
     write(tmp_path / "in" / "a.csv", "text\nrow\n")
     with web_server(tmp_path) as server:
         urls = [f"http://{server.host}/in/{name}?v=1.txt" for name in ("a.csv", "*.csv", "")]
-        assert texts(urls) == ["row"] * 3
+        assert list(map(texts, urls)) == [["row"]] * 3
         assert all(request.path.endswith("?v=1.txt") for request in server.requests)
 
 

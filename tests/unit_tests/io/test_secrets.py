@@ -1,8 +1,6 @@
 """A URL's login and query reach its server, and no output, error or file."""
 
-import argparse
 import base64
-import importlib
 import logging
 import random
 import re
@@ -20,6 +18,7 @@ from megatok.data import IndexedReader, preprocess
 from megatok.io import remote
 from megatok.io.urls import normalized, public_name, without_secrets
 from megatok.tools.cli import COMMANDS, main
+from tests.command import command_parser
 from tests.corpora import jsonl, sentences, write
 from tests.servers import ftp_server, web_server
 from tests.vocabularies import tokenizer
@@ -45,6 +44,7 @@ USES = [
     "inspect {store}/{new}/web --json",
     "inspect {file}/{new}/one --document 0",
     "merge --input {store}/{new}/web {file}/{new}/valid --output-prefix {store}/{new}/merged",
+    "blend a=1:{store}/{new}/web b=1:{store}/{new}/valid",
     "encode text --tokenizer-model {store}/bytes",
     "decode 97 --tokenizer-model {store}/bytes",
     "info --json --tokenizer-type SentencePieceTokenizer "
@@ -115,10 +115,7 @@ def test_commands_that_succeed_keep_secrets(seed, served, command, tmp_path):
 
 def command_lines(name, url):
     """For each argument that names a place, a line that gives it the URL, as all required ones."""
-    parser = argparse.ArgumentParser()
-    importlib.import_module(f"megatok.tools.commands.{name.replace('-', '_')}").add_arguments(
-        parser
-    )
+    parser = command_parser(name)
 
     def given(action):
         if action.choices or action.type is int or action.dest == "text":

@@ -1,10 +1,13 @@
 """What all subcommands share."""
 
+import argparse
 import json
+import subprocess
 
 import pytest
 
-from megatok.tools.cli import main
+from megatok.tools.cli import COMMANDS, _with_flag_files, main
+from tests.command import command_parser
 
 BYTES = ["--tokenizer-type", "ByteLevelTokenizer"]
 
@@ -15,6 +18,35 @@ def test_flags_come_from_a_file_as_a_shell_would_read_them(tmp_path, capsys):
     flags.write_text("\r\n".join(lines), encoding="utf-8-sig")
     assert main(["info", f"@{flags}", "--json", "--megatron-compat", "core"]) == 0
     assert json.loads(capsys.readouterr().out)["vocab_size"] == 9
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--where lang==C# --append-eod # it's a comment",
+        "a '#b' \\#c \"d #e\"#f g\\ #h",
+        "a \\\nb\\\nc 'd\n#e' '' \"\\\"#\" \\\n# a comment",
+    ],
+)
+def test_a_comment_starts_where_a_shells_does(flags, tmp_path):
+    (tmp_path / "flags").write_text(f"# a comment goes on to no next line \\\n{flags}")
+    words = subprocess.check_output(["sh", "-c", f"printf '%s\\0' {flags}"], text=True)
+    assert _with_flag_files(["info", f"@{tmp_path}/flags"]) == ["info", *words.split("\0")[:-1]]
+
+
+def test_a_missing_file_of_flags_is_not_taken_for_a_value(capsys):
+    assert main(["info", *BYTES, "--add-tokens", "a", "@jobs/flags"]) == 1
+    assert "no file of flags jobs/flags" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_that_takes_a_list_adds_up(name):
+    parser = command_parser(name)
+    for flag in (each for each in parser._actions if each.option_strings and each.nargs == "+"):
+        args = argparse.Namespace(**{flag.dest: flag.default})
+        for value in "ab":
+            flag(parser, args, [value])
+        assert getattr(args, flag.dest) == ["a", "b"], flag.option_strings
 
 
 def test_a_file_of_flags_with_an_open_quote_is_named(tmp_path, capsys):

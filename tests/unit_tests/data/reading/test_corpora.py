@@ -141,7 +141,7 @@ def test_repeated_and_empty_files_are_pointed_out(tmp_path, caplog):
     write(tmp_path / "in/a.jsonl.gz", gzip.compress(corpus.read_bytes()))
     (tmp_path / "in/link.jsonl").symlink_to(corpus)
     write(tmp_path / "in/none.jsonl", "")
-    assert texts_in([tmp_path / "in", corpus], tmp_path) == ["a"] * 4
+    assert texts_in([*sorted(corpus.parent.iterdir()), corpus], tmp_path) == ["a"] * 4
     assert "3 input file(s) seem to repeat" in caplog.text
     assert "1 input file(s) are empty" in caplog.text
 
@@ -189,7 +189,7 @@ def test_s3_is_read_by_folder_glob_and_name(bucket, tmp_path):
     assert texts([f"{bucket}/web/*.zst", f"{bucket}/web/crlf.jsonl"]) == TEXTS * 2
     for marker in ("web/", "web"):  # the empty objects that tools make to stand for a folder
         s3.call_s3("put_object", Bucket=bucket.removeprefix("s3://"), Key=marker)
-        assert texts([f"{bucket}/web", f"{bucket}/web/", f"{bucket}/w*"]) == TEXTS * 9
+        assert [texts(f"{bucket}/{name}") for name in ("web", "web/", "w*")] == [TEXTS * 3] * 3
     with pytest.raises(MegatokError, match=f"no input file at {bucket}/none"):
         find_inputs(f"{bucket}/none")
 

@@ -79,7 +79,8 @@ def test_a_store_that_hides_which_keys_are_absent_is_listed(monkeypatch):
     fsspec.filesystem("memory").pipe(files)
     usual_info = MemoryFileSystem.info
     monkeypatch.setattr(MemoryFileSystem, "info", info)
-    assert texts(["memory://partial", "memory://partial/*/2.jsonl"]) == ["a", "b", "b"]
+    assert texts("memory://partial") == ["a", "b"]
+    assert texts("memory://partial/*/2.jsonl") == ["b"]
 
 
 def test_an_empty_name_is_not_the_current_folder():
@@ -123,13 +124,15 @@ def test_a_listing_that_is_reset_is_retried_and_then_an_error(pattern, monkeypat
 @pytest.mark.parametrize(
     ("taken", "left_out"),
     [
-        (["data/1.jsonl"], ["README_zh.md", "data/notes.txt", "sha256sums.txt"]),
-        (["1.jsonl"], ["_temporary/0/2.jsonl", "dataset_infos.json", "metadata.csv"]),
-        (["_metadata_2024.jsonl", "x.partial/1.jsonl"], []),
-        (["books/1.txt", "web/1.jsonl.gz"], ["LICENSE.txt"]),
-        (["1.txt", "2.md"], ["README.md", "SHA256SUMS.txt", "index.csv"]),
-        (["1.csv"], ["about.txt", "logo.png"]),
+        (["data/1.jsonl"], ["README_zh.md", "README.de.md", "sha256sums.txt", "1.jsonl.md5"]),
+        (["1.jsonl"], ["_temporary/0/2.jsonl", "dataset_infos.json", "LICENSE-APACHE", "NOTICE"]),
+        (["_metadata_2024.jsonl", "license.jsonl", "readme_corpus.json", "x.partial/1.jsonl"], []),
+        (["books/1.parquet", "web/1.jsonl.gz", "web/2.tar"], ["LICENSE.txt"]),
+        (["1.txt", "2.md", "notice.txt"], ["README.md", "SHA256SUMS.txt"]),
+        (["1.csv"], ["logo.png"]),
         (["part-0", "part-1"], ["README"]),
+        (["latest.jsonl", "train-0.jsonl", "train-1.jsonl"], []),
+        (["a test of time.txt", "the girl on the train.txt"], []),
     ],
 )
 def test_what_lies_beside_the_data_is_named(taken, left_out, tmp_path, caplog):
@@ -143,16 +146,44 @@ def test_a_format_that_is_named_is_taken_beside_others(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("files", "is_mixed"),
+    ("first", "second", "cause"),
     [
-        (["test-0.parquet", "train-0.parquet"], True),
-        (["train/0.jsonl", "validation/0.jsonl"], True),
-        (["train-0.jsonl", "train-1.jsonl", "latest.jsonl"], False),
+        (["1.txt", "2.txt"], ["meta.json"], "different kinds"),
+        (["1.jsonl"], ["metadata.csv"], "different kinds"),
+        (["books/1.txt"], ["web/1.jsonl"], "different kinds"),
+        (["1.jsonl"], ["part-0", "part-1"], "different kinds"),
+        (["a.py", "b/c.py"], ["notes.md"], "different kinds"),
+        (["test.jsonl"], ["train.jsonl"], "several splits"),
+        (["de/c4-Train.0.json", "en/c4-Train.0.json"], ["en/c4-Val.0.json"], "several splits"),
+        (["train/0.jsonl", "train/1.jsonl"], ["validation/0.jsonl"], "several splits"),
+        (["a.jsonl"], ["a.jsonl.gz"], "the same data twice"),
+        (["a.jsonl"], ["a.parquet"], "the same data twice"),
+        (["a/1.jsonl"], ["a.tar.gz"], "the same data twice"),
     ],
 )
-def test_splits_that_are_read_together_get_a_warning(files, is_mixed, tmp_path, caplog):
-    assert names(tmp_path, files) == sorted(files)
-    assert ("several splits" in caplog.text) == is_mixed
+def test_a_mixture_is_refused_with_the_globs_of_its_parts(first, second, cause, tmp_path):
+    with pytest.raises(FileError, match=f"seems to hold {cause}") as caught:
+        names(tmp_path, first + second)
+    globs = str(caught.value).split("'")[-4::2]
+    assert [names(tmp_path, [], glob) for glob in globs] == [first, second]
+    assert len(find_inputs(globs)) == len(first + second)
+
+
+def test_a_glob_takes_several_splits_with_a_warning(tmp_path, caplog):
+    assert names(tmp_path, ["test.jsonl", "train.jsonl"], "*") == ["test.jsonl", "train.jsonl"]
+    assert "several splits" in caplog.text
+
+
+def test_inputs_that_overlap_are_refused_unless_they_are_named_twice(tmp_path):
+    a, b = (write(tmp_path / f"{name}.jsonl", jsonl([name])) for name in "ab")
+    for inputs in ([tmp_path, a], [b, f"{tmp_path}/*"], [tmp_path, f"{tmp_path}/?.jsonl"]):
+        with pytest.raises(FileError, match="The inputs overlap"):
+            find_inputs(inputs)
+    assert texts([tmp_path, tmp_path]) == ["a", "b", "a", "b"]
+    (tmp_path / "link.jsonl").symlink_to(a)
+    with pytest.raises(FileError, match=r"overlap: .*a\.jsonl.* is .*link\.jsonl"):
+        find_inputs(tmp_path)
+    assert texts(f"{tmp_path}/*") == texts([a, b, a]) == ["a", "b", "a"]
 
 
 def flags(*arguments):
