@@ -8,7 +8,8 @@ from megatok.errors import ConfigError, ExportError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.character.counts import code_points
 from megatok.tokenizer.engines.encoded import Encoded, batches
-from megatok.tokenizer.engines.encoder import Encoder, EngineMismatchError
+from megatok.tokenizer.engines.encoder import Encoder
+from megatok.tokenizer.engines.engine import EngineMismatchError
 from megatok.tokenizer.engines.route import SPACE_MARK
 from megatok.tokenizer.engines.texts import Texts
 from megatok.tokenizer.formats import tokenizer_json

@@ -27,7 +27,8 @@ from megatok.data.store.manifest import (
 )
 from megatok.errors import ConfigError, MismatchError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.engines.encoder import Encoder, EngineMismatchError
+from megatok.tokenizer.engines.encoder import Encoder
+from megatok.tokenizer.engines.engine import EngineMismatchError
 
 logger = logging.getLogger("megatok")
 

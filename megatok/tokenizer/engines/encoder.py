@@ -21,8 +21,7 @@ from megatok.tokenizer.engines import probe, sweep
 from megatok.tokenizer.engines.choice import route_for
 from megatok.tokenizer.engines.cuts import Cuts
 from megatok.tokenizer.engines.encoded import Encoded, EncodedSpans
-from megatok.tokenizer.engines.engine import Engine, ProcessLock
-from megatok.tokenizer.engines.engine import EngineMismatchError as EngineMismatchError
+from megatok.tokenizer.engines.engine import Engine, EngineMismatchError, ProcessLock
 from megatok.tokenizer.engines.route import MOST_UNBROKEN_FOR_TOKENIZERS, NoRouteError, Route
 from megatok.tokenizer.engines.routing import Literals, Reference, Router
 from megatok.tokenizer.engines.suspects import Strings

@@ -11,7 +11,8 @@ from megatok.data import ConversationSamples, IndexedReader, MotionSamples, prep
 from megatok.data.store.merge import merge
 from megatok.io import storage
 from megatok.tokenizer import SFTTokenizer
-from megatok.tokenizer.engines.encoder import Encoder, EngineMismatchError
+from megatok.tokenizer.engines.encoder import Encoder
+from megatok.tokenizer.engines.engine import EngineMismatchError
 from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, write
 from tests.vocabularies import tokenizer
 

@@ -21,7 +21,7 @@ from megatok.data.store.folder import DatasetFolder, Part, Plan, is_dataset_fold
 from megatok.data.store.manifest import Manifest, join_manifests
 from megatok.errors import ConfigError, FileError, MismatchError, RunError
 from megatok.io import storage
-from megatok.tokenizer.engines.encoder import EngineMismatchError
+from megatok.tokenizer.engines.engine import EngineMismatchError
 
 logger = logging.getLogger("megatok")
 

@@ -114,11 +114,11 @@ def test_a_lie_on_standard_input_fails_the_run(tamper, tmp_path, monkeypatch):
 def test_the_sample_covers_long_texts_and_conversations(tamper):
     tamper(lie_about("river"))
     tok = small()
-    with pytest.raises(encoder.EngineMismatchError, match="river"):
+    with pytest.raises(engine.EngineMismatchError, match="river"):
         encoder.Encoder(tok.describe(), tok).encode(["a river " * 5000])
-    with pytest.raises(encoder.EngineMismatchError, match="river"):
+    with pytest.raises(engine.EngineMismatchError, match="river"):
         encoder.Encoder(tok.describe(), tok).encode_spans(["a river"], [[]])
-    with pytest.raises(encoder.EngineMismatchError, match="river"):
+    with pytest.raises(engine.EngineMismatchError, match="river"):
         encoder.Encoder(tok.describe(), tok).encode_spans(["a river " * 5000], [[]])
 
 
