@@ -80,7 +80,7 @@ def _line_end_in(content: bytes) -> bytes:
 
 
 def _cut_separated(chunks: Chunks, reading: Reading, separator: bytes) -> Iterator[Text]:
-    """The line breaks round a separator belong to it, and white space alone is no document."""
+    """The blank lines round a separator belong to it, and white space alone is no document."""
     pieces = _split(_with_lf(chunks), separator.replace(b"\r\n", b"\n"), reading.max_document_bytes)
     start = [next(pieces)]
     if start != [None]:  # which must be refused without reading to its end
@@ -91,12 +91,19 @@ def _cut_separated(chunks: Chunks, reading: Reading, separator: bytes) -> Iterat
         if piece is None:
             contents.append(None)
         elif piece and not piece.isspace():
-            contents.append(piece.strip(b"\n"))
+            contents.append(_without_blank_ends(piece))
             size += len(piece)
         if piece is None or size >= reading.batch_bytes:
             yield kind(contents=contents, size=size)
             contents, size = [], 0
     yield kind(contents=contents, size=size)
+
+
+def _without_blank_ends(piece: bytes) -> bytes:
+    """Its first and last lines of text keep their own spaces."""
+    start = piece.rfind(b"\n", 0, len(piece) - len(piece.lstrip())) + 1
+    stop = piece.find(b"\n", len(piece.rstrip()))
+    return piece[start:stop] if stop >= 0 else piece[start:]
 
 
 def _split(chunks: Chunks, separator: bytes, limit: int) -> Iterator[bytes | None]:

@@ -20,6 +20,7 @@ TEXTS = [*sentences(40), "  indented,\n\nwith paragraphs "]
 AS_TINYSTORIES = "".join(f"\n{text}\n{END}\n" for text in TEXTS)
 FORMS = {
     "stories.txt": AS_TINYSTORIES,
+    "spaces-round.txt": AS_TINYSTORIES.replace(END, f" {END}\t"),
     "between.txt": END.join(TEXTS),
     "before.txt": "".join(END + text for text in TEXTS),
     "doubled.txt": f"{END} \n{END}".join(TEXTS),
