@@ -29,6 +29,7 @@ JOB_TURNS = 8
 JOB_WORDS = 2_000_000
 THEIR_SHARE = 10  # transformers gets every tenth conversation
 REPEATS = 3
+ROLLOUT_STEPS = 100
 
 
 class Case(NamedTuple):
@@ -72,7 +73,7 @@ def conversation(case: Case, turns: int, words: Iterator[str], draw: random.Rand
     return messages
 
 
-def in_transformers(ours: Any) -> Callable[[Conversation], list[int]]:
+def in_transformers(ours: Any) -> Callable[..., list[int]]:
     with tempfile.TemporaryDirectory() as folder:
         ours.save_pretrained(folder)
         theirs = AutoTokenizer.from_pretrained(
@@ -88,7 +89,7 @@ def cpu_seconds(call: Callable[[], object]) -> float:
     return sum(os.times()[:4]) - sum(before[:4])
 
 
-def whole_job(case: Case, theirs: Callable[[Conversation], list[int]], corpus: Path) -> str:
+def whole_job(case: Case, theirs: Callable[..., list[int]], corpus: Path) -> str:
     """Each run loads a new engine, which has therefore seen none of the text."""
     words, draw = words_in(corpus), random.Random(0)
     count = min(JOB_WORDS // (JOB_TURNS * case.words), 10_000)
@@ -123,7 +124,7 @@ def megabytes(chats: list[Conversation]) -> float:
     return sum(len(turn["content"].encode()) for each in chats for turn in each) / 1e6
 
 
-def single_calls(case: Case, theirs: Callable[[Conversation], list[int]], corpus: Path) -> str:
+def single_calls(case: Case, theirs: Callable[..., list[int]], corpus: Path) -> str:
     ratios, per_word = [], []
     for turns in TURNS:
         messages = conversation(case, turns, words_in(corpus), random.Random(turns))
@@ -135,6 +136,34 @@ def single_calls(case: Case, theirs: Callable[[Conversation], list[int]], corpus
         ratios.append(f"{seconds[0] / seconds[1]:6.2f}")
         per_word.append(seconds[0] / megabytes([messages]))
     return f"{' '.join(ratios)} {per_word[-1] / per_word[0]:8.2f}"
+
+
+def rollout(case: Case, theirs: Callable[..., list[int]], corpus: Path) -> str:
+    """Each step is a sampled answer and the user's turn after it."""
+    plain = case._replace(with_tools=False)
+    messages = conversation(plain, 2 * ROLLOUT_STEPS + 1, words_in(corpus), random.Random(0))
+    tok = case.ours
+    answers = [
+        [*tok.tokenize(turn["content"], bos=False), tok.stop_ids[0]] for turn in messages[1::2]
+    ]
+
+    def by_rollout(steps: int = ROLLOUT_STEPS) -> list[int]:
+        growing = tok.rollout(messages[:1])
+        for sampled, asked in zip(answers[:steps], messages[2::2], strict=False):
+            growing.add_sampled(sampled)
+            growing.add_messages([asked])
+        return list(growing.ids)
+
+    def by_template() -> list[int]:
+        ends = range(1, len(messages) + 1, 2)
+        return [theirs(messages[:end], add_generation_prompt=True) for end in ends][-1]
+
+    if by_rollout() != by_template():
+        raise SystemExit(f"{case.name}: the rollout's ids differ from those of transformers.")
+    ours, their, short = best_seconds(
+        by_rollout, by_template, partial(by_rollout, ROLLOUT_STEPS // 10), repeats=REPEATS
+    )
+    return f"{their / ours:6.1f} {ours / short / 10:8.2f}"
 
 
 def main() -> None:
@@ -154,6 +183,12 @@ def main() -> None:
     print(f"{'':26}", *(f"{turns:>6,}" for turns in TURNS), "  growth")
     for case, theirs in pairs:
         print(f"{case.name:26}", single_calls(case, theirs, corpus), flush=True)
+
+    print(f"\nA rollout of {ROLLOUT_STEPS} steps: times as fast as apply_chat_template at each")
+    print("(target: 10); a step's time over that in a rollout a tenth as long (constant: 1).")
+    print(f"{'':26} {'times':>6} {'growth':>8}")
+    for case, theirs in pairs:
+        print(f"{case.name:26}", rollout(case, theirs, corpus), flush=True)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def to_dataset(
     if tokenizer and reader.manifest:
         check_fit(reader.manifest, tokenizer, reader.prefix)
 
-    facts = [
+    facts: list[object] = [
         _LAYOUT,
         sequence_length,
         [pair.listed() for pair in chain(data.pairs, data.masks or ())],

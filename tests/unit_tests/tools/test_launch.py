@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from megatok import build_tokenizer
-from megatok.data import ConversationSamples, preprocess
+from megatok.data import ConversationSamples, PreferenceSamples, preprocess
 from megatok.errors import ConfigError, MegatokError
 from megatok.io import storage
 from megatok.tools import cli
@@ -196,6 +196,16 @@ def test_conversations_are_never_trained_on_without_their_mask(chats, byte_data,
     Path(f"{alone}.json").unlink()
     copied(mask, tmp_path, [".bin", ".idx"])
     assert "--sft" in launch(*flags, "--data-path", alone)["error"]
+
+
+def test_preference_pairs_are_refused(chats, tmp_path):
+    tok = build_tokenizer({"tokenizer_model": chats[0][1]})
+    (tmp_path / "in.jsonl").write_text('{"prompt": "Q", "chosen": "A", "rejected": "B"}\n')
+    samples = PreferenceSamples()
+    summary = preprocess(tmp_path / "in.jsonl", tmp_path / "out", tok, samples=samples, workers=1)
+    [members] = open_blends({"all": ([summary.prefixes[0]], None)}).values()
+    with pytest.raises(ConfigError, match="rejected answers too"):
+        check_data(members, tok, Namespace(sft=True))
 
 
 def test_remote_data_is_checked_like_local_data(chats, bucket):
