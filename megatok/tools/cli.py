@@ -31,6 +31,7 @@ COMMANDS = {
     "inspect": "show what a dataset holds",
     "merge": "join datasets into one",
     "blend": "write the weights and paths for Megatron's --data-args-path",
+    "clean": "delete a folder's withdrawn parts and abandoned work",
     "trace": "show the documents in a step of a Megatron job",
     "encode": "show the ids of a text or conversation",
     "decode": "show the text of ids",

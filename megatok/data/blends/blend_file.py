@@ -18,7 +18,6 @@ from megatok.tokenizer.base import Tokenizer
 
 logger = logging.getLogger("megatok")
 
-MAX_DATASETS = 32766  # Megatron numbers the datasets of a blend as int16
 _SPEC = re.compile(r"(?P<name>[^=]+)=(?P<weight>[^:]+):(?P<location>.+)", re.DOTALL)
 
 

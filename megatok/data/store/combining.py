@@ -114,6 +114,8 @@ def _form(content: str, policy: Policy) -> str:
     traits = ["an eod after each document" if policy.append_eod else "no eod"]
     if policy.prefix or policy.suffix:
         traits.append(f"the ids {policy.prefix} before each text and {policy.suffix} after it")
+    if policy.prepend_bos:
+        traits.append("a BOS before each document")
     if policy.sentences:
         traits.append("sentences as sequences")
     return " and ".join(traits)

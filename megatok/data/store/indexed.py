@@ -20,6 +20,7 @@ from megatok.io import storage
 from megatok.io.urls import is_remote
 
 MAX_SEQUENCES = 2**31 - 1  # Megatron's sample index holds sequence numbers as int32
+MAX_DATASETS = 32766  # Megatron numbers the datasets of a blend as int16
 MASK_DTYPE = np.dtype(np.uint8)
 _CHUNK_ITEMS = 1 << 17
 _MAGIC = b"MMIDIDX\0\0"

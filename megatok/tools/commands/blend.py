@@ -8,6 +8,7 @@ from pathlib import Path
 
 from megatok.builders.flags import add_tokenizer_args
 from megatok.data.blends import blend_file
+from megatok.data.store import indexed
 from megatok.io.files import output_path, write_atomically
 from megatok.io.urls import is_remote
 from megatok.tools.flags.dataset import add_mismatch_flag, optional_tokenizer
@@ -81,9 +82,9 @@ def _limits_of_stock_megatron(
 ) -> Iterator[str]:
     if any(is_remote(each) and not each.startswith(_MEGATRONS_URLS) for each in prefixes):
         yield "cannot read this file, since it knows only s3:// and msc:// URLs."
-    if len(prefixes) > blend_file.MAX_DATASETS:
+    if len(prefixes) > indexed.MAX_DATASETS:
         yield (
-            f"cannot read this file, since it blends at most {blend_file.MAX_DATASETS:,} pairs. "
+            f"cannot read this file, since it blends at most {indexed.MAX_DATASETS:,} pairs. "
             "Run 'megatok merge' on each dataset first."
         )
     elif len(prefixes) > len(components):

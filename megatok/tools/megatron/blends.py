@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from megatok.data.blends.blend_file import MAX_DATASETS
 from megatok.data.blends.snapshot import Snapshot
 from megatok.data.store import indexed
 from megatok.errors import ConfigError, FileError
@@ -79,10 +78,10 @@ def _blend(entries: list[Entry], *, reads_once: bool) -> Blend:
         tokens = [piece.dataset().tokens for piece in pieces]
         paths += map(DataPath.of, pieces)
         weights += [weight * (each / sum(tokens)) for each in tokens]
-    if len(paths) > MAX_DATASETS:
+    if len(paths) > indexed.MAX_DATASETS:
         raise ConfigError(
-            f"The data has {len(paths):,} datasets, and Megatron blends at most {MAX_DATASETS:,}. "
-            "Join some with 'megatok merge'."
+            f"The data has {len(paths):,} datasets, and Megatron blends at most "
+            f"{indexed.MAX_DATASETS:,}. Join some with 'megatok merge'."
         )
     # Megatron repeats a lone dataset for as many epochs as it takes, but a blend only by weights.
     is_weighted = entries[0].weight is not None or len(entries) == 1 < len(paths)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from megatok.data.blends.blend_file import MAX_DATASETS
 from megatok.data.reading.input_files import InputFile, Share
 from megatok.data.run.folders.appending import without_copies
 from megatok.data.run.folders.changes import kept_groups
@@ -15,6 +14,7 @@ from megatok.data.run.parts import bytes_in, default_part_bytes, pack
 from megatok.data.run.request import Request
 from megatok.data.run.worker import stored_name
 from megatok.data.store.folder import PartInput
+from megatok.data.store.indexed import MAX_DATASETS
 from megatok.errors import ConfigError
 from megatok.io import storage
 

@@ -13,8 +13,7 @@ from megatron.core.datasets.utils import get_blend_from_list
 
 from megatok import build_tokenizer
 from megatok.data import IndexedReader, PackedSFTDataset
-from megatok.data.blends import blend_file
-from megatok.data.store import names
+from megatok.data.store import indexed, names
 from megatok.errors import FileError
 from tests.corpora import jsonl, megatron_pair, pair, sentences, write
 from tests.stored_data import BYTES, EOD, encode, encode_chats, overwrite, rows, write_records
@@ -182,7 +181,7 @@ class TestFolder:
     def test_a_blend_of_more_parts_than_megatron_takes_is_for_launch_alone(
         self, folder, run, tmp_path, monkeypatch
     ):
-        monkeypatch.setattr(blend_file, "MAX_DATASETS", 3)
+        monkeypatch.setattr(indexed, "MAX_DATASETS", 3)
         assert "at most 3 pairs. Run 'megatok merge'" in run(*commands(folder, tmp_path)[3])
 
 
