@@ -28,6 +28,7 @@ CHAT = [{"role": "user", "content": "Is it é猫?"}]
 @pytest.fixture(scope="module")
 def ours():
     options = {"tokenizer_type": "HuggingFaceTokenizer", "megatron_compat": "core"}
+    options["tokenizer_hf_rules"] = "transformers"  # as the stock tokenizer splits text
     return build_tokenizer(
         {**options, "tokenizer_model": SMOLLM2, "special_tokens": [*FIM.values()]}
     )
