@@ -8,3 +8,4 @@ from .padding import mask_padding_logits as mask_padding_logits
 from .padding import pad_rows as pad_rows
 from .padding import take_shard as take_shard
 from .pruning import prune_model as prune_model
+from .scoring import bits_per_byte as bits_per_byte

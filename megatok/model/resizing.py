@@ -130,19 +130,26 @@ def _outputs(model: Any, ids: list[int]) -> Tensor:
     """The logits of `ids` for one another, or what else a model without a head gives for them."""
     batch = torch.tensor([ids], device=model.get_input_embeddings().weight.device)
     head = model.get_output_embeddings()
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
+    with evaluating(model):
         if not model.config.is_encoder_decoder:
             outputs = model(input_ids=batch)[0]
         elif model.main_input_name == "input_ids":
             outputs = model(input_ids=batch, decoder_input_ids=batch)[0]
         else:  # its encoder reads sound or images
             return torch.as_tensor(model.get_decoder()(input_ids=batch)[0]).float()
+    return torch.as_tensor(outputs if head is None else outputs[..., ids]).float()
+
+
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """A block without dropout."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
     finally:
         for module, mode in modes.items():
             module.training = mode
-    return torch.as_tensor(outputs if head is None else outputs[..., ids]).float()
 
 
 @contextmanager

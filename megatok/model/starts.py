@@ -36,7 +36,7 @@ def plan_starts(
     """The start of each id in `new`. `texts` gives tokens another text than their own."""
     pieces = _pieces(tokenizer, new, texts)
     starts, taken = [], set()
-    for token_id, blend in zip(new, _blends(new, seed), strict=True):
+    for token_id, blend in zip(new, blends(new, seed), strict=True):
         if not (own := pieces.get(token_id)):
             starts.append(blend)
             continue
@@ -66,7 +66,7 @@ def write_starts(table: Table, ids: Sequence[int], starts: Sequence[Start]) -> N
     table.write(torch.tensor(ids, dtype=torch.int64), rows)
 
 
-def _blends(new: range, seed: int) -> list[Start]:
+def blends(new: range, seed: int) -> list[Start]:
     # Drawn token by token, so a row does not depend on the number of tokens.
     draws = np.random.default_rng(seed).random((len(new), 2, _BLENDED_ROWS))
     sources = (draws[:, 0] * new.start).astype(np.int64)

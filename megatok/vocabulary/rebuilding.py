@@ -6,6 +6,7 @@ from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.tokenizer_json import Definition
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
+from megatok.tokenizer.motion.tokenizer import with_codebooks_of
 
 
 def rebuilt(
@@ -13,8 +14,8 @@ def rebuilt(
     definition: Definition,
     settings: Definition,
     new_id: Callable[[int], int] = int,
-) -> HuggingFaceTokenizer:
-    """It has the roles and chat templates of `base`. By default, their ids stay as they are."""
+) -> Tokenizer:
+    """It has the roles, chat templates and codebooks of `base`. By default their ids stay."""
     roles = {role: new_id(old) for role, old in base.roles.named().items()}
     tokenizer = HuggingFaceTokenizer(
         definition=tokenizer_json.encode(definition),
@@ -27,4 +28,4 @@ def rebuilt(
         megatron_compat=base.context.megatron_compat,
         named_templates=base.context.named_templates,
     )
-    return tokenizer
+    return with_codebooks_of(base, tokenizer)

@@ -132,7 +132,7 @@ def _caption_in(line: bytes) -> str:
     if "#" in caption and not ((timed := timed_caption(caption)) and timed.text):
         raise RecordError(
             f"The line is {caption!r:.80}. Give a caption without #, or caption#words#start#end, "
-            "with times in seconds such as 1.5."
+            "with words such as walk/VERB, and times in seconds such as 1.5."
         )
     return caption
 

@@ -1,6 +1,7 @@
 """The fields of a motion record: its codes, its captions and its participant."""
 
 import math
+import re
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,6 +13,8 @@ from megatok.tokenizer.motion.codebook import in_frames
 CODES_KEY = "motion_tokens"
 TEXT_KEYS = ("word", "text_query", "caption", "captions", "text", "texts")
 
+_TAGGED_WORD = re.compile(r"\S/[A-Z]+\b")  # such as walk/VERB
+
 
 class Caption(NamedTuple):
     text: str
@@ -22,9 +25,11 @@ class Caption(NamedTuple):
 def timed_caption(line: str) -> Caption | None:
     """From HumanML3D's `caption#tagged words#start#end`. None if the line has another form."""
     try:
-        text, _, *times = line.rsplit("#", 3)
+        text, tagged, *times = line.rsplit("#", 3)
         start, end = (0.0 if math.isnan(time) else time for time in map(float, times))
     except ValueError:
+        return None
+    if tagged and not _TAGGED_WORD.search(tagged):  # ordinary text, such as "Press #1 #2 #3"
         return None
     if not (0 <= start < math.inf and 0 <= end < math.inf):
         return None

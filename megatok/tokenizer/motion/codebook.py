@@ -1,9 +1,9 @@
 """One codebook in a vocabulary: from codes to the ids of a span, and back."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +12,16 @@ from numpy.typing import ArrayLike, NDArray
 from megatok.errors import TokenizationError
 from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.core.layout import as_ranges
+from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.motion.spelling import Spelling
 
 Codes = list[int] | list[list[int]]
 """A code for each frame, or with several levels a list of them for each frame."""
 
 NO_ID = -1
+
+Blame = Callable[[int, str], TokenizationError]
+"""Makes the error for a position, and what is wrong with the token there."""
 
 
 class MotionSpan(NamedTuple):
@@ -123,34 +127,84 @@ class Codebook:
     # Ids to codes.
 
     def spans(self, ids: Sequence[int], codec: Codec) -> list[MotionSpan]:
-        spans, start = [], None
+        def blame(position: int, fault: str) -> TokenizationError:
+            token = codec.inv_vocab.get(ids[position], "padding")
+            return TokenizationError(
+                f"Malformed motion: {token!r} (id {ids[position]}) at position {position} {fault}. "
+                "Give only the generated ids, and generate with megatok.model.MotionSpanProcessor."
+            )
+
+        spans = []
+        for start, stop in self._borders(ids, blame):
+            # Models that were trained on spelled-out spans write spaces between the codes.
+            inside = [at for at in range(start + 1, stop - 1) if not self._is_space(ids[at], codec)]
+            self._check_frames(ids, inside, stop - 1, blame, may_hide=False)
+            codes = [self._levels_and_codes[ids[at]][1] for at in inside]
+            spans.append(MotionSpan(start, stop, in_frames(codes, self.levels)))
+        return spans
+
+    def check_text(self, text: str, codec: Codec) -> None:
+        """Hold the codes that a conversation spells to whole frames, with markers or without."""
+        words, position = [], 0
+        for start, end in codec.marker_search.find(text):
+            words += [text[position:start].strip(), text[start:end]]
+            position = end
+        words = list(filter(None, [*words, text[position:].strip()]))
+        markers = codec.all_markers()
+        ids = [markers.get(word, NO_ID) for word in words]
+
+        def blame(position: int, fault: str) -> TokenizationError:
+            before = "".join(words[max(position - 3, 0) : position])[-60:]
+            return TokenizationError(
+                f"Malformed motion: {words[position]!r:.60} after {before!r} {fault}. Write whole "
+                f"frames of {self.levels} code(s) between {self.spelling.begin} and "
+                f"{self.spelling.end}, or check the codebook's levels."
+            )
+
+        outside = set(range(len(ids)))
+        for start, stop in self._borders(ids, blame, allow_bare=True):
+            self._check_frames(ids, range(start + 1, stop - 1), stop - 1, blame, may_hide=True)
+            outside -= set(range(start, stop))
+        runs = groupby(range(len(ids)), lambda at: at in outside and ids[at] in self.numbers)
+        for bare in (list(run) for is_bare, run in runs if is_bare):
+            self._check_frames(ids, bare, bare[-1], blame, may_hide=False)
+
+    def _borders(
+        self, ids: Sequence[int], blame: Blame, *, allow_bare: bool = False
+    ) -> Iterator[Span]:
+        start = None
         for position, token_id in enumerate(ids):
             if start is not None:
                 if token_id == self.end:
-                    spans.append(self._read_span(ids, start, position + 1, codec))
+                    yield start, position + 1
                     start = None
             elif token_id == self.begin:
                 start = position
-            elif token_id == self.end or token_id in self.numbers:
-                raise _malformed(codec, ids, position, "stands outside any span")
+            elif token_id == self.end or (token_id in self.numbers and not allow_bare):
+                raise blame(position, "stands outside any span")
         if start is not None:
-            raise _malformed(codec, ids, start, "opens a span that never ends")
-        return spans
+            raise blame(start, "opens a span that never ends")
 
-    def _read_span(self, ids: Sequence[int], start: int, stop: int, codec: Codec) -> MotionSpan:
-        codes: list[int] = []
-        for position in range(start + 1, stop - 1):
+    def _check_frames(
+        self, ids: Sequence[int], inside: Sequence[int], end: int, blame: Blame, *, may_hide: bool
+    ) -> None:
+        """`inside` are the positions of a span's codes, and `end` is that of its end marker."""
+        for count, position in enumerate(inside):
+            if may_hide and ids[position] == self.mask:
+                continue
             if ids[position] not in self._levels_and_codes:
-                if _is_space(codec, ids[position]):  # models trained on spelled-out spans write it
-                    continue
-                raise _malformed(codec, ids, position, "stands in a span, but is no code")
-            level, code = self._levels_and_codes[ids[position]]
-            if level != (due := len(codes) % self.levels):
-                raise _malformed(codec, ids, position, f"is of level {level}, where {due} is due")
-            codes.append(code)
-        if len(codes) % self.levels:
-            raise _malformed(codec, ids, stop - 1, "ends a span in the middle of a frame")
-        return MotionSpan(start, stop, in_frames(codes, self.levels))
+                raise blame(position, "stands in a span, but is no code")
+            level, _ = self._levels_and_codes[ids[position]]
+            if level != (due := count % self.levels):
+                raise blame(position, f"is of level {level}, where {due} is due")
+        if len(inside) % self.levels:
+            raise blame(end, "ends a span in the middle of a frame")
+
+    def _is_space(self, token_id: int, codec: Codec) -> bool:
+        if token_id in self.numbers or token_id not in codec.inv_vocab:
+            return False
+        piece = codec.piece(token_id)
+        return piece is not None and piece.inside.isspace()
 
     @cached_property
     def _levels_and_codes(self) -> dict[int, tuple[int, int]]:
@@ -166,16 +220,3 @@ def in_frames(codes: list[int], levels: int) -> Codes:
     if levels == 1:
         return codes
     return [codes[first : first + levels] for first in range(0, len(codes), levels)]
-
-
-def _is_space(codec: Codec, token_id: int) -> bool:
-    piece = codec.piece(token_id) if token_id in codec.inv_vocab else None
-    return piece is not None and piece.inside.isspace()
-
-
-def _malformed(codec: Codec, ids: Sequence[int], position: int, fault: str) -> TokenizationError:
-    token = codec.inv_vocab.get(ids[position], "padding")
-    return TokenizationError(
-        f"Malformed motion: {token!r} (id {ids[position]}) at position {position} {fault}. "
-        "Give only the generated ids, and generate with megatok.model.MotionSpanProcessor."
-    )

@@ -29,11 +29,17 @@ if TYPE_CHECKING:
 MotionTask = Literal["t2m", "m2t", "denoise"]
 
 
-class MotionExample(NamedTuple):
-    """`labels` are the ids where they are trained, and -100 elsewhere. They are not shifted."""
+class MotionExample(dict[str, list[int]]):
+    """A dict, as transformers' collators want it. Its two keys are attributes too."""
 
-    input_ids: list[int]
-    labels: list[int]
+    @property
+    def input_ids(self) -> list[int]:
+        return self["input_ids"]
+
+    @property
+    def labels(self) -> list[int]:
+        """The ids where they are trained, and -100 elsewhere. They are not shifted."""
+        return self["labels"]
 
 
 class Exchange(NamedTuple):
@@ -98,7 +104,8 @@ class ExampleWriter:
 
     def example(self, draft: Draft) -> MotionExample:
         ids, mask, _, _ = self.filled(self._encode(draft.exchange), draft.spans)
-        return MotionExample(ids.tolist(), np.where(mask, ids, IGNORE_INDEX).tolist())
+        labels = np.where(mask, ids, IGNORE_INDEX)
+        return MotionExample(input_ids=ids.tolist(), labels=labels.tolist())
 
     def prompt(
         self,

@@ -6,10 +6,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from megatok.errors import ConfigError, TokenizationError
-from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.base import Tokenizer, Wrapper
+from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.core.decoding import Ids, as_id_list
 from megatok.tokenizer.core.layout import Layout, as_ranges
 from megatok.tokenizer.extended import ExtendedTokenizer
@@ -131,15 +133,19 @@ class MotionTokenizer(ExtendedTokenizer):
         return self.codebook(codebook).spans(as_id_list(ids), self)
 
     def check_content(self, text: str) -> None:
-        """Refuse what is spelled like a code but is none: it would be trained as text."""
-        spelling = self.codebook().spelling
-        for token in spelling.any_code.findall(text):
-            if self.token_id(token) is None:
-                raise TokenizationError(
-                    f"{token:.60} is no token: the codes run from {spelling.codes[0]} to "
-                    f"{spelling.codes[-1]}. Mend the text, or check the codebook's size."
-                )
-        super().check_content(text)
+        """Refuse a malformed span, and what is spelled like a code but is none."""
+        for spelling in (codebook.spelling for codebook in self.codebooks.values()):
+            for token in spelling.any_code.findall(text):
+                if self.token_id(token) is None:
+                    raise TokenizationError(
+                        f"{token:.60} is no token: the codes run from {spelling.codes[0]} to "
+                        f"{spelling.codes[-1]}. Mend the text, or check the codebook's size."
+                    )
+        for codebook in self.codebooks.values():
+            # A prompt may end with the marker, for the model to go on from there.
+            codebook.check_text(text.removesuffix(codebook.spelling.begin), self)
+        if _motion_tokenizer_below(self.base) is None:  # or its codebooks are among ours
+            super().check_content(text)
 
     # Training examples.
 
@@ -231,12 +237,36 @@ class MotionTokenizer(ExtendedTokenizer):
 
 def motion_tokenizer_in(tokenizer: Any) -> MotionTokenizer:
     """`tokenizer`, or the MotionTokenizer that it appends more tokens to."""
-    if (found := _motion_tokenizer_below(tokenizer)) is None:
+    found = _motion_tokenizer_below(tokenizer) or getattr(tokenizer, "with_codebooks", None)
+    if not isinstance(found, MotionTokenizer):
         raise ConfigError(
             f"This needs a MotionTokenizer, but found {type(tokenizer).__name__}. Use "
             "--tokenizer-type MotionTokenizer with --motion-codebook-size."
         )
     return found
+
+
+def with_codebooks_of(earlier: Tokenizer, later: Tokenizer) -> Tokenizer:
+    """`later`, which has all motion tokens of `earlier`, with the methods for their codebooks."""
+    found = _motion_tokenizer_below(earlier)
+    if found is None:
+        return later
+    rebuilt = found.rebuilt_over(with_codebooks_of(found.base, later))
+    rebuilt.context = replace(later.context, tokenizer_type=None)
+    return rebuilt
+
+
+def end_outside_spans(tokenizer: Codec, ids: NDArray[np.int64], limit: int) -> int:
+    """Where to cut `ids` to at most `limit`: there, or before the span that it falls into."""
+    layer = tokenizer
+    while isinstance(layer, Wrapper) and not isinstance(layer, MotionTokenizer):
+        layer = layer.base
+    for codebook in layer.codebooks.values() if isinstance(layer, MotionTokenizer) else ():
+        begin, end = map(tokenizer.token_id, (codebook.spelling.begin, codebook.spelling.end))
+        markers = np.flatnonzero((ids[:limit] == begin) | (ids[:limit] == end))
+        if len(markers) and ids[markers[-1]] == begin:
+            return int(markers[-1])
+    return limit
 
 
 def _motion_tokenizer_below(tokenizer: Any) -> MotionTokenizer | None:

@@ -13,6 +13,7 @@ from megatok.tokenizer.core.description import Description
 from megatok.tokenizer.core.layout import Layout, as_ranges
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding, Place
+from megatok.tokenizer.extended import ExtendedTokenizer
 from megatok.tokenizer.pruned import id_map
 from megatok.tokenizer.pruned.export import exported_files
 from megatok.tokenizer.pruned.id_map import UNMAPPED, IdMap
@@ -208,6 +209,31 @@ class PrunedTokenizer(Wrapper):
             motion=as_ranges(codes),
             codebooks={name: as_ranges(mapped(ids)) for name, ids in below.codebooks.items()},
         )
+
+    @cached_property
+    def with_codebooks(self) -> Tokenizer | None:
+        """If the base has codebooks, a tokenizer with the new ids and the methods for them."""
+        layers, layer = [], self.base
+        while isinstance(layer, ExtendedTokenizer):
+            if hasattr(layer, "codebooks"):
+                layers.append(layer)
+            layer = layer.base
+        rebuilt: Tokenizer = self
+        for layer in reversed(layers):
+            rebuilt = layer.rebuilt_over(rebuilt)
+            if rebuilt.new_tokens:
+                raise ConfigError(
+                    f"The id map lacks the motion token {rebuilt.new_tokens[0]}. To work with "
+                    "codes, give each token of the codebook a new id."
+                )
+        return rebuilt if layers else None
+
+    def __getattr__(self, name: str) -> Any:
+        """`encode_motion`, `codebook_size` and their like, if the base has them."""
+        is_of_codes = "motion" in name or name.startswith(("codebook", "levels", "participants"))
+        if is_of_codes and self.with_codebooks is not None:
+            return getattr(self.with_codebooks, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def _rules(self) -> dict[str, Any]:
         return {"base": self.base.fingerprint, "old_to_new": self._given, "unmapped": self.unmapped}

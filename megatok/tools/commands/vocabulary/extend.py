@@ -6,12 +6,14 @@ from typing import Any
 
 from megatok.builders.flags import add_tokenizer_args
 from megatok.io.files import output_path
+from megatok.tokenizer.base import Tokenizer
 from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
-from megatok.tools.flags.running import add_running_args, running_options
+from megatok.tools.flags.model import load_model, save_model
+from megatok.tools.flags.running import add_running_args, byte_size, running_options
 from megatok.tools.flags.vocabulary import add_table_flag, base_tokenizer, check_empty, dropped
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields, print_json
-from megatok.vocabulary.extending import extend
+from megatok.vocabulary.extending import Extended, extend
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="only tokens of these scripts, such as Cyrillic Han, so that other text keeps its ids",
     )
+    add("--model", metavar="NAME", help="a model's folder or Hub name: grow and save it too")
+    add(
+        "--score-bytes",
+        type=byte_size,
+        default=20_000,
+        metavar="SIZE",
+        help="how much held-out text to score the model on, before and after (default: 20000)",
+    )
     add_table_flag(group)
     add("--json", action="store_true", help="print the report as JSON")
     add_corpus_args(parser)
@@ -37,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     check_empty(args.output)
     inputs = corpus_inputs(args)
-    base = base_tokenizer(args)
+    base = base_tokenizer(args, args.model)
+    model = load_model(args, base) if args.model else None
     with progress_display() as progress:
         extended = extend(
             base,
@@ -58,11 +69,44 @@ def run(args: argparse.Namespace) -> None:
         },
         "dropped_share": extended.dropped_share,
     }
+    if model is not None:
+        report |= _grow_and_save(model, base, extended, args)
     extended.tokenizer.save_pretrained(args.output)
     if args.json:
         print_json(report)
     else:
         print_fields([*_rows(report), ("saved in", args.output)])
+
+
+def _grow_and_save(
+    model: Any, base: Tokenizer, extended: Extended, args: argparse.Namespace
+) -> dict[str, Any]:
+    from megatok.model import bits_per_byte, grow_embeddings  # they need torch
+    from megatok.model.scoring import is_causal
+
+    texts = _first_bytes(extended.held_out, args.score_bytes) if is_causal(model) else []
+
+    def measure(tokenizer: Tokenizer) -> tuple[int, float | None]:
+        return model.num_parameters(), bits_per_byte(model, tokenizer, texts) if texts else None
+
+    parameters_before, bits_before = measure(base)
+    grow_embeddings(model, extended.tokenizer, known=base.vocab_size, pad=False)
+    parameters_after, bits_after = measure(extended.tokenizer)
+    save_model(model, args)
+    return {
+        "parameters": {"before": parameters_before, "after": parameters_after},
+        "scored_bytes": sum(len(text.encode()) for text in texts),
+        "bits_per_byte": {"before": bits_before, "after": bits_after},
+    }
+
+
+def _first_bytes(texts: list[str], size: int) -> list[str]:
+    taken = []
+    for text in texts:
+        if part := text.encode()[:size].decode(errors="ignore"):
+            taken.append(part)
+        size = max(size - len(text.encode()), 0)
+    return taken
 
 
 def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -72,4 +116,11 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     else:
         change = "{before:.2f} -> {after:.2f}".format(**report["bytes_per_token"])
         yield "bytes per token", f"{change} on {report['held_out_bytes']:,} held-out bytes"
+    if "parameters" in report:
+        yield "parameters", "{before:,} -> {after:,}".format(**report["parameters"])
+        if report["scored_bytes"]:
+            change = "{before:.2f} -> {after:.2f}".format(**report["bits_per_byte"])
+            yield "bits per byte", f"{change} on {report['scored_bytes']:,} held-out bytes"
+        else:
+            yield "bits per byte", "not measured: that takes a causal model and held-out text"
     yield dropped(report["dropped_share"])

@@ -8,12 +8,12 @@ from typing import Any
 from megatok.builders.flags import add_tokenizer_args
 from megatok.data.reading.listing import find_inputs
 from megatok.data.run.pipeline import ENGINES
-from megatok.errors import ConfigError
 from megatok.io.files import output_path, read_text, write_atomically
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.pruned import id_map
 from megatok.tools.flags import conversation as conversation_flags
 from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
+from megatok.tools.flags.model import load_model, save_model
 from megatok.tools.flags.running import add_running_args, running_options
 from megatok.tools.flags.vocabulary import base_tokenizer, check_empty
 from megatok.tools.progress import progress_display
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
     keep = set(_kept_ids(args, base))
     model = None
     if args.model:
-        model = _load_model(args, base)
+        model = load_model(args, base)
         keep |= _ids_in_configs(model, base)
     with progress_display() as progress:
         pruned = prune(
@@ -94,25 +94,6 @@ def _kept_ids(args: argparse.Namespace, base: Tokenizer) -> Iterator[int]:
             yield token_id
 
 
-def _load_model(args: argparse.Namespace, base: Tokenizer) -> Any:
-    from megatok.model.pretrained import load_model
-
-    model = load_model(
-        args.model, revision=_revision(args), trust_remote_code=args.trust_remote_code
-    )
-    rows = len(model.get_input_embeddings().weight)
-    if rows < base.vocab_size:
-        raise ConfigError(
-            f"The tokenizer has {base.vocab_size} ids, but {args.model} has only {rows} rows. "
-            "Check that they belong together, or grow the model's embedding first."
-        )
-    return model
-
-
-def _revision(args: argparse.Namespace) -> str | None:
-    return args.tokenizer_revision if args.tokenizer_model == args.model else None
-
-
 def _ids_in_configs(model: Any, base: Tokenizer) -> set[int]:
     from megatok.model.config_ids import named_ids
 
@@ -120,12 +101,11 @@ def _ids_in_configs(model: Any, base: Tokenizer) -> set[int]:
 
 
 def _prune_and_save(model: Any, old_to_new: list[int], args: argparse.Namespace) -> dict[str, int]:
-    from megatok.model.pretrained import save_model
     from megatok.model.pruning import prune_model
 
     before = model.num_parameters()
     prune_model(model, old_to_new)
-    save_model(model, args.output, source=args.model, revision=_revision(args))
+    save_model(model, args)
     return {"before": before, "after": model.num_parameters()}
 
 
