@@ -45,11 +45,13 @@ def normalized(given: str | os.PathLike[str]) -> str:
 
 def without_secrets(location: str) -> str:
     """Without the login or the query that a URL may hold."""
-    return Url.of(location).shown
+    return Url.of(location).shown if is_remote(location) else location
 
 
 def public_name(location: str) -> str:
     """As `without_secrets`, with a digest of the query where that may choose the file."""
+    if "?" not in location:
+        return without_secrets(location)
     url = Url.of(location)
     parameters = parse_qsl(url.query.partition("#")[0][1:], keep_blank_values=True)
     if choosing := sorted(each for each in parameters if not _SIGNING.fullmatch(each[0])):

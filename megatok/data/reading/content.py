@@ -71,7 +71,7 @@ class Content:
         encoding = streams.encoding_of(head, reading.encoding, str(file))
         head, self.chunks = streams.peek(streams.as_utf8(self.chunks, encoding, str(file)))
         # A browser may unpack a download and keep its name. Anything else is a damaged archive.
-        is_json = _STARTS_AS_JSON.match(head) is not None
+        is_json = _is_json(head, is_named_as_text=named == "text")
         if is_named_as_compressed(file) and not decompress and not is_json:
             raise ValueError(f"{file.name} is named as an archive, but does not start as one")
         self.format = reading.input_format if is_json else named or reading.input_format
@@ -134,6 +134,14 @@ def _table_format(head: bytes, said: str) -> str | None:
     if head.startswith(_PARQUET) or said == "parquet":
         return "parquet"
     return "arrow stream" if said == "arrow" else None
+
+
+def _is_json(head: bytes, *, is_named_as_text: bool) -> bool:
+    """Among a million web pages some start as JSON does, but those seldom go on or end as it."""
+    if not _STARTS_AS_JSON.match(head):
+        return False
+    goes_on = len(head) == streams.HEAD_BYTES or b'\n{"' in head.lstrip()
+    return not is_named_as_text or goes_on or head.rstrip().endswith((b"}", b"]"))
 
 
 def _json_format(head: bytes) -> str:

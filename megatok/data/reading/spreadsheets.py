@@ -19,8 +19,6 @@ from megatok.data.reading.streams import Chunks
 from megatok.data.reading.texts import Parsed
 from megatok.errors import FileError, RecordError
 
-_LONGEST_HEADER_BYTES = 1 << 14
-
 
 class Rows(Parsed):
     unit = "row"
@@ -38,6 +36,7 @@ def cut_rows(chunks: Chunks, reading: Reading, input_format: str, name: str) -> 
     columns = columns_of(header.cells, reading, name)
     # Unlike CSV, TSV is as often written without quotes that mean anything.
     doubts_quotes = input_format == "tsv" and header.dialect.separator in ("\t", NO_SEPARATOR)
+    longest_header = 4 * len(",".join(header.cells)) + 256  # most rows need no closer look
     lines = _Lines(chunks, reading)
     entries: list[Record | RecordError | None] = []
     done = size = 0
@@ -46,7 +45,7 @@ def cut_rows(chunks: Chunks, reading: Reading, input_format: str, name: str) -> 
             done += 1
             if done <= header.row + 1 or _is_blank(header, cells):
                 entries.append(None)
-            elif lines.row_bytes < _LONGEST_HEADER_BYTES and _is_a_header(header, cells, columns):
+            elif lines.row_bytes < longest_header and _is_a_header(header, cells, columns):
                 _check_same_header(header, cells, f"{name}, row {done}")
                 entries.append(None)
             else:

@@ -70,6 +70,12 @@ def test_every_form_gives_the_documents(name, tmp_path):
     assert texts(write(tmp_path / name, FORMS[name]), part_bytes=999, batch_bytes=300) == TEXTS
 
 
+def test_a_text_may_start_as_json_does(tmp_path):
+    page = '{"a": 1} is an object.\n'
+    corpus = write(tmp_path / "in.tar", tar({"a.txt": page, "b.txt": jsonl(["b"])}))
+    assert texts(corpus) == [page, "b"]
+
+
 def test_what_the_tar_command_packed_is_read_as_its_folder_is(tmp_path):
     for name, text in AS_TEXTS.items():
         write(tmp_path / "in" / name, text.replace("\n", "\r\n").encode("utf-16"))
