@@ -1,6 +1,7 @@
 """Megatron's two tokenizers for conversations."""
 
 import json
+import logging
 import os
 import re
 from bisect import bisect_right
@@ -39,6 +40,8 @@ from megatok.tokenizer.templates.renderers import FIXED_DATE, RESERVED_OPTIONS, 
 from megatok.tokenizer.templates.sample import Sample
 from megatok.tokenizer.templates.tool_styles import TOOL_FIELDS
 
+logger = logging.getLogger("megatok")
+
 Conversation = Sequence[Mapping[str, Any]]
 Int64Array = NDArray[np.int64]
 SpecialTokensInText = Literal["auto", "parse", "literal"]
@@ -46,6 +49,8 @@ SpecialTokensInText = Literal["auto", "parse", "literal"]
 
 class ConversationTokenizer(ExtendedTokenizer):
     """What MultimodalTokenizer and SFTTokenizer share: a base, a format, and a real pad."""
+
+    _has_warned = False
 
     def __init__(
         self,
@@ -240,6 +245,12 @@ class ConversationTokenizer(ExtendedTokenizer):
 
         `options` are those of `encode_conversation`.
         """
+        if return_target and self.needs_eod and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "This prompt format trains no end of turn, and these targets are Megatron's. "
+                "Unless your dataset appends eod, use 'megatok preprocess --conversations'."
+            )
         ids, mask, _, _ = self.encode_conversation(
             conversation,
             with_mask=return_target,

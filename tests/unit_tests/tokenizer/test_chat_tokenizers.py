@@ -284,6 +284,8 @@ def test_a_template_file_takes_the_place_of_the_default_format(tmp_path):
 def test_a_format_that_suits_the_vocabulary_badly_is_warned_of(caplog):
     assert _sentencepiece_sft().force_eod
     assert "<SPECIAL_10>, <SPECIAL_11>, which this vocabulary splits" in caplog.text
+    _sentencepiece_sft().tokenize_conversation(turns("Q", "A"), True, False)
+    assert "trains no end of turn" in caplog.text
     caplog.clear()
     assert not _sentencepiece_sft(sft_tokenizer_prompt_format="mistral").force_eod
     assert not caplog.text
