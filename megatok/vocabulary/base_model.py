@@ -46,7 +46,7 @@ class BaseModel:
             )
         model["merges"] = [(left, right) for left, right, _ in merges_of(model)]
         self.size = tokenizer.vocab_size
-        self._wants_engine = tokenizer.context.engine != "reference"
+        self._tokenizer = tokenizer
 
     def _obstacle(self) -> str | None:
         model = self._model
@@ -81,11 +81,10 @@ class BaseModel:
         for spelling, token_id in (*vocab.items(), *added):
             spellings[token_id] = spelling
 
-        definition = tokenizer_json.define(
-            self._model | {"vocab": vocab}, specials={}, **self._stages()
-        )
-        reference = HuggingFaceTokenizer(definition=tokenizer_json.encode(definition), roles={})
-        pays = self._wants_engine and len(texts) > _WORDS_THAT_PAY_FOR_ENGINE
+        is_fit = self._is_byte_level and self.splitting.family and not lacking
+        reference = self._tokenizer if is_fit else self._for_single_words(vocab)
+        wants_engine = self._tokenizer.context.engine != "reference"
+        pays = wants_engine and len(texts) > _WORDS_THAT_PAY_FOR_ENGINE
         try:
             encoded = _encoded(reference, texts, refusal=None if pays else "it would not pay")
         except EngineMismatchError as error:
@@ -99,14 +98,16 @@ class BaseModel:
         codes = np.flatnonzero(np.bincount(code_points(str(texts.utf8, "utf-8"))))
         return set(map(chr, codes.tolist())) - {" "}
 
-    def _stages(self) -> Definition:
-        """What goes before the model, for words that are normalized and split already."""
-        if not self._is_byte_level:
-            return {"normalizer": _MARK_SPACES}
-        # Engines know only the families' splittings, which leave a single word whole.
-        whole = [tokenizer_json.byte_level(use_regex=False)]
-        steps = self.splitting.steps if self.splitting.family else whole
-        return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+    def _for_single_words(self, vocab: dict[str, int]) -> Tokenizer:
+        """The model, with no step before it that would change a word or split it again."""
+        stages: Definition = {"normalizer": _MARK_SPACES}
+        if self._is_byte_level:
+            # Engines know only the families' splittings, which leave a single word whole.
+            whole = [tokenizer_json.byte_level(use_regex=False)]
+            steps = self.splitting.steps if self.splitting.family else whole
+            stages = {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+        definition = tokenizer_json.define(self._model | {"vocab": vocab}, specials={}, **stages)
+        return HuggingFaceTokenizer(definition=tokenizer_json.encode(definition), roles={})
 
 
 def _encoded(reference: Tokenizer, texts: Texts, *, refusal: str | None) -> Encoded:

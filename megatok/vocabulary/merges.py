@@ -142,7 +142,7 @@ class _Queue:
         self._seen = self._pairs.size
         if self.best() is None:
             highest = int(self._pairs.counts[1 : self._pairs.size].max(initial=0))
-            self._floor = max(1, highest * 2 // 3)
+            self._floor = max(1, highest - highest // 3)
             self._heap = sorted(self._entries(1))
         return bool(self._heap)
 

@@ -103,7 +103,9 @@ class Sum:
             self._tables, self.held_bytes = [whole], whole.table_bytes
 
     def total(self) -> WordCounts:
-        return WordCounts.added(self._tables)
+        self._tables = [WordCounts.added(self._tables)]
+        pa.default_memory_pool().release_unused()  # numpy cannot use what Arrow keeps
+        return self._tables[0]
 
 
 def count_in(batches: Iterable[Texts], splitting: Splitting, *, table_bytes: int) -> WordCounts:
