@@ -18,6 +18,7 @@ from megatok.errors import ConfigError, MegatokError, RecordError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.tokenizers import ConversationTokenizer
 from megatok.tokenizer.core.codec import Codec
+from megatok.tokenizer.motion.tokenizer import end_outside_spans
 from megatok.tokenizer.templates import media
 from megatok.tokenizer.templates.audit import REASONING_STRIPPED
 from megatok.tokenizer.templates.encoder import CALLS_WITHOUT_END, ConversationEncoder
@@ -296,6 +297,8 @@ class ConversationSamples:
         if len(ids) > limit and self.too_long != "cut":
             self._leave_out(notes, len(ids))
             return None
+        if len(ids) > limit:
+            limit = end_outside_spans(rendered.encoder.tokenizer, ids, limit)
         for number, (start, stop) in enumerate(images, 1):
             if start < limit < stop:
                 kind = rendered.media[number - 1].kind
