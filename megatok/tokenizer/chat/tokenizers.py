@@ -399,7 +399,7 @@ class ConversationTokenizer(ExtendedTokenizer):
     def _writes_control_tokens(self) -> bool:
         written = self._renderer.source + turn_frame(self._renderer)
         names = (*self.control_tokens(), "bos_token", "eos_token")
-        return any(name in written for name in names)
+        return self.needs_eod or any(name in written for name in names)
 
     def write_folder(self, folder: str | os.PathLike[str]) -> Path:
         written = super().write_folder(folder)
