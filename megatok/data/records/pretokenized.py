@@ -131,7 +131,7 @@ def _array(
         return None
     try:
         read = msgspec.json.decode if isinstance(value, str) else msgspec.convert  # as in a CSV
-        values = np.array(read(value, type=shape), dtype)
+        values = np.array(read(value, type=shape, strict=False), dtype)
     except (ValueError, OverflowError) as error:
         raise RecordError(f"{field!r} holds {value!r:.40}, not a list of whole numbers") from error
     if length not in (None, len(values)):

@@ -58,7 +58,11 @@ class Request:
     def check_some_chosen(self, whole: Manifest) -> None:
         """Judge a whole output, of which a shard or a folder's new parts are only some."""
         check_options_used(self.job.reading, whole.notes, whole.counts.records)
-        if whole.counts.records == whole.counts.filtered > 0:
+        if not whole.counts.records:
+            raise RecordError(
+                "The inputs hold no record, so there is nothing to write. Check them."
+            )
+        if whole.counts.records == whole.counts.filtered:
             raise RecordError(
                 f"None of the {whole.counts.records:,} records meets --where, so there is nothing "
                 "to write. Check the names of the fields, and the values."

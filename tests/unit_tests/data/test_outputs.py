@@ -112,6 +112,12 @@ def test_a_condition_that_leaves_no_record_is_an_error(run, tmp_path):
         IndexedReader(tmp_path / "out/o")
 
 
+def test_inputs_without_a_record_are_an_error(run, tmp_path):
+    with pytest.raises(MegatokError, match="hold no record"):
+        run(write(tmp_path / "in.jsonl", ""))
+    assert byte_texts(run(write(tmp_path / "in.jsonl", jsonl(["a"]))).prefixes[0]) == ["a"]
+
+
 def test_a_part_size_without_its_unit_is_refused_before_the_inputs_are_cut(run, tmp_path):
     for number in range(50):
         with write(tmp_path / f"in/{number}.jsonl", jsonl(["a"])).open("r+b") as sparse:

@@ -35,7 +35,7 @@ def test_plain_ids_give_megatrons_bytes(suffix, run, tmp_path):
 def test_every_spelling_of_a_mask_is_read_and_padding_is_dropped(tmp_path):
     records = [
         {"input_ids": [1, 2, 3], "labels": [-100, 2, 3]},
-        {"input_ids": [1, 2, 3], "loss_mask": [0.0, 1.0, 1.0]},
+        {"input_ids": [1.0, 2.0, 3.0], "loss_mask": [0.0, 1.0, 1.0]},
         {"input_ids": [1, 2, 3], "mask": [False, True, True]},
         {"input_ids": [1, 2, 3], "completion_mask": [0, 1, 1], "assistant_masks": [1, 1, 1]},
         {"input_ids": [0, 1, 2, 3], "labels": [0, -100, 2, 3], "attention_mask": [0, 1, 1, 1]},
@@ -50,6 +50,7 @@ def test_every_spelling_of_a_mask_is_read_and_padding_is_dropped(tmp_path):
         ({"input_ids": [1, 100_000]}, False, "the id 100000 is not in the vocabulary"),
         ({"input_ids": [-100]}, False, "the id -100 is not"),
         ({"input_ids": [1.5]}, False, "not a list of whole numbers"),
+        ({"input_ids": [True]}, False, "not a list of whole numbers"),
         ({"input_ids": [2**70]}, False, "not a list of whole numbers"),
         ({"input_ids": [[1], [2]]}, False, "not a list of whole numbers"),
         ({"ids": [1]}, False, r"the keys there are \['ids'\]"),
