@@ -35,6 +35,7 @@ logger = logging.getLogger("megatok")
 T = TypeVar("T")
 
 _DISTRUSTED = "the engine disagreed with it during the run"
+_LARGEST_REUSED_BYTES = 31 << 20
 
 
 class Output(NamedTuple):
@@ -119,6 +120,7 @@ class Job:
 
     @cached_property
     def encoder(self) -> Encoder:
+        _reuse_large_blocks()
         encoder = Encoder(self.tokenizer.describe(), self.tokenizer, refusal=self.engine_refusal)
         encoder.load(spans=self.samples is not None)
         return encoder
@@ -233,6 +235,11 @@ def _settings_of(samples: Any) -> dict[str, Any]:
         if field.compare and not is_unset:
             settings[field.name] = msgspec.to_builtins(value)
     return dict(json.loads(json.dumps(settings)))
+
+
+def _reuse_large_blocks() -> None:
+    """glibc maps a batch's arrays anew each time, until it has seen a larger block freed."""
+    np.empty(_LARGEST_REUSED_BYTES, np.uint8)
 
 
 def text_keys(json_keys: Sequence[str], samples: SampleFormat | None) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """The ids of many texts in flat arrays, so that no Python runs for each token."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -32,9 +33,9 @@ class Encoded(NamedTuple):
 
     def rows(self, prefix: Sequence[int] = (), suffix: Sequence[int] = ()) -> list[list[int]]:
         """A list for each text, with these ids around it."""
-        if prefix or suffix:
-            return [[*prefix, *row.tolist(), *suffix] for row in self.split()]
-        return [row.tolist() for row in self.split()]
+        ids = _python_ints(int(self.ids.max(initial=0)).bit_length()).take(self.ids)
+        rows = [ids[start:end].tolist() for start, end in pairwise(self.bounds().tolist())]
+        return [[*prefix, *row, *suffix] for row in rows] if prefix or suffix else rows
 
     def bounds(self) -> NDArray[np.int64]:
         """Where each text's ids start, and where the last one's end."""
@@ -87,6 +88,12 @@ class EncodedSpans(NamedTuple):
 
     def _columns(self) -> list[Encoded]:
         return [Encoded(column, self.lengths) for column in (self.ids, self.starts, self.ends)]
+
+
+@cache
+def _python_ints(bits: int) -> Array:
+    """Looking one up is faster than making it, and the lists then take a fifth of the memory."""
+    return np.arange(1 << bits).astype(object)
 
 
 def lengths_of(rows: Sequence[Any]) -> NDArray[np.int64]:

@@ -20,6 +20,7 @@ from megatok.tokenizer.formats.tokenizer_json import Definition
 GIGATOKEN, TOKIE = "gigatoken", "tokie"
 DOUBT = 0
 """The first id of a unigram vocabulary that tokie is given. It stands for no token."""
+_FEWEST_BYTES_FOR_AWKWARD = 1 << 17  # below, copying is faster than making and opening its array
 
 
 class Library(NamedTuple):
@@ -116,11 +117,15 @@ def _gigatoken(model: bytes, stages: Definition, markers: Mapping[str, int]) -> 
 def _in_batches(tokenizer: Any) -> Library:
     import awkward
 
-    def encode(strings: Sequence[str]) -> Encoded:
-        texts = Texts.of(strings)
+    def as_documents(texts: Texts) -> Any:
+        if len(texts.utf8) < _FEWEST_BYTES_FOR_AWKWARD:
+            return list(map(bytes, texts.contents()))
         utf8 = awkward.contents.NumpyArray(np.frombuffer(texts.utf8, np.uint8))
-        rows = awkward.contents.ListOffsetArray(awkward.index.Index64(texts.offsets), utf8)
-        layout = tokenizer.encode_batch(awkward.Array(rows), parallel=False).layout
+        offsets = awkward.index.Index64(texts.offsets)
+        return awkward.Array(awkward.contents.ListOffsetArray(offsets, utf8))
+
+    def encode(strings: Sequence[str]) -> Encoded:
+        layout = tokenizer.encode_batch(as_documents(Texts.of(strings)), parallel=False).layout
         return Encoded(layout.content.data, np.diff(layout.offsets.data))
 
     return Library(encode, lambda: tokenizer.vocab)

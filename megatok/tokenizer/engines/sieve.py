@@ -32,13 +32,16 @@ class Sieve:
 
     def candidates(self, texts: Texts) -> list[int]:
         """The indices, in order, of all texts that hold one of the strings, and of a few others."""
-        indices: set[int] = set()
+        is_candidate = np.zeros(len(texts), bool)
         for start in range(0, len(texts.utf8) if self._initials else 0, _BLOCK_BYTES):
             # The blocks overlap, so that each byte is once seen with those that follow it.
             positions = self._starts_in(texts.utf8[start : start + _BLOCK_BYTES + _PLACES])
-            if positions is not None:
-                indices.update(np.unique(texts.indices_at(start + positions)).tolist())
-        return sorted(indices)
+            if positions is not None and len(positions):
+                first, last = texts.indices_at(start + positions[[0, -1]])
+                before = positions.searchsorted(texts.offsets[first : last + 2] - start)
+                is_candidate[first : last + 1] |= before[1:] > before[:-1]
+        indices: list[int] = is_candidate.nonzero()[0].tolist()
+        return indices
 
     def _starts_in(self, block: memoryview) -> Array | None:
         if stringzilla.find_first_of(block, self._initials) < 0:

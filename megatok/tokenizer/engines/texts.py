@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import overload
+from typing import cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,7 +62,9 @@ class Texts(Sequence[str]):
         return text
 
     def __iter__(self) -> Iterator[str]:
-        return map(self.__getitem__, range(len(self)))
+        if None in self._strings:
+            self._strings = [str(content, "utf-8") for content in self.contents()]
+        return iter(cast(list[str], self._strings))
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:

@@ -126,6 +126,9 @@ class Containing(Condition):
 
     phrases: tuple[str, ...]
 
+    def __post_init__(self) -> None:
+        _ = self._search  # before the workers are forked, so that they share it
+
     def _matches(self, value: Any) -> bool:
         if not isinstance(value, str | bytes | list | dict):
             raise self._unlike(value, "text", "Use contains on a field that holds text")
