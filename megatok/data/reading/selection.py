@@ -87,16 +87,13 @@ def hold_out(batch: Batch, fraction: float, content: Callable[[Record], Any]) ->
     return _split_by_hash(batch, fraction, batch.map(hash_of))
 
 
-def hold_out_texts(batch: Batch, fraction: float, keys: Sequence[str]) -> Batch:
-    """The same, by what the records have under those keys."""
-    columns = texts_of(batch, keys)
-    if len(keys) > 1:
-        rows = zip(*(column.values() for column in columns), strict=True)
-        hashes = [content_hash(dict(zip(keys, row, strict=True))) for row in rows]
-    elif columns[0].is_list.any():
-        hashes = list(map(content_hash, columns[0].values()))
+def hold_out_texts(batch: Batch, fraction: float, key: str) -> Batch:
+    """The same, by what the records have under that key."""
+    (column,) = texts_of(batch, [key])
+    if column.is_list.any():
+        hashes = list(map(content_hash, column.values()))
     else:
-        hashes = list(map(_hash_of_utf8, columns[0].texts.contents()))
+        hashes = list(map(_hash_of_utf8, column.texts.contents()))
     return _split_by_hash(batch, fraction, hashes)
 
 

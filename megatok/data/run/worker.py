@@ -77,7 +77,7 @@ class Worker:
             return [batch]
         if samples:
             return [batch, hold_out(batch, fraction, samples.content)]
-        return [batch, hold_out_texts(batch, fraction, keys or ["text"])]
+        return [batch, hold_out_texts(batch, fraction, keys[0] if keys else "text")]
 
     def _is_finished(self, folder: DatasetFolder, assignment: Assignment) -> bool:
         return bool(folder.read_manifests(assignment.name, self.job.output_names))
@@ -93,7 +93,7 @@ def check_none_bad(bad: Sequence[BadRecord], reading: Reading) -> None:
 
 
 def check_unchanged(shares: Sequence[Share]) -> None:
-    for file, _ in shares:
+    for file in {id(file): file for file, _ in shares}.values():  # once for all of its ranges
         if file.changed():
             raise FileError(f"{file} changed during the run. Start the run again.")
 

@@ -361,6 +361,12 @@ class TestAHoldoutFolder:
             run(tmp_path / "in", tmp_path / "d", **holdout)
         assert sorted(byte_texts(tmp_path / "valid")) == ["a", "b"]
 
+    def test_it_is_appended_to_though_it_took_every_record_so_far(self, tmp_path):
+        holdout = {"holdout": 1 - 1e-9, "holdout_output": tmp_path / "valid", "append": True}
+        for name in ("b", "a"):
+            run(write(tmp_path / f"{name}.jsonl", jsonl([name])), tmp_path / "d", **holdout)
+        assert byte_texts(tmp_path / "valid") == ["b", "a"]
+
 
 class TestAfterAFailure:
     @pytest.fixture

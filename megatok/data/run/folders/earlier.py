@@ -50,7 +50,9 @@ class Earlier:
         """Those that bind this run. A first try that got no document written binds nobody."""
         for name in sorted(self.ever_finished):
             manifests = self.manifests(name)
-            if self.plan and (not manifests or manifests[0].counts.documents):
+            if self.plan and (
+                not manifests or manifests[0].counts.documents + manifests[0].counts.held_out
+            ):
                 return self.plan.parts
         return []
 

@@ -138,7 +138,7 @@ def test_a_text_is_held_out_by_its_hash_wherever_it_occurs(tmp_path):
         tmp_path / "b.parquet", parquet({"id": range(2000), "text": [v.encode() for v in values]})
     )
     (batch,) = batches(tmp_path, keep_fields="id")
-    held = hold_out_texts(batch, 0.125, ["text"])
+    held = hold_out_texts(batch, 0.125, "text")
     expected = [value for value in values if xxhash.xxh3_64_intdigest(value.encode()) < 2**61]
     assert 200 < len(expected) < 300
     assert [record["text"] for record in held.records] == expected * 2

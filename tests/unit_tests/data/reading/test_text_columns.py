@@ -60,7 +60,7 @@ def outcome(batches, options):
     """All that a run takes from them."""
     found, keys = [], options.get("json_keys", ["text"])
     for batch in batches:
-        for side in (hold_out_texts(batch, 0.3, keys), batch):
+        for side in (hold_out_texts(batch, 0.3, keys[0]), batch):
             found += [column.values() for column in texts_of(side, keys)]
             found += [side.origins()[1].tolist(), list(map(str, side.bad_records()))]
             found += [repr(kept_fields(side, options.get("keep_fields", ()))), side.notes]
@@ -115,7 +115,7 @@ def test_a_tables_texts_go_through_selection_as_bytes(container, kind, tmp_path)
     (batch,) = read(corpus, rename={"body": "text"}, where="n>0")
     assert batch.texts_apart
 
-    held = hold_out_texts(batch, 0.25, ["text"])
+    held = hold_out_texts(batch, 0.25, "text")
     kept = [value for n, value in enumerate(values) if n % 3]
     is_held = {value: xxhash.xxh3_64_intdigest(value.encode()) < 2**62 for value in kept}
     assert texts_of(held, ["text"])[0].values() == [each for each in kept if is_held[each]]
@@ -134,7 +134,7 @@ def test_a_list_of_one_text_is_held_out_as_a_list(tmp_path):
     lines = "".join(json.dumps({"text": value}) + "\n" for value in values)
     (batch,) = read(write(tmp_path / "in", lines))
     spelled = [value if isinstance(value, str) else json.dumps(value) for value in values]
-    assert texts_of(hold_out_texts(batch, 0.5, ["text"]), ["text"])[0].values() == [
+    assert texts_of(hold_out_texts(batch, 0.5, "text"), ["text"])[0].values() == [
         value
         for value, content in zip(values, spelled, strict=True)
         if xxhash.xxh3_64_intdigest(content.encode()) < 2**63
