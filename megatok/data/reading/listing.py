@@ -86,18 +86,18 @@ def _files_of(given: _GivenInput, *, tree: InputTree, input_format: str) -> list
 def _check_overlaps(
     given: Sequence[_GivenInput], groups: Sequence[list[InputFile]], identities: dict[str, str]
 ) -> None:
-    """To read a file twice, a user names it twice, or repeats its folder or glob."""
+    """To read a file twice, a user names it outright, or repeats its folder or glob."""
     seen: dict[str, tuple[str, InputFile, bool]] = {}
     for name, files in dict(zip(map(str, given), groups, strict=True)).items():
         is_outright = len(files) == 1 and files[0].name == storage.split(name)[1]
         for file in files:
             found = (name, file, is_outright)
             first_name, first, was_outright = seen.setdefault(identities[file.location], found)
-            is_meant = (is_outright and was_outright) or (first_name == name and has_wildcard(name))
+            is_meant = is_outright or was_outright or (first_name == name and has_wildcard(name))
             if first is not file and file.size != 0 and not is_meant:
                 raise FileError(
                     f"The inputs overlap: {first}, from {without_secrets(first_name)}, is {file}, "
-                    f"from {without_secrets(name)}. Leave one out. To read files twice, name each "
+                    f"from {without_secrets(name)}. Leave one out. To read files again, name each "
                     "of them, or give the very same input twice."
                 )
 

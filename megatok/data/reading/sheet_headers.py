@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from typing import Any
 
 from megatok.data.reading.options import Reading
 from megatok.errors import FileError
@@ -38,7 +39,7 @@ class Dialect:
         is_spaced &= first_row.find(spaced) == first_row.find(separator) >= 0
         return cls(separator, input_format != "tsv-unquoted", is_spaced)
 
-    def rows(self, lines: Iterable[str]) -> Iterator[list[str]]:
+    def rows(self, lines: Iterable[str]) -> Any:
         return csv.reader(
             lines,
             delimiter=self.separator,

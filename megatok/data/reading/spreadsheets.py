@@ -36,23 +36,30 @@ def cut_rows(chunks: Chunks, reading: Reading, input_format: str, name: str) -> 
     columns = columns_of(header.cells, reading, name)
     # Unlike CSV, TSV is as often written without quotes that mean anything.
     doubts_quotes = input_format == "tsv" and header.dialect.separator in ("\t", NO_SEPARATOR)
-    longest_header = 4 * len(",".join(header.cells)) + 256  # most rows need no closer look
+    # Most rows need no closer look: a second header is short, and holds this name.
+    longest_header = 4 * len("".join(header.cells)) + 256 if len(header.cells) > 1 else 0
+    telling = max((header.names[at] for at in columns.values()), key=len, default="")
     lines = _Lines(chunks, reading)
     entries: list[Record | RecordError | None] = []
-    done = size = 0
+    rows = header.dialect.rows(lines)
+    done = size = last_line = 0
     try:
-        for cells in header.dialect.rows(lines):
+        for cells in rows:
             done += 1
             if done <= header.row + 1 or _is_blank(header, cells):
                 entries.append(None)
-            elif lines.row_bytes < longest_header and _is_a_header(header, cells, columns):
+            elif (
+                lines.row_bytes < longest_header
+                and telling in "".join(cells).casefold()
+                and _is_a_header(header, cells, columns)
+            ):
                 _check_same_header(header, cells, f"{name}, row {done}")
                 entries.append(None)
             else:
-                if doubts_quotes and lines.row_lines > 1:
+                if doubts_quotes and rows.line_num > last_line + 1:
                     _check_one_row(header, cells, f"{name}, row {done}")
                 entries.append(_record(cells, columns, header, lines.row_bytes, reading))
-            size, lines.row_bytes, lines.row_lines = size + lines.row_bytes, 0, 0
+            size, lines.row_bytes, last_line = size + lines.row_bytes, 0, rows.line_num
             if size >= reading.batch_bytes:
                 yield Rows(entries=entries, size=size)
                 entries, size = [], 0
@@ -72,13 +79,12 @@ class _Lines:
         # Latin-1 keeps the bytes as they are, while lines end as in any text file.
         self._file = io.TextIOWrapper(streams.as_file(chunks), "latin-1", newline="")
         self._reading = reading
-        self.row_bytes = self.row_lines = 0
+        self.row_bytes = 0
 
     def __iter__(self) -> Iterator[str]:
         limit = _row_limit(self._reading)
         while line := self._file.readline(limit + 1):
             self.row_bytes += len(line)
-            self.row_lines += 1
             if self.row_bytes > limit:
                 raise csv.Error(too_long(self._reading))
             yield line.encode("latin-1").decode(errors="surrogateescape")
@@ -125,7 +131,7 @@ def _record(
     width = len(header.cells)
     if size > reading.max_document_bytes:
         return RecordError(too_long(reading))
-    if any(cells[width:]) or any(header.cells[len(cells) :]):
+    if len(cells) != width and (any(cells[width:]) or any(header.cells[len(cells) :])):
         return RecordError(
             f"it has {len(cells)} cell(s), and the header has {width}. A cell that holds "
             f"{header.dialect.separator!r} or a line break must be in quotes"

@@ -14,6 +14,7 @@ import numpy as np
 from megatok.checks import whole_number
 from megatok.data.reading.batches import Record
 from megatok.data.reading.input_files import InputFile
+from megatok.data.reading.listing import Inputs, find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.records import motion_records
 from megatok.data.records.base import RecordSamples, encode_transcripts
@@ -108,11 +109,11 @@ class MotionSamples:
         writer = self._writer(tokenizer)
         writer.example(self._draft(writer, "denoise", [[0] * writer.codebook.levels], None, None))
 
-    def inputs(self, files: list[InputFile], reading: Reading) -> list[InputFile]:
+    def inputs(self, given: Inputs, reading: Reading) -> list[InputFile]:
         if not self.codes_folder:
-            return files
+            return find_inputs(given, input_format=reading.input_format)
         texts = os.fspath(self.texts_folder) if self.texts_folder else None
-        return clip_inputs(files, reading, codes=os.fspath(self.codes_folder), texts=texts)
+        return clip_inputs(given, reading, codes=os.fspath(self.codes_folder), texts=texts)
 
     def content(self, record: Record) -> Any:
         """The codes alone, so that no motion is held out under one caption and not another."""

@@ -4,7 +4,7 @@ import io
 import logging
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from megatok.data.reading import streams
 from megatok.data.reading.batches import not_utf8
 from megatok.data.reading.input_files import InputFile, bundle
-from megatok.data.reading.listing import find_inputs
+from megatok.data.reading.listing import Inputs, find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.records.motion_records import CODES_KEY, timed_caption
 from megatok.errors import ConfigError, FileError, RecordError, first_line
@@ -27,10 +27,10 @@ _GIVE_A_LIST = "With --motion-codes, give as input a list of clips, such as Huma
 
 
 def clip_inputs(
-    lists: Sequence[InputFile], reading: Reading, *, codes: str, texts: str | None
+    given: Inputs, reading: Reading, *, codes: str, texts: str | None
 ) -> list[InputFile]:
-    """An input for each clip in `lists`. The texts are by default in `texts` beside each list."""
-    arrays = _Folder(codes, ".npy")
+    """An input for each clip in the lists. The texts are by default in `texts` beside each list."""
+    arrays, lists = _Folder(codes, ".npy"), _files(given)
     found: list[InputFile] = []
     for clip_list in lists:
         if clip_list.size is None:
@@ -38,12 +38,18 @@ def clip_inputs(
         beside = posixpath.join(posixpath.dirname(clip_list.location), "texts")
         found += _inputs_of(clip_list, _Folder(texts or beside, ".txt"), arrays, reading)
     if repeats := [name for name, count in Counter(map(str, found)).items() if count > 1]:
-        logger.warning(
-            "%d file(s), such as %r, belong to several of the lists, and are read for each.",
-            len(repeats),
-            repeats[0],
+        raise FileError(
+            f"{len(repeats):,} file(s), such as {repeats[0]!r}, belong to several of the lists. "
+            "Give lists that do not overlap, such as train.txt and val.txt without train_val.txt."
         )
     return found
+
+
+def _files(given: Inputs) -> list[InputFile]:
+    try:
+        return find_inputs(given)
+    except FileError as error:
+        raise FileError(f"{error} {_GIVE_A_LIST}") from error
 
 
 class _Folder:
@@ -52,11 +58,7 @@ class _Folder:
     def __init__(self, location: str, suffix: str) -> None:
         self._location, self._suffix = location.rstrip("/"), suffix
         self._by_name: defaultdict[str, list[InputFile]] = defaultdict(list)
-        try:
-            files = find_inputs(f"{self._location}/**/*{suffix}")
-        except FileError as error:
-            raise FileError(f"{error} {_GIVE_A_LIST}") from error
-        for file in files:
+        for file in _files(f"{self._location}/**/*{suffix}"):
             self._by_name[posixpath.basename(file.location)].append(file)
 
     def file(self, clip: str) -> InputFile | None:

@@ -51,7 +51,7 @@ class Output(NamedTuple):
 class _ChoosesInputs(Protocol):
     """A sample format for which an input may stand for other files, as a list of clips does."""
 
-    def inputs(self, files: list[InputFile], reading: Reading) -> list[InputFile]: ...
+    def inputs(self, given: Inputs, reading: Reading) -> list[InputFile]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,10 +113,9 @@ class Job:
         return self.engine_refusal == _DISTRUSTED
 
     def find_files(self, inputs: Inputs) -> list[InputFile]:
-        files = find_inputs(inputs, input_format=self.reading.input_format)
         if isinstance(self.samples, _ChoosesInputs):
-            return self.samples.inputs(files, self.reading)
-        return files
+            return self.samples.inputs(inputs, self.reading)
+        return find_inputs(inputs, input_format=self.reading.input_format)
 
     @cached_property
     def encoder(self) -> Encoder:

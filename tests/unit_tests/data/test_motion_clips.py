@@ -79,10 +79,10 @@ def test_the_command_reads_the_clips_of_one_split(root, tmp_path, capsys):
     assert written(root, inputs="test.txt") == [("kicks", [15])]
 
 
-def test_a_clip_in_two_lists_is_warned_of(root, caplog):
+def test_a_clip_in_two_lists_is_refused(root):
     (root / "train_val.txt").write_text("M000001\n000002\n")
-    assert written(root, inputs="train*.txt") == [*TRAIN, TRAIN[-1], ("kicks", [15])]
-    assert "texts/M000001.txt', belong to several of the lists" in caplog.text
+    with pytest.raises(FileError, match=r"texts/M000001\.txt', belong to several of the lists"):
+        written(root, inputs="train*.txt")
 
 
 def test_the_same_clips_as_records_give_the_same_samples(root):

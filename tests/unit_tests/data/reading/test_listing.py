@@ -176,10 +176,11 @@ def test_a_glob_takes_several_splits_with_a_warning(tmp_path, caplog):
 
 def test_inputs_that_overlap_are_refused_unless_they_are_named_twice(tmp_path):
     a, b = (write(tmp_path / f"{name}.jsonl", jsonl([name])) for name in "ab")
-    for inputs in ([tmp_path, a], [b, f"{tmp_path}/*"], [tmp_path, f"{tmp_path}/?.jsonl"]):
+    for inputs in ([f"{tmp_path}/b*", f"{tmp_path}/*"], [tmp_path, f"{tmp_path}/?.jsonl"]):
         with pytest.raises(FileError, match="The inputs overlap"):
             find_inputs(inputs)
     assert texts([tmp_path, tmp_path]) == ["a", "b", "a", "b"]
+    assert texts([tmp_path, a]) == ["a", "b", "a"]
     (tmp_path / "link.jsonl").symlink_to(a)
     with pytest.raises(FileError, match=r"overlap: .*a\.jsonl.* is .*link\.jsonl"):
         find_inputs(tmp_path)
