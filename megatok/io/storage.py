@@ -205,7 +205,7 @@ def remove(location: str) -> None:
             Path(location).unlink()
 
 
-def local_stand_in(url: str) -> Path:
+def upload_folder(url: str) -> Path:
     """The local folder where files for this URL wait to be uploaded. It is the user's alone."""
     root = Path(tempfile.gettempdir(), f"megatok-{os.getuid()}")
     with failure_to("make", str(root)):

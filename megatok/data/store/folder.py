@@ -255,7 +255,7 @@ class DatasetFolder:
     @property
     def stagings(self) -> Path:
         if is_remote(self.location):
-            return storage.local_stand_in(self.parts_folder)
+            return storage.upload_folder(self.parts_folder)
         return Path(self.parts_folder, _STAGINGS)
 
     def _read(self, name: str, shape: type[_File]) -> _File | None:

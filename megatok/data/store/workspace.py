@@ -126,7 +126,7 @@ class Workspace(Staging):
 @contextmanager
 def workspace_for(prefix: str) -> Iterator[Workspace]:
     """The workspace of an output prefix. That of a URL lies in the local temporary folder."""
-    folder = storage.local_stand_in(prefix) if is_remote(prefix) else Path(prefix + WORK_SUFFIX)
+    folder = storage.upload_folder(prefix) if is_remote(prefix) else Path(prefix + WORK_SUFFIX)
     with writing_to(prefix), _locked(folder, prefix):
         workspace = Workspace(folder, prefix)
         try:
