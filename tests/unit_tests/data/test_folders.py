@@ -279,8 +279,9 @@ class TestGrowing:
         assert sorted(byte_texts(folder)) == sorted(TEXTS[:282] + TEXTS[284:])
 
     def test_a_file_that_is_named_twice_is_held_twice(self, corpus, folder):
-        run([corpus, corpus / "a.jsonl"], folder)
-        assert run([corpus, corpus / "a.jsonl"], folder).made_parts == 0
+        files = [*sorted(corpus.iterdir()), corpus / "a.jsonl"]
+        run(files, folder)
+        assert run(files, folder).made_parts == 0
         assert byte_texts(folder) == TEXTS + TEXTS[:120]
 
     @pytest.mark.parametrize(

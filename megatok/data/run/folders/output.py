@@ -189,8 +189,18 @@ class _FolderRun:
                 self._request.check_some_chosen(joined[0])
         # The main folder comes last, so that its index vouches for the other.
         indexed = [folder.write_index(self._plan(folder)) for folder in reversed(self._folders)]
-        self._check_alone()  # of two runs that race, at least one sees the other
+        try:
+            self._check_alone()  # of two runs that race, at least one sees the other
+        except RunError:
+            self._restore_indexes()
+            raise
         return [[manifests[name] for name in self._datasets] for manifests in reversed(indexed)]
+
+    def _restore_indexes(self) -> None:
+        """Those of a later run, if that finished just before this one wrote its own."""
+        for folder in reversed(self._folders):
+            if (plan := folder.read_plan()) and not folder.missing(plan):
+                folder.write_index(plan)
 
     def _joined(self, folder: DatasetFolder, parts: Sequence[str]) -> list[Manifest]:
         """For each dataset, one manifest of these parts. None at all if there are no parts."""
