@@ -12,7 +12,8 @@ from megatok.data.records.base import SampleFormat
 from megatok.data.run.counting import count_ids
 from megatok.errors import ConfigError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.chat.tokenizers import ConversationTokenizer, SFTTokenizer
+from megatok.tokenizer.chat.conversational import ConversationTokenizer
+from megatok.tokenizer.chat.tokenizers import SFTTokenizer
 from megatok.tokenizer.pruned.id_map import UNMAPPED
 from megatok.vocabulary.pruner import Pruner
 

@@ -16,7 +16,7 @@ from megatok.data.records.shapes import ConversationRecord, read_conversation
 from megatok.data.records.variables import fields_for
 from megatok.errors import ConfigError, MegatokError, RecordError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.chat.tokenizers import ConversationTokenizer
+from megatok.tokenizer.chat.conversational import ConversationTokenizer
 from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.motion.tokenizer import end_outside_spans
 from megatok.tokenizer.templates import media
@@ -202,7 +202,7 @@ class ConversationSamples:
             options["tools"] = conversation.tools
         encoder = tokenizer.encoder_for(messages, options, image_tokens)
         if conversation.other_fields or conversation.options:
-            options |= fields_for(encoder.renderer.variables, conversation)
+            options |= fields_for(encoder.renderer, conversation)
         eod = tokenizer.eod if self.append_eod or tokenizer.needs_eod else None
         comes_with = [kind for kind, paths in conversation.media.items() if paths]
 

@@ -17,7 +17,7 @@ from megatok.data.records.shapes import (
 )
 from megatok.data.store.names import PREFERENCES
 from megatok.errors import ConfigError, RecordError
-from megatok.tokenizer.chat.tokenizers import ConversationTokenizer
+from megatok.tokenizer.chat.conversational import ConversationTokenizer
 from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.templates.messages import Message
 from megatok.tokenizer.templates.probes import TAG

@@ -27,8 +27,8 @@ _TRAIN_FLAGS = frozenset(
         *("loss", "loss_mask", "loss_scale", "loss_weight", "step_loss_mask"),
     )
 )
-_OWN_FIELDS = frozenset(("role", "content", "train", "tool_calls", *_REASONING_KEYS))
-_RESULT_FIELDS = _OWN_FIELDS | {"name", "tool_call_id"}  # they only say which call is answered
+TURN_FIELDS = frozenset(("role", "content", "train", "tool_calls", *_REASONING_KEYS))
+_RESULT_FIELDS = TURN_FIELDS | {"name", "tool_call_id"}  # they only say which call is answered
 
 
 class Parts(NamedTuple):
@@ -87,7 +87,7 @@ def text_of(message: Message) -> Any:
 
 def other_fields(message: Message) -> set[str]:
     """The fields that mean nothing to us. A template may read them."""
-    return message.keys() - (_RESULT_FIELDS if message["role"] in TOOL_ROLES else _OWN_FIELDS)
+    return message.keys() - (_RESULT_FIELDS if message["role"] in TOOL_ROLES else TURN_FIELDS)
 
 
 def is_plain(turn: Any) -> bool:

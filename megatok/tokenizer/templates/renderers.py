@@ -46,6 +46,8 @@ class Renderer(ABC):
     """The template's text, if it is known."""
     variables: frozenset[str] = frozenset()
     """The names that the template is known to read, beside those that every template is given."""
+    scratch: frozenset[str] = frozenset()
+    """Those of them that it seems to set for itself. Jinja cannot tell, if that is in a branch."""
 
     @abstractmethod
     def render(
@@ -65,6 +67,7 @@ class JinjaRenderer(Renderer):
             tree = _MarkLoops().visit(environment.parse(source))
             tree.set_environment(environment)
             read = meta.find_undeclared_variables(tree)
+            self.scratch = _scratch_names(tree)
             self._template = environment.from_string(tree)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             line = f" (line {error.lineno})" if hasattr(error, "lineno") else ""
@@ -126,6 +129,18 @@ class JinjaRenderer(Renderer):
         return Rendering(text, blocks, tagged, unread)
 
 
+def _scratch_names(tree: nodes.Template) -> frozenset[str]:
+    """Those that it assigns to, and never asks whether they were given."""
+    asked = [
+        each.node
+        for each in tree.find_all((nodes.Test, nodes.Filter))
+        if isinstance(each, nodes.Test | nodes.Filter)
+        and each.name in ("defined", "undefined", "default")
+    ]
+    assigned = {each.name for each in tree.find_all(nodes.Name) if each.ctx == "store"}
+    return frozenset(assigned - {each.name for each in asked if isinstance(each, nodes.Name)})
+
+
 jinja_renderer = lru_cache(maxsize=16)(JinjaRenderer)
 
 
@@ -139,7 +154,8 @@ class MethodRenderer(Renderer):
     def __init__(self, method: Callable[..., str], template: JinjaRenderer | None) -> None:
         self._method, self._template = method, template
         self.source = template.source if template else ""
-        self.variables = template.variables if template else frozenset()
+        if template:
+            self.variables, self.scratch = template.variables, template.scratch
 
     def render(
         self, messages: Sequence[Message], options: Mapping[str, Any], *, prompt: bool = False

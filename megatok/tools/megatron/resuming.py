@@ -10,7 +10,7 @@ from megatok.builders.build import build_tokenizer
 from megatok.builders.config import OPTION_TYPES, TokenizerConfig
 from megatok.errors import MegatokError, MismatchError, TokenizationError
 from megatok.tokenizer.base import Tokenizer, Wrapper
-from megatok.tokenizer.chat.tokenizers import ConversationTokenizer
+from megatok.tokenizer.chat.conversational import ConversationTokenizer
 from megatok.tools.megatron.checkpoints import FINGERPRINT, Checkpoint
 
 logger = logging.getLogger("megatok")

@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 from jinja2 import TemplateError
 
+from megatok.data import ConversationSamples
 from megatok.errors import TokenizationError
 from tests.chat_templates import (
     TRL_TEMPLATES,
     rendered_by_transformers,
+    samples_of,
     trained_runs,
     trl_chat,
     trl_template,
@@ -200,6 +202,17 @@ def test_stop_ids_are_those_of_the_family(name):
     stops = [tok.inv_vocab[each] for each in tok.stop_ids]
     known = next(each for family, each in STOP_TOKENS.items() if re.match(family, name))
     assert stops and set(stops) <= set(known) - ({"<|end|>"} if "gptoss" in name else set())
+
+
+def test_a_records_usual_fields_are_not_taken_for_the_templates_own_variables(name):
+    record = {"messages": turns("Q", "A", "R", "B")}
+    fields = dict.fromkeys(
+        ("content", "role", "task", "turn", "thinking", "reasoning_content"), "-"
+    )
+    (plain,), _, _ = samples_of(ConversationSamples(), trl_chat(name), record)
+    (sample,), notes, _ = samples_of(ConversationSamples(), trl_chat(name), record | fields)
+    assert sample.ids.tolist() == plain.ids.tolist()
+    assert all(f"records whose field {each!r} is not read" in notes for each in fields)
 
 
 def _before_first_trained(sample):
