@@ -349,6 +349,8 @@ class Codec(ABC):
         return self._pieces[token_id]
 
     def _piece_of(self, token_id: int) -> Piece | None:
+        if known := self._pieces.get(token_id):
+            return known
         try:
             return self.piece(token_id)
         except KeyError:

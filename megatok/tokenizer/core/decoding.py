@@ -93,4 +93,4 @@ def as_id_list(ids: Ids) -> list[int]:
     values = ids.tolist() if hasattr(ids, "tolist") else ids
     if not isinstance(values, Iterable):
         raise TokenizationError(f"Expected a row of ids, but found {ids!r:.60}. Put it in a list.")
-    return [as_id(token_id) for token_id in values]
+    return [each if type(each) is int else as_id(each) for each in values]

@@ -20,6 +20,7 @@ from megatok.tokenizer.engines.suspects import CodePoints, Suspect, matches
 from megatok.tokenizer.engines.texts import Texts
 
 CACHE_BYTES = 256 << 20
+_STATM = Path("/proc/self/statm")
 
 CHARACTERS = "characters that the engine reads otherwise"
 MARKERS = "added tokens that the engine finds otherwise"
@@ -181,7 +182,8 @@ def _joined_places(texts: Texts, places: list[list[int]]) -> Array:
 
 def _resident_bytes() -> int:
     try:
-        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+        with _STATM.open("rb", buffering=0) as file:
+            return int(file.read().split()[1]) * mmap.PAGESIZE
     except OSError:  # macOS has only the peak, and counts it in bytes
         import resource
 
