@@ -96,7 +96,7 @@ def _parquet_steps(
             return
     done = 0
     for step in parquet.iter_batches(1, [group.number], plain, use_threads=False):
-        table = pyarrow.Table.from_batches([step])
+        table = without_views(pyarrow.Table.from_batches([step]))
         for name in coded:
             table = table.append_column(name, _decoded(codes[name].slice(done, len(step))))
         done += len(step)
@@ -209,19 +209,15 @@ def _next_step(step: Any, reading: Reading) -> int:
 
 
 def _segments(steps: Iterable[Any], names: list[str], reading: Reading) -> Iterator[TableRows]:
-    def segment() -> TableRows:
-        return TableRows(table=without_views(pyarrow.concat_tables(held)), names=names, size=size)
-
-    held: list[Any] = []
-    size = rows = 0
+    held, size, rows = [], 0, 0
     for step in steps:
         held.append(step)
         size, rows = size + step.nbytes, rows + len(step)
         if size >= reading.batch_bytes or rows >= _MAX_SEGMENT_ROWS:
-            yield segment()
+            yield TableRows(table=pyarrow.concat_tables(held), names=names, size=size)
             held, size, rows = [], 0, 0
     if held:
-        yield segment()
+        yield TableRows(table=pyarrow.concat_tables(held), names=names, size=size)
 
 
 def _columns(names: list[str], reading: Reading, file: InputFile) -> list[str]:

@@ -37,8 +37,10 @@ def _without_nanoseconds(kind: Any) -> Any:
 
 
 def _cast(table: Any, change: Change) -> Any:
-    schema = pyarrow.schema([_changed_field(field, change) for field in table.schema])
-    return table if schema == table.schema else table.cast(schema, safe=False)
+    if all(_changed(kind, change) == kind for kind in table.schema.types):
+        return table
+    fields = [_changed_field(field, change) for field in table.schema]
+    return table.cast(pyarrow.schema(fields), safe=False)
 
 
 def _changed_field(field: Any, change: Change) -> Any:
