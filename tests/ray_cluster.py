@@ -60,6 +60,15 @@ def cluster_of(cpus):
         cluster.shutdown()
 
 
+def make_vocabularies(corpus, **running):
+    from megatok.vocabulary import compare, extend, train_bpe
+
+    trained = train_bpe(corpus, vocab_size=270, **running).tokenizer
+    extended = extend(trained, corpus, new_tokens=10, **running).tokenizer
+    [measures] = compare({"extended": extended}, {"corpus": corpus}, **running)
+    return [extended.fingerprint, repr(measures)]
+
+
 def main(folder):
     from megatok import MegatokError, build_tokenizer
     from megatok.data import preprocess
@@ -97,6 +106,7 @@ def main(folder):
         private = f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}"
         run(folder / "in", f"{private}/o", part_bytes=300_000)
         report["unshared"] = failure(folder / "in", output_dir=f"{private}/unshared")
+        report["vocabularies"] = make_vocabularies(folder / "in", executor="ray")
     (folder / "report.json").write_text(json.dumps(report))
 
 

@@ -11,7 +11,7 @@ from megatok import MegatokError
 from megatok.data import preprocess
 from megatok.data.store.merge import merge
 from tests.corpora import jsonl, megatron_pair, pair, sentences, write
-from tests.ray_cluster import can_isolate, run_isolated
+from tests.ray_cluster import can_isolate, make_vocabularies, run_isolated
 from tests.vocabularies import tokenizer
 
 
@@ -33,6 +33,7 @@ def test_a_cluster_that_loses_a_node_writes_the_same_bytes(tmp_path):
     assert report["largest_exchange"] < 1500  # of parts that hold some 30,000 bytes
     assert "bad.jsonl, line 2" in report["bad_record"]
     assert "must share the output folder" in report["unshared"]
+    assert report["vocabularies"] == make_vocabularies(tmp_path / "in", workers=1)
     merge([str(tmp_path / "d")], str(tmp_path / "merged"))
     expected = megatron_pair(tmp_path, tok, texts, append_eod=True)
     assert pair(tmp_path / "merged") == expected

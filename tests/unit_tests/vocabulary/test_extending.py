@@ -11,8 +11,11 @@ from transformers import AutoTokenizer
 
 from megatok import MegatokError, build_tokenizer
 from megatok.tokenizer.engines.encoder import Encoder
+from megatok.tokenizer.engines.families import PATTERNS
 from megatok.tokenizer.extension import extended_ids, extensions, old_pieces
 from megatok.tokenizer.loading import as_tokenizer
+from megatok.tokenizer.tiktoken import TikTokenizer
+from megatok.tools.megatron.resuming import differences
 from megatok.vocabulary import base_model, extend, train_bpe
 from megatok.vocabulary.pruner import Pruner
 from megatok.vocabulary.scripts import Scripts
@@ -78,6 +81,8 @@ def test_the_three_promises(name, corpus):
     assert new.meanings()[:size] == base.meanings()
     assert (new.roles.named(), new.special_ids) == (base.roles.named(), base.special_ids)
     assert (new.prefix, new.chat_template) == (base.prefix, base.chat_template)
+
+    assert list(differences(base, new, has_chatted=True)) == []  # so launch grows a checkpoint
 
     model = tokenizers.Tokenizer.from_buffer(new.definition).model
     for token_id in extended_ids(new):
@@ -208,3 +213,11 @@ def test_the_command_reports_and_saves(run, corpus, tmp_path):
 def test_other_kinds_are_refused_before_the_corpus_is_read(name, reason):
     with pytest.raises(MegatokError, match=f"Cannot extend .*{reason}"):
         extend(tokenizer(name), "missing.jsonl", new_tokens=1)
+
+
+def test_ranks_that_would_lose_a_token_are_refused():
+    tokens = [*(bytes([byte]) for byte in range(256)), b"<s>"]
+    options = {"specials": ["<s>"], "specials_first": False, "parse_special": True}
+    base = TikTokenizer(tokens=tokens, pattern=PATTERNS["qwen2"], **options)
+    with pytest.raises(MegatokError, match="id 256 is spelled like one of its special tokens"):
+        extend(base, "missing.jsonl", new_tokens=1)
