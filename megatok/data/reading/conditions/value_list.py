@@ -7,6 +7,7 @@ import xxhash
 
 from megatok.errors import FileError
 from megatok.io.files import read_text
+from megatok.io.urls import is_remote
 
 
 class ValueList(NamedTuple):
@@ -17,8 +18,10 @@ class ValueList(NamedTuple):
 
 
 def read_value_list(name: str) -> ValueList:
+    if is_remote(name) or "\0" in name:
+        raise FileError("The list of --where must be a local file. Copy it here, and name that.")
     try:
-        text = read_text(Path(name).expanduser())
+        text = read_text(Path(name).expanduser() if name.startswith("~/") else Path(name))
     except FileError as error:
         if not isinstance(error.__cause__, UnicodeError):
             raise

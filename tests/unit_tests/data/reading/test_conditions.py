@@ -129,6 +129,11 @@ def test_what_is_no_list_is_refused(content, tmp_path):
         Reading.of(where="id not in @list")
 
 
+def test_a_list_at_a_url_is_refused_with_the_remedy():
+    with pytest.raises(FileError, match="must be a local file"):
+        Reading.of(where="id not in @s3://bucket/list")
+
+
 def test_many_phrases_are_found_as_each_is_alone(tmp_path):
     draw = random.Random(0)
     phrases = ["".join(draw.choices("abя猫 ", k=5)) + "b" for _ in range(300)]
