@@ -42,8 +42,8 @@ from megatok.data.reading.conditions.parsing import parse_conditions
 from megatok.data.reading.listing import find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import read_batches, shares_of
-from megatok.data.run.counting import read_texts
 from megatok.tools.cli import main as run_command
+from tests.inputs import good_texts
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -170,10 +170,6 @@ def folder_seeds(folder: Path) -> Iterator[Seed]:
         yield Seed(path, read)
 
 
-def texts_in(path: Path, **options: Any) -> list[str]:
-    return [text for block in read_texts(path, on_bad_record="skip", **options) for text in block]
-
-
 def texts_by_rule(records: list[Any]) -> list[str]:
     values = [record.get("text") for record in records if isinstance(record, dict)]
     groups = [value if isinstance(value, list) else [value] for value in values]
@@ -190,10 +186,10 @@ def parsed(content: bytes) -> Any:
 
 def line_seeds(folder: Path) -> Iterator[Seed]:
     def read(path: Path) -> None:
-        found, content = texts_in(path), path.read_bytes()
-        assert texts_in(path, batch_bytes=17) == found
-        assert texts_in(put(folder / "packed", gzip.compress(content)), batch_bytes=17) == found
-        texts_in(path, batch_bytes=17, max_document_bytes=80)
+        found, content = good_texts(path), path.read_bytes()
+        assert good_texts(path, batch_bytes=17) == found
+        assert good_texts(put(folder / "packed", gzip.compress(content)), batch_bytes=17) == found
+        good_texts(path, batch_bytes=17, max_document_bytes=80)
         if content.startswith(b'{"'):  # else it may rightly be taken for another format
             # We take more than the standard library, such as a bad byte in an unread field.
             rest = iter(found)
@@ -209,12 +205,12 @@ def array_seeds(folder: Path) -> Iterator[Seed]:
     def read(path: Path) -> None:
         records = parsed(path.read_bytes())
         try:
-            found = texts_in(path, batch_bytes=17)
+            found = good_texts(path, batch_bytes=17)
         except MegatokError:
             assert not isinstance(records, list), "a valid array was refused"
             raise
         assert not isinstance(records, list) or found == texts_by_rule(records)
-        texts_in(path, max_document_bytes=80)
+        good_texts(path, max_document_bytes=80)
 
     objects = "\n".join(json.dumps(record, indent=1) for record in RECORDS)
     for number, text in enumerate([json.dumps(RECORDS), json.dumps(RECORDS, indent=1), objects]):
@@ -225,7 +221,7 @@ def array_seeds(folder: Path) -> Iterator[Seed]:
 def archive_seeds(folder: Path) -> Iterator[Seed]:
     def read(path: Path) -> None:
         # Each member has a checksum, so all that can pass is whole members.
-        found = texts_in(path, batch_bytes=100)
+        found = good_texts(path, batch_bytes=100)
         assert found == TEXTS * (len(found) // len(TEXTS))
 
     members = {
@@ -241,9 +237,9 @@ def archive_seeds(folder: Path) -> Iterator[Seed]:
 
 def spreadsheet_seeds(folder: Path) -> Iterator[Seed]:
     def read(path: Path, separator: str, header: bytes) -> None:
-        found, content = texts_in(path), path.read_bytes()
-        assert texts_in(path, batch_bytes=17) == found
-        texts_in(path, max_document_bytes=80)
+        found, content = good_texts(path), path.read_bytes()
+        assert good_texts(path, batch_bytes=17) == found
+        good_texts(path, max_document_bytes=80)
         if content.startswith(header + b"0" + separator.encode() + b"o"):
             lines = io.StringIO(content.decode(errors="surrogateescape"), newline="")
             rows = [row for row in csv.reader(lines, delimiter=separator) if len(row) == 2]
@@ -262,7 +258,7 @@ def table_seeds(folder: Path) -> Iterator[Seed]:
     """Neither format has to carry a checksum, so a changed text may well pass."""
 
     def read(path: Path) -> None:
-        assert texts_in(path, batch_bytes=17) == texts_in(path)
+        assert good_texts(path, batch_bytes=17) == good_texts(path)
         reading = Reading(json_keys=(), on_bad_record="skip")
         list(read_batches(shares_of(find_inputs(path)), reading))
 
@@ -286,7 +282,7 @@ def condition_seeds(folder: Path) -> Iterator[Seed]:
                 with suppress(MegatokError):
                     assert condition.holds(value) in (True, False, None)
         rest = iter(TEXTS)
-        assert all(each in rest for each in texts_in(corpus, where=[text]))
+        assert all(each in rest for each in good_texts(corpus, where=[text]))
 
     conditions = ["id.a==null and text != 'one'", 'text in (one, "a b", 1e3, true)', "n>=-0.5"]
     for number, text in enumerate(conditions):

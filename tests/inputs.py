@@ -35,6 +35,12 @@ def texts(inputs, **options):
     return [record["text"] for record in records(inputs, **options)]
 
 
+def good_texts(inputs, **options):
+    """Of the records that are not bad."""
+    read = batches(inputs, on_bad_record="skip", **options)
+    return [record["text"] for batch in read for record in batch.records]
+
+
 def parquet(columns, **options):
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table(columns), file, **options)

@@ -1,10 +1,16 @@
 """`train_characters`: a character vocabulary from a corpus."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
+from megatok.data.reading.batches import Batch
 from megatok.data.reading.listing import Inputs
-from megatok.data.run.counting import read_texts
+from megatok.data.reading.text_columns import texts_of
+from megatok.data.run.counting import Pass
+from megatok.data.run.job import text_keys
 from megatok.errors import ConfigError
 from megatok.tokenizer.character.counts import Order
 from megatok.tokenizer.character.tokenizer import CharacterTokenizer
@@ -20,10 +26,30 @@ def train_characters(
     parse_special: bool = True,
     **options: Any,
 ) -> CharacterTokenizer:
-    """`CharacterTokenizer.train` on files. `options` say how to read them, as for `preprocess`."""
+    """`CharacterTokenizer.train` on files. `options` are those of `preprocess` to read and run."""
     tokenizer = CharacterTokenizer(byte_fallback=byte_fallback, parse_special=parse_special)
-    texts = chain.from_iterable(read_texts(inputs, **options))
-    tokenizer.train(texts, min_count=min_count, max_size=max_size, order=order, verbose=False)
+    going = Pass.of(**options)
+
+    def count() -> dict[str, int]:
+        total = Counter[str]()  # parts come in order, and so do the characters' first appearances
+        in_part = partial(_count_part, tokenizer, text_keys(going.reading.json_keys, None))
+        going.count(going.find_files(inputs), in_part, total.update)
+        return dict(total)
+
+    tokenizer.train_by(count, min_count=min_count, max_size=max_size, order=order)
     if not tokenizer.character_counts:
         raise ConfigError("The corpus holds no characters. Check --input and --json-keys.")
     return tokenizer
+
+
+def _count_part(
+    tokenizer: CharacterTokenizer, keys: Sequence[str], batches: Iterator[Batch]
+) -> dict[str, int]:
+    return tokenizer.count_characters(text for batch in batches for text in _by_record(batch, keys))
+
+
+def _by_record(batch: Batch, keys: Sequence[str]) -> Iterator[str]:
+    """Key after key, the order would depend on where a batch ends."""
+    records = zip(*(column.values() for column in texts_of(batch, keys)), strict=True)
+    for value in chain.from_iterable(records):
+        yield from [value] if isinstance(value, str) else value

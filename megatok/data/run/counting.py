@@ -1,4 +1,4 @@
-"""Going through a corpus without writing anything: for its texts, or to count something."""
+"""Going through a corpus without writing anything, to count something in it."""
 
 import logging
 from collections import Counter
@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatok.data.reading.batches import Batch
-from megatok.data.reading.input_files import InputFile, Share
+from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.listing import Inputs, find_inputs
 from megatok.data.reading.options import Reading
-from megatok.data.reading.reader import read_batches, shares_of
+from megatok.data.reading.reader import shares_of
 from megatok.data.reading.text_columns import texts_of
 from megatok.data.records.base import SampleFormat
 from megatok.data.run.copying import fitted_to_inputs
@@ -90,28 +90,6 @@ class Pass:
     ) -> None:
         """Like `count`, for what needs only the texts."""
         self.count(files, partial(_on_texts, count, text_keys(self.reading.json_keys, None)), add)
-
-
-def read_texts(
-    inputs: Inputs,
-    *,
-    json_keys: Sequence[str] = ("text",),
-    progress: Callable[[Progress], None] | None = None,
-    **options: Any,
-) -> Iterator[list[str]]:
-    """A corpus's texts in order, a batch at a time. `options` are those of `Reading.of`."""
-    reading = Reading.of(json_keys=text_keys(json_keys, None), **options)
-    shares = list(map(Share.whole, find_inputs(inputs, input_format=reading.input_format)))
-    tally, total = Tally(), total_bytes(shares)
-    for batch in read_batches(shares, reading):
-        rows = zip(*(each.values() for each in texts_of(batch, reading.json_keys)), strict=True)
-        values = ([value] if isinstance(value, str) else value for row in rows for value in row)
-        for line in _skipped(batch, reading):
-            logger.warning("Skipped %a", line)
-        yield [text for value in values for text in value]
-        tally.count(batch)
-        if progress:
-            progress(Progress(tally.stored_bytes, total, tally.records))
 
 
 def count_ids(

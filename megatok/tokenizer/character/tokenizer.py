@@ -1,7 +1,8 @@
 """One id for each code point, looked up in a table."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, get_args
 
@@ -123,20 +124,36 @@ class CharacterTokenizer(Tokenizer):
 
         `max_size` bounds the whole vocabulary, and the rarest characters make way.
         """
+        count = partial(self.count_characters, texts)
+        self.train_by(count, min_count=min_count, max_size=max_size, order=order)
+        if verbose:
+            print(f"Vocabulary size: {self.vocab_size}")
+        return self
+
+    def count_characters(self, texts: Iterable[str]) -> dict[str, int]:
+        """Those outside the tokens that a text spells, in the order of first appearance."""
+        return count_characters(texts, skipping=self._document_markers)
+
+    def train_by(
+        self,
+        count: Callable[[], dict[str, int]],
+        *,
+        min_count: int,
+        max_size: int | None,
+        order: Order,
+    ) -> None:
+        """`train`, where the caller counts. `count` is called once the options are found sound."""
         if order not in get_args(Order):
             raise ConfigError(f"order is {order!r}. Give 'appearance' or 'sorted'.")
         min_count, reserved, room = whole_number("min_count", min_count), self._reserved(), None
         if max_size is not None:
             room = whole_number("max_size", max_size, least=len(reserved)) - len(reserved)
-        counts = count_characters(texts, skipping=self._document_markers)
+        counts = count()
         unreserved = {each: count for each, count in counts.items() if each not in reserved}
         characters = choose(unreserved, min_count=min_count, room=room, order=order)
         tokens = [*self._leading, *characters]
         self._rebuild(vocab={token: each for each, token in enumerate(tokens)})
         self.character_counts = counts
-        if verbose:
-            print(f"Vocabulary size: {self.vocab_size}")
-        return self
 
     def add_tokens(self, tokens: str | Iterable[str], *, special_tokens: bool = False) -> int:
         """Append tokens that are found by their whole spelling. Returns how many were new."""

@@ -86,7 +86,7 @@ class WordCounts:
 
 
 class Sum:
-    """A growing sum of tables. Whenever it passes twice `table_bytes`, it is cut to that size."""
+    """A growing sum of tables. It holds at most twice `table_bytes`, and is then cut to that."""
 
     def __init__(self, table_bytes: int) -> None:
         self._limit = table_bytes
@@ -96,9 +96,9 @@ class Sum:
     def add(self, table: WordCounts) -> None:
         self._tables.append(table)
         self.held_bytes += table.table_bytes
-        if self.held_bytes > 3 * self._limit:  # adding up at each turn would take quadratic time
+        if self.held_bytes > 2 * self._limit:  # adding up at each turn would take quadratic time
             whole = WordCounts.added(self._tables)
-            if whole.table_bytes > 2 * self._limit:
+            if whole.table_bytes > 1.5 * self._limit:  # or it would soon be full again
                 whole = whole.within(self._limit)
             self._tables, self.held_bytes = [whole], whole.table_bytes
 

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,10 @@ import pytest
 
 from megatok import MegatokError, build_tokenizer
 from megatok.data import ConversationSamples, IndexedReader, preprocess
-from megatok.data.run.counting import count_ids, read_texts
+from megatok.data.run.counting import count_ids
 from megatok.data.store.merge import merge
 from megatok.tokenizer import SFTTokenizer
+from megatok.vocabulary import train_characters
 from tests.corpora import byte_texts, jsonl, pair, sentences, write
 from tests.stored_data import BYTES, by_megatron, overwrite, rows, write_records
 from tests.vocabularies import GPT2, tokenizer
@@ -254,10 +256,10 @@ def test_datasets_of_the_first_release_are_inputs(name, tmp_path):
 
 
 def test_other_commands_read_a_datasets_text_and_ids(data, tmp_path):
-    blocks = read_texts(data, input_tokenizer=tokenizer("bytes"))
-    assert [text for block in blocks for text in block] == sentences(100)
+    characters = train_characters(data, input_tokenizer=tokenizer("bytes"), workers=1)
+    assert [*characters.character_counts.items()] == [*Counter("".join(sentences(100))).items()]
     with pytest.raises(MegatokError, match="name the tokenizer that made it"):
-        list(read_texts(data))
+        train_characters(data, workers=1)
     content = np.frombuffer("".join(sentences(100)).encode(), np.uint8)
     counts = count_ids(data, tokenizer("bytes"), workers=1)
     assert counts.tolist() == np.bincount(content, minlength=len(counts)).tolist()

@@ -5,7 +5,9 @@ import pytest
 
 from megatok import build_tokenizer
 from megatok.data import IndexedReader
+from megatok.vocabulary import train_characters
 from tests.command import megatok
+from tests.words import jumbles
 
 TEXTS = ["cab[SEP]", "bab 猫", "c"]
 
@@ -45,3 +47,13 @@ def test_nothing_is_saved_from_an_empty_corpus_or_an_impossible_cap(corpus, tmp_
     done = megatok(*command, *corpus, "--max-size", 100, "--byte-fallback", fails=True)
     assert "at least 261" in done.stderr
     assert not (tmp_path / "characters").exists()
+
+
+@pytest.mark.usefixtures("small_parts")
+def test_characters_are_numbered_as_they_appear_record_by_record(tmp_path):
+    rare = map(chr, range(0x4E00, 0x9000))
+    records = [{"a": text + next(rare), "b": [next(rare)]} for text in jumbles(300)]
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+    tok = train_characters(tmp_path / "in.jsonl", json_keys=["a", "b"], workers=3)
+    text = "".join(record["a"] + record["b"][0] for record in records)
+    assert list(tok.inv_vocab.values())[5:] == list(dict.fromkeys(text))

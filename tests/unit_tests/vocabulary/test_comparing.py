@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from megatok.tokenizer.engines.encoder import Encoder, EngineMismatchError
 from megatok.tokenizer.engines.texts import Texts
 from megatok.vocabulary import compare, train_bpe
 from megatok.vocabulary.measuring import count_spaced_words
@@ -92,3 +93,14 @@ def test_nothing_to_compare_on_is_an_error(run, folders, tmp_path):
     assert "Add --input or --text" in run("compare", *folders, fails=True)
     write(tmp_path / "empty.jsonl", jsonl([""]))
     assert "holds no text" in run("compare", *folders, "--input", "empty.jsonl", fails=True)
+
+
+def test_an_engine_that_is_caught_gives_way_to_the_reference(folders, monkeypatch):
+    def encode(encoder, texts):
+        if encoder.name != "reference":
+            raise EngineMismatchError("It differs.")
+        return original(encoder, texts)
+
+    expected, original = compare(folders, {"ru": "ru.jsonl"}, workers=1), Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", encode)
+    assert compare(folders, {"ru": "ru.jsonl"}, workers=1) == expected

@@ -116,11 +116,11 @@ def test_the_rarest_and_longest_words_make_way():
     assert smaller.dropped_share == 8 / (54 + 8 + 10)
 
 
-def test_a_sum_holds_three_times_its_limit_at_most_and_accounts_for_all_text():
+def test_a_sum_holds_twice_its_limit_at_most_and_accounts_for_all_text():
     total = Sum(1000)
     for part in range(50):
         total.add(table({"the": 5, **{f"{part:03}{word:03}": 1 for word in range(50)}}))
-        assert total.held_bytes <= 3000
+        assert total.held_bytes <= 2000
     whole = total.total()
     assert whole.as_dict()["the"] == 250
     assert whole.text_bytes + whole.dropped_bytes == 50 * (15 + 300)

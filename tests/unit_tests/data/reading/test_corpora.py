@@ -19,9 +19,8 @@ from megatok import MegatokError
 from megatok.data import preprocess
 from megatok.data.reading import streams
 from megatok.data.reading.listing import find_inputs
-from megatok.data.run.counting import read_texts
 from tests.corpora import byte_texts, jsonl, sentences, write
-from tests.inputs import arrow, parquet, texts
+from tests.inputs import arrow, good_texts, parquet, texts
 from tests.vocabularies import tokenizer
 
 TEXTS = [*sentences(60), "line\u2028separator and \x85, [brackets] {braces}, \\"]
@@ -306,9 +305,9 @@ def test_an_overlong_record_is_passed_over_without_being_held(form, tmp_path):
     )
     tracemalloc.start()
     try:
-        blocks = list(read_texts(corpus, max_document_bytes=1000, on_bad_record="skip"))
+        found = good_texts(corpus, max_document_bytes=1000)
         held = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert [text for block in blocks for text in block] == ["before", "after"]
+    assert found == ["before", "after"]
     assert held < len(values[1]) / 2
