@@ -17,8 +17,7 @@ from megatok.data.store.workspace import MARKER, workspace_for
 from megatok.errors import FileError, RunError
 from megatok.io import storage
 
-_PART = r"part-\d{5,}-[0-9a-f]{12}(-[0-9a-f]+)*"
-_PARTS_PAIR, _STAGING = re.compile(_PART + "_.+"), re.compile(r".+\.[0-9a-f]{16}")
+_STAGING = re.compile(r".+\.[0-9a-f]{16}")
 
 
 class Outcome(NamedTuple):
@@ -64,7 +63,7 @@ def _withdrawn_parts(folder: DatasetFolder, *, dry_run: bool) -> Iterator[Outcom
 
 def _doubt(prefix: str, files: list[str]) -> str | None:
     """The proof is a part's name, its manifest, and files with the checksums that that gives."""
-    if not _PARTS_PAIR.fullmatch(storage.split(prefix)[1]):
+    if not names.is_part(prefix):
         return "megatok gives no part that name"
     try:
         manifest = read_manifest(prefix)

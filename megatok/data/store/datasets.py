@@ -159,6 +159,11 @@ def _search(name: str, *, unlike: bool) -> list[Dataset]:
     if not found and not inside:
         found = _among(_beside(name, "_*"))
         _check_alike(name, found, unlike=unlike)
+    if not found and names.is_part(name):
+        raise NoDatasetError(
+            f"The part {name} is missing: it has been withdrawn, or its folder has moved. Name the "
+            "folder, or run 'megatok blend' again."
+        )
     if not found:
         raise NoDatasetError(f"There is no dataset at {name}. Give a prefix, a folder or a glob.")
     return found

@@ -19,6 +19,7 @@ PLAN_FILE, INDEX_FILE, PARTS_FOLDER = "plan.json", "index.json", "parts"
 SHARD_PATTERN = "-[0-9]*-of-[0-9]*"
 
 _IDS, _MASK = "_ids", "_mask"
+_PART = re.compile(rf"(^|/){PARTS_FOLDER}/part-\d{{5,}}(-[0-9a-f]+)+_[^/]+\Z")
 _SHARD = re.compile(r"-(?P<index>\d{5,})-of-(?P<count>\d{5,})\Z")
 
 
@@ -66,6 +67,11 @@ def shard_name(prefix: str) -> ShardName | None:
 
 def without_shard(prefix: str) -> str:
     return _SHARD.sub("", prefix)
+
+
+def is_part(prefix: str) -> bool:
+    """Whether it is named as a pair in a dataset folder is."""
+    return _PART.search(prefix) is not None
 
 
 def mask_prefix(ids: str) -> str | None:

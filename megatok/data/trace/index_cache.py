@@ -84,11 +84,3 @@ class Index:
         if not self.is_blend:
             return [self]
         return [Index.described(self.stem.parent, each) for each in self.description["datasets"]]
-
-    def __str__(self) -> str:
-        first = self.members()[0].description
-        size = self.description.get("size") or first.get("num_samples")
-        return (
-            f"{len(self.members())} dataset(s), seed {first.get('random_seed')}, "
-            f"sequence length {first.get('sequence_length')}, {size} samples"
-        )

@@ -4,6 +4,7 @@ An index alone does not tell that. The loader may shuffle it again, a phase may 
 sample, and the data at its path may be other than it was.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -55,9 +56,16 @@ class Found(NamedTuple):
 
     def __str__(self) -> str:
         made = datetime.fromtimestamp(self.file.stat().st_mtime)
+        index = self.open_index()
+        first, *others = (member.description for member in index.members())
+        name = self.snapshot(first["dataset_path"]).name if self.run.data else first["dataset_path"]
+        weights = ", ".join(f"{each:.4g}" for each in index.description.get("weights", ())[:8])
+        more = f" and {len(others)} more, weights {weights}" if others else ""
         return (
             f"{self.file} (made {made:%Y-%m-%d %H:%M}; from iteration {self.run.first_iteration}; "
-            f"{self.open_index()})"
+            f"{name}{more}; seed {first['random_seed']}, "
+            f"sequence length {first['sequence_length']}, "
+            f"{index.description.get('size') or first['num_samples']} samples)"
         )
 
 
@@ -119,7 +127,9 @@ def run_of_sample(runs: Sequence[Found], sample: int) -> Found:
             f"This job had --dataloader-type {loader}, which takes the samples in an order of its "
             "own. Only the default loader can be traced."
         )
-    return taking[-1]
+    # A later start on the same index knows where the data lies now.
+    latest = [each.run for each in runs if each.run.index == taking[-1].run.index][-1]
+    return taking[-1]._replace(run=msgspec.structs.replace(taking[-1].run, data=latest.data))
 
 
 def samples_of_iteration(runs: Sequence[Found], iteration: int, batch_size: int | None) -> range:
@@ -140,7 +150,10 @@ def samples_of_iteration(runs: Sequence[Found], iteration: int, batch_size: int 
         if run.takes(first):
             answers[range(first, first + size)] = found
     if not answers:
-        raise ConfigError(f"No recorded run had an iteration {iteration:,}. They count from 1.")
+        raise ConfigError(
+            f"No recorded run had an iteration {iteration:,}. They count from 1. For one that ran "
+            "without 'megatok launch', or under megatok 0.1, add --unrecorded."
+        )
     if len(answers) > 1:
         raise _several(list(answers.values()))
     [samples] = answers
@@ -166,8 +179,13 @@ def _runs_of_indexes(files: list[Path], split: str) -> list[Found]:
     return [
         Found(index.description_file, Run(split=split, index=index.stem.name))
         for index in indexes
-        if index.stem not in blended
+        if index.stem not in blended and not _is_launchs(index)
     ]
+
+
+def _is_launchs(index: Index) -> bool:
+    """It has a checksum in place of a path, so only a run's record can lead to its data."""
+    return bool(re.fullmatch("[0-9a-f]{32}", index.members()[0].description["dataset_path"] or ""))
 
 
 def _several(runs: list[Found]) -> ConfigError:

@@ -8,6 +8,7 @@ from typing import Any
 from megatok.data.blends.snapshot import Snapshot
 from megatok.data.store import indexed
 from megatok.errors import ConfigError, FileError
+from megatok.io.urls import is_remote
 from megatok.tools.megatron.data import ALL_SPLITS, SPLITS, Blend
 from megatok.tools.megatron.job_data import Entry, JobData
 from megatok.tools.megatron.low_level import DataPath, stock_kinds
@@ -41,6 +42,16 @@ def configured(config: Any, data: JobData, kind: type, sizes: Sequence[int | Non
     if getattr(config, "fim_extra_tokens", None):
         config.fim_extra_tokens = _with_real_eod(config.fim_extra_tokens, config.tokenizer)
     return config
+
+
+def check_present(data: JobData, kind: type) -> None:
+    """Only a script with a dataset class of its own can read what is not tokenized."""
+    for entry in data.entries if _opens_as_stock(kind) else ():
+        if entry.snapshot is None and not is_remote(entry.path):
+            raise FileError(
+                f"There is no dataset at {entry.path}. Give a prefix without .bin or .idx, or a "
+                "dataset folder."
+            )
 
 
 @contextmanager

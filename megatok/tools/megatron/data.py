@@ -56,7 +56,7 @@ def open_tokenized(path: str) -> Dataset | None:
             return open_dataset(path)
     except MegatokError:
         # Megatron may reach a store that we cannot, but it would take ids with masks for text.
-        if is_ours or names.mask_prefix(path) or names.ids_prefix(path):
+        if is_ours or names.is_part(path) or names.mask_prefix(path) or names.ids_prefix(path):
             raise
     return None
 

@@ -62,7 +62,15 @@ class DataHooks:
             return kind, config
         key = repr((given, config.split))
         if key not in self._trained:
-            today = msgspec.structs.replace(self._open(given), split=config.split_matrix)
+            ordered_by = {
+                "--seed": config.random_seed,
+                "--seq-length": config.sequence_length,
+                "the number of training samples": sizes[0],
+            }
+            today = msgspec.structs.replace(
+                self._open(given), split=config.split_matrix, ordered_by=ordered_by
+            )
+            blends.check_present(today, kind)
             self._trained[key] = self._as_before(today, build=len(self._trained))
         data = self._trained[key]
         if data.has_masks:
@@ -121,24 +129,40 @@ class DataHooks:
             then = _data_of(checkpoint, today, build)
             kept = then.within(today)
         except MismatchError as error:
-            changed = f"This job's data is not that of {checkpoint.location}: {error}."
+            changed = f"This job's data is not read as in {checkpoint.location}: {error}."
             if not allows_change:
                 raise MismatchError(
-                    f"{changed} Resuming would repeat some samples and miss others. Put that data "
-                    "back, or add --allow-data-change to go on with the data as it is now."
+                    f"{changed} Resuming would repeat some samples and miss others. Go back to "
+                    "what that job ran with, or add --allow-data-change to go on with the data as "
+                    "it is now."
                 ) from error
-            _warn_once(f"{changed} Going on with it, as --allow-data-change says.")
-            return today
+            return _as_it_is_now(today, changed)
         grown = "; ".join(kept.growth(today))
         if grown and allows_change:
-            _warn_once(f"Taking in new parts, as --allow-data-change says: {grown}.")
-            return today
+            return _as_it_is_now(today, f"The data has new parts: {grown}.")
         if grown:
             _warn_once(
-                f"To keep its order, this job reads only the parts that it had at "
+                "To keep its order, this job reads only the parts that it had at "
                 f"{checkpoint.location}: {grown}. --allow-data-change takes in the new ones."
             )
+        for name, value in then.ordered_by.items():
+            if value != today.ordered_by[name]:
+                _warn_once(
+                    f"Since {checkpoint.location}, {name} has gone from {value} to "
+                    f"{today.ordered_by[name]}. Megatron may then give the samples another order."
+                )
         return kept
+
+
+def _as_it_is_now(today: JobData, change: str) -> JobData:
+    _warn_once(f"{change} Going on with the data as it is now, as --allow-data-change says.")
+    if sum(map(bool, today.split or ())) > 1:
+        _warn_once(
+            "--split now divides the data at other places, so documents that were trained on may "
+            "be validated on, and the reverse. Only data of its own for each split, as from "
+            "'megatok preprocess --holdout', stays apart."
+        )
+    return today
 
 
 def _data_of(checkpoint: Checkpoint, today: JobData, build: int) -> JobData:
@@ -149,8 +173,8 @@ def _data_of(checkpoint: Checkpoint, today: JobData, build: int) -> JobData:
     # Stock Megatron records nothing, and megatok 0.1 only a size. Both read each pair by itself.
     if whole := next((entry for entry in today.entries if not entry.is_pair), None):
         raise MismatchError(
-            f"that checkpoint does not record its parts, and {whole.path} is now read as one "
-            "dataset, in another order than its parts were"
+            f"that checkpoint does not record its parts, and {whole.path} is now one dataset, "
+            "where stock Megatron and megatok 0.1 read each part by itself"
         )
     snapshots = {entry.path: entry.snapshot for entry in today.entries if entry.snapshot}
     pairs = [snapshot.parts[0].ids for snapshot in snapshots.values()]

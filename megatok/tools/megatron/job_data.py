@@ -44,6 +44,8 @@ class JobData(msgspec.Struct, frozen=True):
     """By the names of `data.SPLITS`, or the one blend `data.ALL_SPLITS` that `--split` divides."""
     has_masks: bool
     split: list[tuple[float, float] | None] | None = None
+    ordered_by: dict[str, int | None] = {}
+    """The job's other settings that decide the order of its samples, by their names for users."""
 
     @property
     def entries(self) -> list[Entry]:

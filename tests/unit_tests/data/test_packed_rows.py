@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from megatron.core import utils as megatron_utils
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
-from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from megatok.data import ConversationSamples, IndexedReader, PackedSFTDataset, preprocess
@@ -121,7 +121,7 @@ def _built_by_megatron(prefixes, rows, **options):
         eod_mask_loss=False,
         **options,
     )
-    kind, config = DataHooks(Namespace(sft=True), None).configure(None, [rows, 1, 0], config)
+    kind, config = DataHooks(Namespace(sft=True), None).configure(GPTDataset, [rows, 1, 0], config)
     return BlendedMegatronDatasetBuilder(kind, [rows, 1, 0], lambda: True, config).build()
 
 

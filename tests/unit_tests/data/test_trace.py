@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -193,6 +194,24 @@ def test_a_job_on_a_folder_that_has_grown_or_that_changed_its_data(run, tmp_path
 
     encode(files[1:], output_dir=folder, part_bytes=900, follow_changes=True)
     assert "holds other data" in run("trace", cache, "--iteration", 1, fails=True)
+
+
+def test_data_that_has_moved_is_found_where_a_later_start_read_it(run, tmp_path):
+    cache = tmp_path / "cache"
+    corpus = write(tmp_path / "in.jsonl", jsonl(sentences(20)))
+    encode(corpus, output_dir=tmp_path / "web", part_bytes=900)
+    first = Launched(config(cache, [tmp_path / "web"]), SIZES).with_loaders()
+    expected, moved = given(first.train, 0), (tmp_path / "web").rename(tmp_path / "moved")
+    Launched(config(cache, [moved]), SIZES, resumes=first.args, iteration=2).with_loaders(8)
+    assert ids_of(trace(run, cache, "--iteration", 1)[0]) == expected
+
+
+def test_steps_from_before_the_record_began_are_traced_on_the_users_word(data, run, tmp_path):
+    train = by_stock(config(tmp_path, [data[0]]), SIZES)[0]
+    Launched(config(tmp_path, [data[0]]), SIZES, resumes=Namespace(), iteration=2).with_loaders(8)
+    assert "add --unrecorded" in run("trace", tmp_path, "--iteration", 1, fails=True)
+    flags = ["--iteration", 1, "--global-batch-size", 4, "--unrecorded"]
+    assert ids_of(trace(run, tmp_path, *flags)[0]) == given(train, 0)
 
 
 def test_documents_of_some_listed_parts_have_their_folders_numbers(data, run, tmp_path):

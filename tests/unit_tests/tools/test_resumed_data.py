@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from megatok.data import ConversationSamples
-from megatok.errors import MismatchError
+from megatok.errors import FileError, MismatchError
 from tests.corpora import jsonl, sentences, write
 from tests.launched_data import (  # noqa: F401 - a fixture
     Launched,
@@ -108,6 +108,29 @@ def test_the_flag_takes_in_what_was_added(web):
     today = samples(Launched(config).splits)
     assert samples(Launched(config, resumes=saved).splits) != today
     assert samples(Launched(config, resumes=saved, allow_data_change=True).splits) == today
+
+
+def test_what_moves_the_splits_or_the_order_by_the_users_wish_is_said(web, caplog):
+    config = gpt_config(web.folder, split="8,2,0")
+    saved = Launched(config).args
+    Launched(config, resumes=saved)
+    assert caplog.text == ""
+    Launched(config, (400, 0, 0), resumes=saved)
+    assert "the number of training samples has gone from 40 to 400" in caplog.text
+    web.add()
+    Launched(config, resumes=saved, allow_data_change=True)
+    assert "--split now divides the data at other places" in caplog.text
+
+
+def test_data_that_is_missing_is_not_called_changed(web, run, tmp_path):
+    run("blend", f"web=1:{web.folder}", "--output", tmp_path / "blend.txt")
+    config = gpt_config(*(tmp_path / "blend.txt").read_text().split())
+    resumed = {"resumes": Launched(config).args, "allow_data_change": True}
+    web.folder.rename(tmp_path / "moved")
+    with pytest.raises(FileError, match="run 'megatok blend' again"):
+        Launched(config, **resumed)
+    with pytest.raises(FileError, match="There is no dataset at"):
+        Launched(gpt_config(web.folder), **resumed)
 
 
 def test_other_weights_splits_and_datasets_are_named(web, tmp_path):
