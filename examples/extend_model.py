@@ -16,7 +16,7 @@ from megatok.model import bits_per_byte, grow_embeddings, train_only_rows
 from megatok.vocabulary import extend
 
 SEQUENCE_LENGTH = 256
-SCORED_PASSAGES = 5  # of about 4 KB each
+SCORED_PASSAGES = 10  # of up to about 4 KB each
 
 
 def unseen_texts(corpus: Path, held_out: list[str]) -> list[str]:
@@ -29,7 +29,8 @@ def unseen_texts(corpus: Path, held_out: list[str]) -> list[str]:
 
 def train_new_rows(model, tok, new_ids: range, texts: list[str], steps: int) -> None:
     train_only_rows(model.requires_grad_(False), new_ids)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0)
+    # A batch lacks most new tokens. With a tiny eps, Adam would push them all down at full speed.
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, eps=1e-3)
     for text in texts[:steps]:
         batch = torch.tensor([tok.tokenize(text)[:SEQUENCE_LENGTH]])
         if batch.shape[1] > 1:

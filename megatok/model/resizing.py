@@ -33,7 +33,7 @@ def enlarge(model: Model, size: int, *, known: int) -> None:
     """Bring each table to at least `size` rows. The added ones are fillers."""
     tables = find_tables(model)
     old_sizes = [table.size for table in tables]
-    if min(old_sizes) >= size:
+    if all(table.size >= size for table in tables if table.name in USUAL_TABLES):
         return
     if any(table.group is not None for table in tables):
         raise ConfigError(

@@ -272,7 +272,8 @@ def _apply_but_for_precision(layer: Any, *args: Any, **kwargs: Any) -> Any:
     return layer
 
 
-# The hooks. They find everything through their layer, and so survive a deep copy.
+# The hooks. They find everything through their layer, and so survive a deep copy. Those that
+# keep books stay out of compiled graphs.
 
 
 class _WithRows(torch.autograd.Function):
@@ -301,6 +302,7 @@ def _with_rows(layer: Any, attribute: str, table: Tensor, axis: int = 0) -> Any:
     return _WithRows.apply(table.detach(), rows, getattr(layer, _POSITIONS), axis)  # type: ignore[no-untyped-call]
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_forward(layer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     state: _State = vars(layer)[_STATE]
     _show_rows(layer)
@@ -345,6 +347,7 @@ def _after_forward(layer: Any, *_: Any) -> None:
         vars(layer).pop(attribute, None)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_model(model: Any, *_: Any) -> None:
     """A fused loss, such as TRL's, reads the head's weight and never calls the head."""
     for layer in _head_layers(model):

@@ -12,7 +12,7 @@ from megatok.model.adapters import adapter_folder, peft_files
 from megatok.model.adapters.checkpoints import join_adapter, train_only_rows
 from megatok.model.adapters.switching import rows_of
 from megatok.model.growth import growth_of, note_added_ids, note_growth
-from megatok.model.resizing import checked_change, enlarge
+from megatok.model.resizing import enlarge
 from megatok.model.tables import (
     USUAL_TABLES,
     Model,
@@ -64,7 +64,7 @@ def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: boo
     peft = import_extra("peft", extra="lora") if header.peft_sha256 else None
     added, base_rows = header.added_ids and range(*header.added_ids), table.size
     known = min(added.start if added else base_rows, base_rows)
-    with rows_released(model), checked_change(model, {each: each for each in range(known)}):
+    with rows_released(model):  # grow_embeddings has checked this very growth before
         # A shard cannot grow, and its padding depends on the number of ranks.
         enlarge(
             model, header.table_size if table.group is None else header.ids[-1] + 1, known=known

@@ -6,6 +6,7 @@ import torch
 
 from megatok.errors import ConfigError, FileError, MismatchError
 from megatok.model import grow_embeddings, load_adapter, save_adapter, train_only_rows
+from tests.architectures import tiny
 from tests.motion_models import (
     BYTES,
     byte_motion,
@@ -64,6 +65,14 @@ def test_a_stored_adapter_with_trainable_tokens_restores_its_model():
     trained = safetensors.torch.load_file(stored / "logits.safetensors")["logits"]
     torch.testing.assert_close(model(BATCH).logits, trained)
     assert rows_moved_by_training(model, BATCH[0].tolist()) == [TRAINED, TRAINED]
+
+
+def test_a_stored_adapter_that_lacks_a_further_table_restores_its_model():
+    base, stored = tiny("gemma4_text", BYTES + 20), FIXTURES / "second-embedding"
+    safetensors.torch.load_model(base, stored / "base.safetensors")
+    model = load_adapter(base, stored / "adapter").eval()
+    trained = safetensors.torch.load_file(stored / "logits.safetensors")["logits"]
+    torch.testing.assert_close(model(BATCH).logits, trained)
 
 
 def test_the_first_and_last_pipeline_stage_can_share_a_folder(tmp_path):
