@@ -5,7 +5,7 @@ MEGATRON := .venv-megatron
 CORPUS ?= out/benchmark-corpus
 BENCHMARKS := "web $(CORPUS)" "preprocess $(CORPUS) --chart docs/speed.svg" "families $(CORPUS)" "verbs $(CORPUS)" \
 	"subsets $(CORPUS)" "many_parts $(CORPUS)" \
-	"conversations $(CORPUS)" "vocabularies $(CORPUS)" single_call motion small_vocabularies
+	"conversations $(CORPUS)" "vocabularies $(CORPUS)" "rows $(CORPUS)" single_call motion small_vocabularies
 
 # Most of what is installed is never imported, so Python compiles what is, once.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
