@@ -22,12 +22,20 @@ ARCHITECTURES = {
         **SIZES,
         **LATENT,
         **dict.fromkeys(["kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 4),
-        "first_k_dense_replace": 0, "n_group": 1, "topk_group": 1,
+        "first_k_dense_replace": 0,
+        "n_group": 1,
+        "topk_group": 1,
     },
     "deepseek_v4": {  # it looks up each token's experts
-        "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 16,
-        "o_lora_rank": 4, "o_groups": 2, "index_n_heads": 2, "index_head_dim": 8,
         **LATENT,
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "head_dim": 16,
+        "o_lora_rank": 4,
+        "o_groups": 2,
+        "index_n_heads": 2,
+        "index_head_dim": 8,
     },
     "dory": HEADS,  # it scales each token's logit
     "gemma3_text": HEADS,
@@ -50,11 +58,19 @@ ARCHITECTURES = {
 # It hashes runs of ids into a table of n-grams, so it can grow but cannot be pruned.
 HASHING = {
     "qwen4_moe_text": {
-        **HEADS, **EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 8,
-        "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"],
+        **HEADS,
+        **EXPERTS,
         **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "hc_lowrank"], 4),
-        "linear_num_key_heads": 1, "linear_num_value_heads": 1, "indexer_head_dim": 8,
-        "ple_layer_ids": [1], "ngram_vocab_size_base": 50, "heads_per_ngram": 1,
+        "num_experts": 4,
+        "shared_expert_intermediate_size": 8,
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+        "indexer_head_dim": 8,
+        "ple_layer_ids": [1],
+        "ngram_vocab_size_base": 50,
+        "heads_per_ngram": 1,
         "split_ngram_parts": 1,
     }
 }

@@ -95,8 +95,9 @@ def test_growing_training_saving_merging_and_pruning(name, variant, tmp_path, ca
     assert_same(logits(model, list(map(kept.index, NEW_TEXT))), learned[:, kept])
 
 
-def test_a_model_that_hashes_ids_cannot_be_pruned_and_is_left_as_it_was():
+def test_a_model_that_hashes_ids_can_grow_but_cannot_be_pruned_and_is_left_as_it_was():
     model = tiny("qwen4_moe_text", BYTES)
+    assert grow_embeddings(model, byte_motion()) == NEW
     weights, config = copy.deepcopy(model.state_dict()), model.config.to_dict()
     with pytest.raises(MismatchError, match="logits of unchanged text move"):
         prune_model(model, {old: new for new, old in enumerate([2, 1, 0, *OLD_TEXT])})
