@@ -14,7 +14,8 @@ from megatok.io.urls import is_http, public_name
 from megatok.secrecy import Url
 
 LOCK_SECONDS = 600
-_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|distcp|ckpt|gguf|onnx|h5|msgpack|npy)\Z")
+# Not every .msgpack is Flax's: a saved tokenizer may have one too.
+_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|distcp|ckpt|gguf|onnx|h5|npy)\Z|flax_model")
 
 
 def local_copy(url: str) -> Path:

@@ -200,3 +200,13 @@ def test_a_tokenizer_loads_from_a_store_as_it_is_now(bucket, tmp_path, monkeypat
     assert fingerprint(f"{bucket}/tok/{model}", **kind) == fingerprint(SAVED / name / model, **kind)
     with pytest.raises(MegatokError, match=f"no file or folder {bucket}/none"):
         fingerprint(f"{bucket}/none")
+
+
+def test_a_saved_tokenizer_that_runs_as_python_code_loads_from_a_store(bucket, tmp_path):
+    from transformers import ByT5Tokenizer
+
+    ByT5Tokenizer().save_pretrained(tmp_path / "byt5")
+    options = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": tmp_path / "byt5"}
+    build_tokenizer(options).save_pretrained(tmp_path / "saved")
+    s3fs.S3FileSystem().put(f"{tmp_path}/saved/", f"{bucket}/tok", recursive=True)
+    assert build_tokenizer({"tokenizer_model": f"{bucket}/tok"}).tokenize("a") == [ord("a") + 3, 1]
