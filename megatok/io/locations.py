@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from megatok.errors import FileError, library_failure
 from megatok.io.downloads import local_copy
@@ -51,7 +52,7 @@ class Location:
         if self.repo:
             with self._asking_the_hub():
                 wanted = [self.file_in_repo] if self.file_in_repo else names
-                return _first_on_hub(self.repo, wanted, self.revision)
+                return self._first_on_hub(self.repo, wanted)
         if self.path is None or not self.is_folder:
             return self.path
         candidates = (existing_path(self.path / name) for name in names)
@@ -67,6 +68,31 @@ class Location:
             return Path(
                 snapshot_download(self.name, revision=self.revision, allow_patterns=list(patterns))
             )
+
+    def cached(self, name: str, cache_dir: str | None = None) -> Path | Literal["absent"] | None:
+        """What the Hub's cache says of a file in this repository. None if it does not know."""
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(self.repo or self.name, name, cache_dir, self.revision)
+        if isinstance(found, str):
+            return Path(found)
+        return None if found is None else "absent"
+
+    def _first_on_hub(self, repo: str, names: Sequence[str]) -> Path | None:
+        """The cache is asked first, so that a cached tokenizer needs no network."""
+        import huggingface_hub
+
+        cached = {name: self.cached(name) for name in names}
+        for found in cached.values():
+            if isinstance(found, Path):
+                return found
+        for name in (name for name in names if cached[name] is None):
+            try:
+                return Path(huggingface_hub.hf_hub_download(repo, name, revision=self.revision))
+            except huggingface_hub.errors.EntryNotFoundError as error:
+                if not _says_absent(error):
+                    raise
+        return None
 
     def _asking_the_hub(self) -> AbstractContextManager[None]:
         return library_failure(
@@ -84,27 +110,6 @@ def locate(name: str | os.PathLike[str], *, revision: str | None = None) -> Loca
     if (hub := _HUB_NAME.fullmatch(name)) and ("/" in name or not Path(name).suffix):
         return Location(name, repo=hub["repo"], file_in_repo=hub["file"], revision=revision)
     raise FileError(f"There is no file or folder {name}. Give a path, a Hub name or a URL.")
-
-
-def _first_on_hub(repo: str, names: Sequence[str], revision: str | None) -> Path | None:
-    """The cache is asked first, so that a cached tokenizer needs no network."""
-    import huggingface_hub
-
-    # Each answer is a path, a note that the repository has no such file, or None for unknown.
-    cached = {
-        name: huggingface_hub.try_to_load_from_cache(repo, name, revision=revision)
-        for name in names
-    }
-    for found in cached.values():
-        if isinstance(found, str):
-            return Path(found)
-    for name in (name for name in names if cached[name] is None):
-        try:
-            return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
-        except huggingface_hub.errors.EntryNotFoundError as error:
-            if not _says_absent(error):
-                raise
-    return None
 
 
 def _says_absent(error: Exception) -> bool:

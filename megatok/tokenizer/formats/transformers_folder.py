@@ -18,6 +18,7 @@ from megatok.tokenizer.formats.published_rules import Rules
 logger = logging.getLogger("megatok")
 
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_ASKED_FILES = ("tokenizer.json", "config.json", *_SETTINGS_FILES)  # of every repository
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
 _DECIDING_FILES = (
     *_SETTINGS_FILES,
@@ -89,23 +90,15 @@ def load_transformers(
 
 
 def _has_model_config(location: Location, *, is_cached: bool) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    if not is_cached:
-        return location.find(["config.json"]) is not None
-    found = try_to_load_from_cache(location.name, "config.json", revision=location.revision)
-    return isinstance(found, str)
+    found = location.cached("config.json") if is_cached else location.find(["config.json"])
+    return isinstance(found, Path)
 
 
 def published_file(location: Location, subfolder: str = "", cache_dir: Any = None) -> Path | None:
     """The tokenizer.json, if any, of a folder or repository that transformers has loaded."""
     name = str(PurePosixPath(subfolder, "tokenizer.json"))
-    if not location.repo:
-        return location.find([name])
-    from huggingface_hub import try_to_load_from_cache
-
-    found = try_to_load_from_cache(location.repo, name, cache_dir, location.revision)
-    return Path(found) if isinstance(found, str) else None
+    found = location.cached(name, cache_dir) if location.repo else location.find([name])
+    return found if isinstance(found, Path) else None
 
 
 def deciding_files(location: Location) -> dict[str, bytes] | None:
@@ -129,18 +122,8 @@ def reads_only_deciding_files(loaded: Any) -> bool:
 
 def _snapshot(location: Location) -> Path | None:
     """The folder in which the Hub's cache keeps what it has of a repository."""
-    found = (each for each in _cached_settings(location) if isinstance(each, str))
-    return next((Path(path).parent for path in found), None)
-
-
-def _cached_settings(location: Location) -> list[object]:
-    """For each file: a path, a note that the repository has no such file, or None for unknown."""
-    from huggingface_hub import try_to_load_from_cache
-
-    needed = ("tokenizer.json", "config.json", *_SETTINGS_FILES)
-    return [
-        try_to_load_from_cache(location.name, file, revision=location.revision) for file in needed
-    ]
+    found = map(location.cached, _ASKED_FILES)
+    return next((path.parent for path in found if isinstance(path, Path)), None)
 
 
 def _is_cached_whole(location: Location, *, just_loaded: bool = False) -> bool:
@@ -160,7 +143,7 @@ def _is_cached_whole(location: Location, *, just_loaded: bool = False) -> bool:
                 file.write(listing.encode())
         if set(record.read_text().split("\n")) <= set(listing.split("\n")):
             return True
-    return None not in _cached_settings(location)
+    return all(location.cached(file) is not None for file in _ASKED_FILES)
 
 
 def extra_tokens_name(loaded: Any) -> str:
@@ -188,12 +171,12 @@ def for_training(files: Mapping[str, bytes]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         loaded = load_exported(saved_folder.write(dict(files), folder))
     loaded.name_or_path = ""
-    if loaded.pad_token is None and (stand_in := loaded.unk_token or loaded.eos_token):
-        loaded.pad_token = stand_in
+    if loaded.pad_token is None and (filler := loaded.unk_token or loaded.eos_token):
+        loaded.pad_token = filler
         logger.warning(
             "This tokenizer has no pad token, so its Hugging Face form pads with %s. Collators "
             "that make labels from ids will not train that token.",
-            stand_in,
+            filler,
         )
     return loaded
 
