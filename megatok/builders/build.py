@@ -9,9 +9,9 @@ from pathlib import Path
 
 from megatok.builders.added_tokens import ADDING_OPTIONS, add_tokens
 from megatok.builders.compat import compat_of
-from megatok.builders.config import TokenizerConfig
+from megatok.builders.config import PADDING_OPTIONS, ROLE_OPTIONS, TokenizerConfig
 from megatok.builders.renaming import rename_known_tokens, rename_tokens
-from megatok.builders.roles import ROLE_OPTIONS, choose_known_roles, choose_roles
+from megatok.builders.roles import choose_known_roles, choose_roles
 from megatok.builders.table import TYPES, type_named
 from megatok.errors import ConfigError
 from megatok.io.files import existing_path, read_text
@@ -29,10 +29,7 @@ _FOR_EVERY_TYPE = {
     "legacy_tokenizer",
     "trust_remote_code",
     "engine",
-    "make_vocab_size_divisible_by",
-    "tensor_model_parallel_size",
-    "padded_vocab_size",
-    "pad_vocab_size",
+    *PADDING_OPTIONS,
     "rank",
     "rename_tokens",
     *ADDING_OPTIONS,

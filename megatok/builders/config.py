@@ -222,7 +222,13 @@ OPTION_TYPES = get_type_hints(TokenizerConfig)
 
 # The names that other versions of Megatron's parser store these options under.
 _ALIASES = {"tokenizer_metadata": "metadata_path", "tokenizer_special_tokens": "special_tokens"}
-_ROLE_OPTIONS = ("eod_token", "bos_token", "eos_token", "pad_token")
+ROLE_OPTIONS = {role: f"{role}_token" for role in ("eod", "bos", "eos", "pad")}
+PADDING_OPTIONS = (
+    "make_vocab_size_divisible_by",
+    "tensor_model_parallel_size",
+    "padded_vocab_size",
+    "pad_vocab_size",
+)
 
 
 def _attribute(args: object, name: str) -> Any:
@@ -230,7 +236,7 @@ def _attribute(args: object, name: str) -> Any:
     value = getattr(args, name, None)
     if name == "engine" and value != "reference":
         return None
-    if name in _ROLE_OPTIONS and not isinstance(value, str):
+    if name in ROLE_OPTIONS.values() and not isinstance(value, str):
         return None
     if name in ("add_tokens", "add_special_tokens") and not isinstance(value, list | tuple):
         if isinstance(value, str):
@@ -247,9 +253,8 @@ def _checked(name: str, value: Any, least: int) -> Any:
     elif name == "rename_tokens" and isinstance(value, Mapping):
         value = [f"{old}={new}" for old, new in value.items()]
     texts = value if isinstance(value, list | tuple) else [value]
-    if name in (*_ROLE_OPTIONS, "rename_tokens") and any(
-        has_surrogates(str(text)) for text in texts
-    ):
+    names_tokens = name in (*ROLE_OPTIONS.values(), "rename_tokens")
+    if names_tokens and any(has_surrogates(str(text)) for text in texts):
         raise ConfigError(f"{name} is {value!r:.60}, which is not UTF-8 text.")
     try:
         value = msgspec.convert(value, OPTION_TYPES[name])

@@ -7,7 +7,7 @@ from typing import Any
 
 from megatok.builders.build import apply_padding, build_tokenizer
 from megatok.builders.collectives import Ranks, ranks_by_value
-from megatok.builders.config import OPTION_TYPES, TokenizerConfig
+from megatok.builders.config import OPTION_TYPES, PADDING_OPTIONS, TokenizerConfig
 from megatok.errors import MismatchError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.fingerprint import IDS_PER_DIGEST
@@ -27,10 +27,7 @@ _MAY_DIFFER = {
     "engine",
     "rank",
     "given_options",
-    "make_vocab_size_divisible_by",
-    "tensor_model_parallel_size",
-    "padded_vocab_size",
-    "pad_vocab_size",
+    *PADDING_OPTIONS,
 }
 
 

@@ -3,14 +3,13 @@
 import difflib
 import logging
 
-from megatok.builders.config import TokenizerConfig
+from megatok.builders.config import ROLE_OPTIONS, TokenizerConfig
 from megatok.errors import ConfigError
 from megatok.tokenizer.added_tokens import with_added_tokens
 from megatok.tokenizer.base import Tokenizer
 
 logger = logging.getLogger("megatok")
 
-ROLE_OPTIONS = {role: f"{role}_token" for role in ("eod", "bos", "eos", "pad")}
 _MARKERS_SHOWN = 5
 
 

@@ -5,20 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatok.builders.build import build_tokenizer
+from megatok.builders.config import PADDING_OPTIONS
 from megatok.errors import ConfigError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats import saved_folder
 from megatok.tools.megatron import stopping
 from megatok.tools.megatron.data import blends_in, check_data, open_blends
 from megatok.tools.megatron.installation import running_arguments
-
-_FROM_ARGUMENTS = (
-    "make_vocab_size_divisible_by",
-    "tensor_model_parallel_size",
-    "padded_vocab_size",
-    "pad_vocab_size",
-    "rank",
-)
 
 
 class SavedTokenizer:
@@ -42,7 +35,7 @@ class SavedTokenizer:
                 "tokenizer_hf_no_include_special_tokens": (
                     not options.get("include_special_tokens", True)
                 ),
-                **{name: getattr(args, name, None) for name in _FROM_ARGUMENTS},
+                **{name: getattr(args, name, None) for name in (*PADDING_OPTIONS, "rank")},
             }
         )
         if not getattr(args, "rank", 0):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from megatok.builders.build import build_tokenizer
-from megatok.builders.config import OPTION_TYPES, TokenizerConfig
+from megatok.builders.config import OPTION_TYPES, PADDING_OPTIONS, TokenizerConfig
 from megatok.errors import MegatokError, MismatchError, TokenizationError
 from megatok.tokenizer.base import Tokenizer, Wrapper
 from megatok.tokenizer.chat.conversational import ConversationTokenizer
@@ -27,10 +27,7 @@ _PROBES_FROM_VOCABULARY = 200
 _FORMAT_OPTIONS = ("prompt_format", "image_tag_type", "force_system_message")
 # What `--use-checkpoint-args` leaves to the job. `choose_compat` asks the checkpoint by itself.
 _NOT_RESTORED = {
-    "make_vocab_size_divisible_by",
-    "tensor_model_parallel_size",
-    "padded_vocab_size",
-    "pad_vocab_size",
+    *PADDING_OPTIONS,
     "rank",
     "trust_remote_code",
     "megatron_compat",
