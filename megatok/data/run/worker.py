@@ -147,14 +147,7 @@ class _PartWriter:
             manifest = Manifest(
                 content=output.content,
                 dtype=output.dtype.name,
-                counts=Counts.of(
-                    pair,
-                    records=self._records + self.held_out,
-                    empty=self._empty[number],
-                    skipped=self._skipped,
-                    filtered=self._filtered,
-                    held_out=self.held_out,
-                ),
+                counts=self._counts(pair, self._empty[number]),
                 notes=dict(sorted(self._notes[number].items())),
                 policy=output.policy,
                 engine=self._job.engine[0],
@@ -166,6 +159,22 @@ class _PartWriter:
             )
             files |= pair.finish(folder.prefix(assignment.name, output.name), manifest)
         self._staging.publish(files)
+
+    def _counts(self, pair: PairWriter, empty: int) -> Counts:
+        counts = Counts(
+            records=self._records + self.held_out,
+            written=pair.documents - empty,
+            empty=empty,
+            skipped=self._skipped,
+            filtered=self._filtered,
+            held_out=self.held_out,
+            documents=pair.documents,
+            sequences=pair.sequences,
+            tokens=pair.tokens,
+        )
+        if not counts.add_up():
+            raise AssertionError(f"Records have gone missing: {counts}")
+        return counts
 
 
 def _fields(

@@ -1,14 +1,12 @@
 """The X.json beside each X.bin and X.idx: what made the data, and what it holds."""
 
 import copy
-import importlib.metadata
 import re
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache
 from itertools import zip_longest
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -17,6 +15,7 @@ from megatok.io import storage
 from megatok.io.files import parse_json
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core import fingerprint
+from megatok.tokenizer.core.cache import installed_version
 
 FORMAT = 1
 _LIBRARIES = (
@@ -64,15 +63,6 @@ class Policy(msgspec.Struct, kw_only=True):
     selection: dict[str, Any] | None = None
 
 
-class Sized(Protocol):
-    @property
-    def documents(self) -> int: ...
-    @property
-    def sequences(self) -> int: ...
-    @property
-    def tokens(self) -> int: ...
-
-
 class Counts(msgspec.Struct, kw_only=True):
     """What became of the records. An empty one is a document without a sequence."""
 
@@ -85,32 +75,6 @@ class Counts(msgspec.Struct, kw_only=True):
     documents: int
     sequences: int
     tokens: int
-
-    @classmethod
-    def of(
-        cls,
-        writer: Sized,
-        *,
-        records: int,
-        empty: int,
-        skipped: int,
-        filtered: int = 0,
-        held_out: int = 0,
-    ) -> "Counts":
-        counts = cls(
-            records=records,
-            written=writer.documents - empty,
-            empty=empty,
-            skipped=skipped,
-            filtered=filtered,
-            held_out=held_out,
-            documents=writer.documents,
-            sequences=writer.sequences,
-            tokens=writer.tokens,
-        )
-        if not counts.add_up():
-            raise AssertionError(f"Records have gone missing: {counts}")
-        return counts
 
     def add_up(self) -> bool:
         left_out = self.skipped + self.filtered + self.held_out
@@ -228,11 +192,7 @@ def join_manifests(manifests: Iterable[Manifest | None]) -> Manifest | None:
 
 @cache
 def library_versions() -> dict[str, str]:
-    versions = {}
-    for name in _LIBRARIES.split():
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
+    return {name: version for name in _LIBRARIES.split() if (version := installed_version(name))}
 
 
 def check_fit(manifest: Manifest, tokenizer: Tokenizer, prefix: storage.PathOrUrl) -> None:
