@@ -48,7 +48,7 @@ class MotionTokenizer(ExtendedTokenizer):
 
     Attributes:
         codebooks: All of them by their spellings, the first added first.
-        motion_begin, motion_end, motion_mask, motion_code_ids: Those of the last codebook.
+        motion_code_ids: Those of the last codebook.
         motion_tokens: The tokens of all codebooks and participants.
     """
 
@@ -93,7 +93,6 @@ class MotionTokenizer(ExtendedTokenizer):
         self.motion_tokens: frozenset[str] = frozenset(ordinary).union(
             inner.motion_tokens if inner else ()
         )
-        self.motion_begin, self.motion_end, self.motion_mask = own.begin, own.end, own.mask
         self.motion_code_ids = own.code_ids
         self._writers: dict[tuple[str | None, str | None], ExampleWriter] = {}
 

@@ -24,7 +24,7 @@ def generate(tok, prompts, limits, **options):
     )
     motions = []
     for row in rows.tolist():
-        start = width - (row[width - 1] == tok.motion_begin)
+        start = width - (row[width - 1] == tok.codebook().begin)
         stop = row.index(tok.eod, start)
         assert set(row[stop:]) <= {tok.eod, tok.pad}
         motions.append(tok.decode_motion(row[start:stop]))
@@ -37,7 +37,7 @@ def test_sampling_gives_well_formed_spans_of_every_allowed_length(levels):
     prompts = [
         tok.motion_prompt("t2m", text="wave"),
         tok.motion_prompt("denoise", codes=[[1] * levels] * 2, hidden=[0]),  # ends with a span
-        [*tok.motion_prompt("t2m", text="go"), tok.motion_begin],
+        [*tok.motion_prompt("t2m", text="go"), tok.codebook().begin],
     ]
     limits = {"min_frames": 2, "max_frames": 5}
     motions = generate(tok, prompts, limits, do_sample=True, num_return_sequences=40)

@@ -106,7 +106,7 @@ def test_new_ids_follow_the_bases_in_a_fixed_order(spelling, tokens):
 def test_motiongpts_markers_are_the_numbers_after_the_codebook():
     tok = byte_motion(motion_spelling="motiongpt")
     assert tok.detokenize(tok.encode_motion([7])) == "<motion_id_8><motion_id_7><motion_id_9>"
-    assert tok.detokenize([tok.motion_mask]) == "<motion_id_10>"
+    assert tok.detokenize([tok.codebook().mask]) == "<motion_id_10>"
 
 
 def test_a_motiongpt_vocabulary_is_refused_under_another_codebook_size():
@@ -138,7 +138,7 @@ def test_text_without_motion_keeps_the_bases_ids(base):
     text = "1 23" if base == "null" else " Hello </s> <CLS>world [BOS]"
     assert tok.tokenize(text) == plain.tokenize(text)
     assert tok.detokenize(plain.tokenize(text)) == plain.detokenize(plain.tokenize(text))
-    assert (tok.eod, tok.motion_begin) == (plain.eod, plain.vocab_size)
+    assert (tok.eod, tok.codebook().begin) == (plain.eod, plain.vocab_size)
 
 
 @pytest.mark.parametrize(

@@ -91,8 +91,8 @@ def test_denoising_is_seeded_and_hides_whole_frames_at_the_given_rate():
         noisy, answer = split(tok.motion_example("denoise", codes=codes, **options))
         assert tok.decode_motion(answer[:-1]) == codes
         pairs = list(zip(noisy[-4001:-1], answer[1:-2], strict=True))
-        assert all(shown in (clean, tok.motion_mask) for shown, clean in pairs)
-        masks = [shown == tok.motion_mask for shown, _ in pairs]
+        assert all(shown in (clean, tok.codebook().mask) for shown, clean in pairs)
+        masks = [shown == tok.codebook().mask for shown, _ in pairs]
         assert masks[0::2] == masks[1::2]
         return masks[0::2]
 
