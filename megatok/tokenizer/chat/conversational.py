@@ -343,15 +343,11 @@ class ConversationTokenizer(ExtendedTokenizer):
 
     def _piece(self, token_id: int) -> Piece | None:
         """As the base's, but a control token is always written out."""
-        name = self._base_controls.get(token_id)
+        name = self.base.control_names.get(token_id)
         piece = super()._piece(token_id)
         if name is None or (piece and name.encode() in piece.inside):
             return piece
         return self.innermost.marker_piece(name)  # it knows how the text after it was encoded
-
-    @cached_property
-    def _base_controls(self) -> dict[int, str]:
-        return {token_id: name for name, token_id in self.base.control_tokens().items()}
 
     def _arguments(self) -> dict[str, Any]:
         return {

@@ -25,7 +25,7 @@ class SFTTokenizer(ConversationTokenizer):
         tokenizer: One of megatok's or of transformers', its folder or Hub name, or any object
             with `encode`, `decode` and a length. It is left unchanged.
         prompt_format: One of Megatron's; `default` is the chat template.
-        special_tokens: Sample to append, which content may spell.
+        special_tokens: Tokens to append, which content may spell.
         chat_template: Jinja text, in place of the tokenizer's own.
         pad_token: A special token that is never trained. By default one is found or added.
     """

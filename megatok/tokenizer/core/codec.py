@@ -254,6 +254,11 @@ class Codec(ABC):
         """The special tokens that a text could spell out, parsed or not."""
         return {name: each for name, each in self.all_markers().items() if each in self.special_ids}
 
+    @cached_property
+    def control_names(self) -> dict[int, str]:
+        """The same by their ids."""
+        return {each: name for name, each in self.control_tokens().items()}
+
     # Decoding.
 
     def detokenize(self, ids: Ids, skip_special_tokens: bool = False) -> str:

@@ -322,17 +322,13 @@ class ConversationEncoder:
         runs = touching(transcript.literal, starts, ends)
         for (position, _), (first, stop) in zip(transcript.literal, runs, strict=True):
             for token_id in self.tokenizer.special_ids.intersection(ids[first:stop].tolist()):
-                name = self._control_names.get(token_id)
+                name = self.tokenizer.control_names.get(token_id)
                 if name and transcript.text.startswith(name, position):
                     raise TokenizationError(
                         f"A message spells {name}, and this tokenizer's own code makes the control "
                         "token of it wherever it stands. Remove it from the conversation, or allow "
                         "that with --special-tokens-in-text parse."
                     )
-
-    @cached_property
-    def _control_names(self) -> dict[int, str]:
-        return {token_id: name for name, token_id in self.tokenizer.control_tokens().items()}
 
 
 def _trained_turns(messages: list[Message], notes: Counter[str], *, last_only: bool) -> list[int]:
@@ -353,9 +349,11 @@ def renderer_for(
     """For a Jinja template, or for a tokenizer's own way to render, which may run that template."""
     jinja = None
     if template:
-        names = {token_id: name for name, token_id in tokenizer.control_tokens().items()}
         variables = tuple(
-            (f"{role}_token", names.get(token_id) or tokenizer.inv_vocab[token_id])
+            (
+                f"{role}_token",
+                tokenizer.control_names.get(token_id) or tokenizer.inv_vocab[token_id],
+            )
             for role, token_id in tokenizer.roles.named().items()
         )
         jinja = jinja_renderer(template, variables)

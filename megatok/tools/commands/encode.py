@@ -38,5 +38,4 @@ def run(args: argparse.Namespace) -> None:
 def token_texts(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
     """Each token's text. A character that takes several tokens goes with the last of them."""
     stream = tokenizer.stream()
-    spellings = {token_id: name for name, token_id in tokenizer.control_tokens().items()}
-    return [stream.step(token_id) or spellings.get(token_id, "") for token_id in ids]
+    return [stream.step(token_id) or tokenizer.control_names.get(token_id, "") for token_id in ids]
