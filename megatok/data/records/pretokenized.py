@@ -13,12 +13,12 @@ from megatok.data.reading.batches import Record
 from megatok.data.records.base import RecordSamples
 from megatok.errors import ConfigError, MegatokError, RecordError
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.core.layout import IGNORE_INDEX
 from megatok.tokenizer.templates.sample import Sample
 
 if TYPE_CHECKING:
     from megatok.tokenizer.engines.encoder import Encoder
 
-_IGNORED_LABEL = -100
 _MASKS = ("loss_mask", "mask", "completion_mask", "assistant_masks")
 
 
@@ -96,7 +96,7 @@ def _read(record: Record) -> tuple[NDArray[np.int64], NDArray[np.bool_] | None]:
         )
     masks = [each for name in _MASKS if (each := _flags(record, name, len(ids))) is not None]
     if (labels := _integers(record, "labels", len(ids))) is not None:
-        masks.append(labels != _IGNORED_LABEL)
+        masks.append(labels != IGNORE_INDEX)
     is_real = _flags(record, "attention_mask", len(ids))
     if is_real is None:
         is_real = np.ones(len(ids), bool)
