@@ -104,7 +104,7 @@ class ForeignTokenizer(Tokenizer):
         return self._ids
 
     def _rules(self) -> dict[str, Any]:
-        # Code cannot be hashed in a way that outlives its versions, so its results stand in.
+        # Code cannot be hashed in a way that outlives its versions, so its results are hashed.
         return {**self._settings, "probes": [self._encode(text) for text in PROBES]}
 
     def huggingface_files(self) -> dict[str, bytes]:

@@ -162,7 +162,14 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
         guard(model, batch_size=whole_number("batch_size", batch_size, least=1))
 
     def _open(self, prefix: str) -> tuple[IndexedReader, IndexedReader]:
-        return _open_with_mask(prefix)
+        ids = IndexedReader(prefix)
+        if ids.mask is None:
+            raise FileError(
+                f"{prefix} has no loss mask beside it. Give the folder, or the path ending in "
+                "_ids, that 'megatok preprocess --conversations' wrote, and keep the _mask files "
+                "with it."
+            )
+        return ids, ids.mask
 
     def _packed(self, documents: ArrayLike | None) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The sequences row after row, and where each row starts among them."""
@@ -205,16 +212,6 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
         boundaries = np.full(self._length + 1, self._length, np.int32)
         boundaries[: len(starts)] = starts
         return boundaries
-
-
-def _open_with_mask(prefix: str) -> tuple[IndexedReader, IndexedReader]:
-    ids = IndexedReader(prefix)
-    if ids.mask is None:
-        raise FileError(
-            f"{prefix} has no loss mask beside it. Give the folder, or the path ending in _ids, "
-            "that 'megatok preprocess --conversations' wrote, and keep the _mask files with it."
-        )
-    return ids, ids.mask
 
 
 def _sequences_of(reader: IndexedReader, documents: ArrayLike | None) -> NDArray[np.int64]:

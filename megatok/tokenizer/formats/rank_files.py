@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from megatok.errors import FileError, first_line
+from megatok.errors import FileError, library_failure
 
 _FORMATS = "Megatron's JSON list, Mistral's tekken JSON or a .tiktoken rank file"
 
@@ -49,10 +49,8 @@ def read_rank_file(text: str, source: str) -> RankFile:
     """Any of the formats, told apart by content: Llama 3 calls its rank file tokenizer.model."""
     if not text.lstrip().startswith(("[", "{")):
         return RankFile(tokens=read_rank_lines(text.encode(), source), specials_first=False)
-    try:
+    with library_failure(FileError, f"{source} is cut short, or not {_FORMATS}"):
         parsed: list[_Entry] | _Tekken = msgspec.json.decode(text, type=list[_Entry] | _Tekken)
-    except (ValueError, RecursionError) as error:
-        raise FileError(f"{source} is cut short, or not {_FORMATS}: {first_line(error)}") from error
     entries = parsed if isinstance(parsed, list) else parsed.vocab
     tokens = _checked([e.token_bytes for e in entries], [e.rank for e in entries], source)
     if isinstance(parsed, list):
@@ -71,11 +69,9 @@ def read_rank_file(text: str, source: str) -> RankFile:
 def read_rank_lines(content: bytes, source: str) -> list[bytes]:
     """A .tiktoken file: on each line a token in base64, and its rank."""
     fields = content.split()
-    try:
+    with library_failure(FileError, f"{source} is cut short, or not {_FORMATS}"):
         tokens = [binascii.a2b_base64(field, strict_mode=True) for field in fields[::2]]
         ranks = list(map(int, fields[1::2]))
-    except ValueError as error:
-        raise FileError(f"{source} is cut short, or not {_FORMATS}: {first_line(error)}") from error
     if len(tokens) != len(ranks):
         raise FileError(f"{source} ends in a token without a rank. Copy or download it again.")
     return _checked(tokens, ranks, source)

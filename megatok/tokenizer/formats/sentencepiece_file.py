@@ -8,7 +8,7 @@ from enum import IntEnum
 from functools import cache
 from typing import Any
 
-from megatok.errors import FileError, first_line
+from megatok.errors import FileError, library_failure
 
 BPE = 2  # a model_type
 
@@ -53,14 +53,9 @@ message_type {
 
 
 def parse_model(content: bytes) -> Any:
-    from google.protobuf.message import DecodeError
-
-    try:
-        model = _message_class().FromString(content)
-    except DecodeError as error:
-        raise FileError(
-            f"it is cut short, or no SentencePiece model: {first_line(error)}"
-        ) from error
+    message = _message_class()
+    with library_failure(FileError, "it is cut short, or no SentencePiece model"):
+        model = message.FromString(content)
     if not model.HasField("normalizer_spec"):  # it follows the pieces, so a cut file lacks it
         raise FileError("it is cut short, or no SentencePiece model.")
     return model

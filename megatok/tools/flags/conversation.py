@@ -2,12 +2,10 @@
 
 import argparse
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from megatok.data.records.base import SampleFormat
 from megatok.errors import ConfigError
-
-if TYPE_CHECKING:
-    from megatok.data.records.base import SampleFormat
 
 _OPTIONS = (
     "preferences",
@@ -69,7 +67,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def sample_format(args: argparse.Namespace) -> "SampleFormat | None":
+def sample_format(args: argparse.Namespace) -> SampleFormat | None:
     given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
     if not args.conversations:
         if args.max_length is not None and not getattr(args, "motion", False):

@@ -1,13 +1,10 @@
 """The flags with which `megatok preprocess` reads motion records."""
 
 import argparse
-from typing import TYPE_CHECKING
 
+from megatok.data.records.base import SampleFormat
 from megatok.errors import ConfigError
 from megatok.tokenizer.motion.spelling import FRAME_RATE, MASK_RATE, TASK_TOKENS
-
-if TYPE_CHECKING:
-    from megatok.data.records.base import SampleFormat
 
 # The end of each flag's name, and the field of MotionSamples that it sets.
 _FIELDS = {
@@ -73,7 +70,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--motion-system", metavar="TEXT", help="a system turn for each sample")
 
 
-def sample_format(args: argparse.Namespace) -> "SampleFormat | None":
+def sample_format(args: argparse.Namespace) -> SampleFormat | None:
     values = {name: getattr(args, f"motion_{name}") for name in _FIELDS}
     given = {name: value for name, value in values.items() if value is not None}
     if not args.motion:
