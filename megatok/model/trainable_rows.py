@@ -49,12 +49,12 @@ class Rows(NamedTuple):
     values: Tensor
 
 
-StandIn = Callable[[str], Rows | None]
+OtherRows = Callable[[str], Rows | None]
 """Given a table's name, the rows to use just now in place of the trained ones, if any."""
 
 
 def attach_rows(
-    model: Model, ids: list[int], *, stand_in: StandIn | None = None, frozen: bool = False
+    model: Model, ids: list[int], *, other_rows: OtherRows | None = None, frozen: bool = False
 ) -> None:
     """Make the rows of the sorted `ids` the only ones that learn, in place of any others."""
     tables = [table for table in find_tables(model) if table.can_learn]
@@ -66,7 +66,7 @@ def attach_rows(
         _attach(table, Rows(torch.tensor(ids), own), frozen=frozen)
     layers = _states(model)
     for layer, state in layers:
-        state.stand_in, state.is_meant_frozen = stand_in, frozen
+        state.other_rows, state.is_meant_frozen = other_rows, frozen
         if layer in tables[0].holders and tables[0].group is None:
             state.followers = [each for each, _ in layers]
     note_altered(model, ids)
@@ -169,7 +169,7 @@ def rows_released(model: Model) -> Iterator[None]:
         yield
     finally:
         if state is not None:
-            attach_rows(model, state.ids, stand_in=state.stand_in, frozen=state.is_meant_frozen)
+            attach_rows(model, state.ids, other_rows=state.other_rows, frozen=state.is_meant_frozen)
 
 
 class _OwnTable(NamedTuple):
@@ -186,7 +186,7 @@ class _State:
     hooks: list[RemovableHandle]
     tables: dict[str, _OwnTable] = field(default_factory=dict)
     """By attribute."""
-    stand_in: StandIn | None = None
+    other_rows: OtherRows | None = None
     followers: list[Any] = field(default_factory=list)
     """For the embedding, with which each pass begins: all layers that have trained rows."""
     borrows_weight: bool = False
@@ -319,7 +319,7 @@ def _show_rows(layer: Any) -> None:
     state: _State = vars(layer)[_STATE]
     for attribute, own in state.tables.items():
         table = layer._parameters[attribute]
-        if state.stand_in and (other := state.stand_in(own.name)):
+        if state.other_rows and (other := state.other_rows(own.name)):
             # A copy: the table itself may be waiting for the backward pass of the trained rows.
             values = other.values.to(table).movedim(0, own.axis)
             shown = table.detach().index_copy(own.axis, other.ids.to(table.device), values)

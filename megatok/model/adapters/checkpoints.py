@@ -54,7 +54,7 @@ def join_adapter(peft_model: Any, ids: list[int], *, frozen: bool = False) -> No
     rows = adapter_rows(peft_model)
     rows.hand_to(peft_model.active_adapter)
     rows.set_aside(ids)
-    attach_rows(peft_model, ids, stand_in=rows.stand_in, frozen=frozen)
+    attach_rows(peft_model, ids, other_rows=rows.other_rows, frozen=frozen)
     peft_model.save_pretrained = partial(_save_pretrained, peft_model)
     peft_model.load_adapter = partial(_load_adapter, peft_model)
     peft_model.add_adapter = partial(_add_adapter, peft_model)

@@ -25,7 +25,7 @@ class AdapterRows:
     aside: dict[str | None, dict[str, Rows]] = field(default_factory=dict)
     """By adapter, and then by table."""
 
-    def stand_in(self, table_name: str) -> Rows | None:
+    def other_rows(self, table_name: str) -> Rows | None:
         """What replaces a table's rows just now. None while their owner is active."""
         return self.aside.get(self._active(), {}).get(table_name)
 
