@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatok.errors import FileError, library_failure
-from megatok.io.files import parse_json, read_bytes
+from megatok.io.files import read_json
 
 DEFAULT_CACHE = "cache/{}_indices"
 """Without `--data-cache-path`: under a pair's prefix or in a folder, by Megatron's class."""
@@ -60,7 +60,7 @@ class Index:
     @classmethod
     def at(cls, stem: Path) -> "Index":
         file = cls(stem, {}).description_file
-        return cls(stem, parse_json(read_bytes(file), dict[str, Any], source=str(file)))
+        return cls(stem, read_json(file, dict[str, Any]))
 
     @property
     def description_file(self) -> Path:

@@ -16,7 +16,7 @@ import xxhash
 from megatok.data.blends.snapshot import Snapshot
 from megatok.data.trace.index_cache import DEFAULT_CACHE, DESCRIPTION_FILE, Index
 from megatok.errors import ConfigError, FileError, library_failure
-from megatok.io.files import parse_json, read_bytes, write_atomically
+from megatok.io.files import read_json, write_atomically
 
 FORMAT = 1
 
@@ -52,7 +52,7 @@ class Found(NamedTuple):
 
     def snapshot(self, checksum: str) -> Snapshot:
         file = self.file.with_name((self.run.data or {})[checksum])
-        return parse_json(read_bytes(file), Snapshot, source=str(file))
+        return read_json(file, Snapshot)
 
     def __str__(self) -> str:
         made = datetime.fromtimestamp(self.file.stat().st_mtime)
@@ -165,7 +165,7 @@ def samples_of_iteration(runs: Sequence[Found], iteration: int, batch_size: int 
 
 
 def _read(file: Path) -> Found:
-    return Found(file, parse_json(read_bytes(file), Run, newest=FORMAT, source=str(file)))
+    return Found(file, read_json(file, Run, newest=FORMAT))
 
 
 def _runs_of_indexes(files: list[Path], split: str) -> list[Found]:
