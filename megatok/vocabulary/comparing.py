@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.listing import Inputs
 from megatok.data.run.counting import Pass
-from megatok.data.run.job import Job, redone_if_caught
+from megatok.data.run.job import Job, redone_if_caught, refusal_for
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.engines.texts import Texts
@@ -103,9 +103,8 @@ def compare(
     going = Pass.of(**options)
     files = {name: going.find_files(inputs) for name, inputs in sources.items()}
     named = loaded(tokenizers)
-    refusal = "it was asked for" if engine == "reference" else None
     jobs = [
-        Job(tokenizer=tokenizer, reading=going.reading, engine_refusal=refusal)
+        Job(tokenizer=tokenizer, reading=going.reading, engine_refusal=refusal_for(engine))
         for tokenizer in named.values()
     ]
     contenders = [_Contender(job, Decoder(job.tokenizer)) for job in jobs]

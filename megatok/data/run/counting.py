@@ -19,7 +19,7 @@ from megatok.data.reading.text_columns import texts_of
 from megatok.data.records.base import SampleFormat
 from megatok.data.run.copying import fitted_to_inputs
 from megatok.data.run.documents import encode_batch
-from megatok.data.run.job import Job, redone_if_caught, text_keys
+from megatok.data.run.job import Job, redone_if_caught, refusal_for, text_keys
 from megatok.data.run.parts import Assignment, parts_in_order, total_bytes
 from megatok.data.run.schedule import Report, Scheduler, StartExecutor, Tally, choose_executor
 from megatok.data.run.worker import check_none_bad
@@ -104,7 +104,7 @@ def count_ids(
     """How often `preprocess` would write each id. `options` are those of `Pass.of`."""
     going = Pass.of(json_keys=text_keys(json_keys, samples), **options)
     reading = going.reading
-    refusal = "it was asked for" if engine == "reference" else None
+    refusal = refusal_for(engine)
     job = Job(tokenizer=tokenizer, reading=reading, samples=samples, engine_refusal=refusal)
     job.check()
     files = job.find_files(inputs)

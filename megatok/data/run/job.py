@@ -13,7 +13,7 @@ import numpy as np
 
 from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.listing import Inputs, find_inputs
-from megatok.data.reading.options import Reading
+from megatok.data.reading.options import Reading, check_choice
 from megatok.data.records.base import SampleFormat
 from megatok.data.run.sentences import Sentences
 from megatok.data.store import names
@@ -34,6 +34,7 @@ logger = logging.getLogger("megatok")
 
 T = TypeVar("T")
 
+ENGINES = ("auto", "reference")
 _DISTRUSTED = "the engine disagreed with it during the run"
 _LARGEST_REUSED_BYTES = 31 << 20
 
@@ -252,6 +253,12 @@ def text_keys(json_keys: Sequence[str], samples: SampleFormat | None) -> tuple[s
             "Drop it. To read a field under another name, use --rename."
         )
     return () if samples else keys
+
+
+def refusal_for(engine: str) -> str | None:
+    """A job's `engine_refusal`, given a caller's `engine` option."""
+    check_choice("engine", engine, ENGINES)
+    return "it was asked for" if engine == "reference" else None
 
 
 def redone_if_caught(attempt: Callable[[Job], T], job: Job, files: Sequence[InputFile]) -> T:

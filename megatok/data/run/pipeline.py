@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.listing import Inputs
-from megatok.data.reading.options import MAX_DOCUMENT_BYTES, Reading, check_choice
+from megatok.data.reading.options import MAX_DOCUMENT_BYTES, Reading
 from megatok.data.reading.stored.files import StoredFile
 from megatok.data.records.base import SampleFormat
 from megatok.data.run.copying import fitted_to_inputs
 from megatok.data.run.file_output import write_files
 from megatok.data.run.folders.output import write_folder
-from megatok.data.run.job import Job, text_keys
+from megatok.data.run.job import Job, refusal_for, text_keys
 from megatok.data.run.request import Request
 from megatok.data.run.schedule import choose_executor
 from megatok.data.run.sentences import Sentences
@@ -22,8 +22,6 @@ from megatok.data.store.writer import Progress
 from megatok.errors import ConfigError
 from megatok.io.storage import PathOrUrl, as_location, identity
 from megatok.tokenizer.base import Tokenizer
-
-ENGINES = ("auto", "reference")
 
 
 def preprocess(
@@ -71,7 +69,6 @@ def preprocess(
     started = time.monotonic()
     if tokenizer is None:
         raise ConfigError("No tokenizer is given. Pass tokenizer=megatok.build_tokenizer(...).")
-    check_choice("engine", engine, ENGINES)
     if (follow_changes or append) and output_dir is None:
         flag = "--append" if append else "--follow-changes"
         raise ConfigError(f"{flag} is for --output-dir. One file is always made anew.")
@@ -102,7 +99,7 @@ def preprocess(
         sentences=Sentences(lang, keep_newlines) if split_sentences else None,
         samples=samples,
         holdout=holdout,
-        engine_refusal="it was asked for" if engine == "reference" else None,
+        engine_refusal=refusal_for(engine),
     )
     job.check()
     request = Request(

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from megatok.builders.build import build_tokenizer
 from megatok.builders.flags import add_tokenizer_args
 from megatok.data.records.pretokenized import PretokenizedSamples
-from megatok.data.run.pipeline import ENGINES, preprocess
+from megatok.data.run.job import ENGINES
+from megatok.data.run.pipeline import preprocess
 from megatok.data.run.summary import Summary
 from megatok.data.store.manifest import Counts, Manifest
 from megatok.errors import ConfigError

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from megatok import MegatokError
 from megatok.tokenizer.engines.encoder import Encoder, EngineMismatchError
 from megatok.tokenizer.engines.texts import Texts
 from megatok.vocabulary import compare, train_bpe
@@ -104,3 +105,8 @@ def test_an_engine_that_is_caught_gives_way_to_the_reference(folders, monkeypatc
     expected, original = compare(folders, {"ru": "ru.jsonl"}, workers=1), Encoder.encode
     monkeypatch.setattr(Encoder, "encode", encode)
     assert compare(folders, {"ru": "ru.jsonl"}, workers=1) == expected
+
+
+def test_a_misspelt_engine_is_refused(folders):
+    with pytest.raises(MegatokError, match="engine is 'referenc'"):
+        compare(folders, {"ru": "ru.jsonl"}, engine="referenc")

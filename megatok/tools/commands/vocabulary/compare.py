@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import asdict
 from itertools import groupby
 
-from megatok.data.run.pipeline import ENGINES
+from megatok.data.run.job import ENGINES
 from megatok.errors import ConfigError
 from megatok.io.files import existing_path
 from megatok.io.urls import without_secrets

@@ -7,7 +7,7 @@ from typing import Any
 
 from megatok.builders.flags import add_tokenizer_args
 from megatok.data.reading.listing import find_inputs
-from megatok.data.run.pipeline import ENGINES
+from megatok.data.run.job import ENGINES
 from megatok.io.files import output_path, read_text, write_atomically
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.pruned import id_map
