@@ -75,8 +75,9 @@ def sample(sources: list[Path], share: float, output: Path) -> list[Path]:
     with output.open("wb") as file:
         for source in sources:
             with source.open("rb") as lines:
-                numbered = enumerate(lines)
-                file.writelines(line for n, line in numbered if n * share % 1 + share >= 1)
+                for number, line in enumerate(lines):
+                    if int((number + 1) * share) > int(number * share):
+                        file.write(line)
     return [output]
 
 
