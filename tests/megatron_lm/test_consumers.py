@@ -3,10 +3,19 @@
 import copy
 import json
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
+import torch
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_fim_dataset import GPTFIMDataset, GPTFIMDatasetConfig
+from megatron.core.inference.engines.dynamic_engine import DynamicInferenceEngine
+from megatron.core.inference.inference_request import DynamicInferenceRequest
+from megatron.core.inference.sampling_params import SamplingParams
+from megatron.core.inference.text_generation_controllers.text_generation_controller import (
+    TextGenerationController,
+)
 from megatron.core.inference.text_generation_server.dynamic_text_gen_server import (
     incremental_detokenizer,
 )
@@ -17,6 +26,8 @@ from megatron.core.tokenizers import MegatronTokenizer
 
 from megatok import build_tokenizer
 from megatok.data import preprocess
+from megatok.tokenizer import SFTTokenizer
+from megatok.tools.megatron import stopping
 from tests.launched_data import Launched, by_stock, gpt_config, samples
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -110,3 +121,76 @@ def test_streaming_gives_whole_characters(ours):
     stream = incremental_detokenizer.HuggingFaceFastIncrementalDetokenizer(ours, ours.tokenize("A"))
     pieces = [stream.update([each]) for each in [*ours.tokenize(" cat is 猫"), ours.eod]]
     assert "".join(pieces) == " cat is 猫"
+
+
+# A call ends with another token than an answer, and neither is the vocabulary's eod.
+TWO_ENDS = (
+    "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}"
+    "{{ '<call>' if m.tool_calls else '<end>' }}{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
+)
+
+
+@pytest.fixture
+def two_ends():
+    base = build_tokenizer({"tokenizer_type": "ByteLevelTokenizer"})
+    return SFTTokenizer(base, chat_template=TWO_ENDS, special_tokens=["<turn>", "<end>", "<call>"])
+
+
+@pytest.fixture
+def engine(two_ends, monkeypatch):
+    """With our hooks, and a controller whose constructor runs up to where it needs a GPU."""
+
+    def constructor(self, inference_wrapped_model, tokenizer):
+        with pytest.raises(NotImplementedError):
+            real(self, inference_wrapped_model, tokenizer)
+
+    real = TextGenerationController.__init__
+    monkeypatch.setattr(torch.cuda, "current_device", MagicMock(side_effect=NotImplementedError))
+    monkeypatch.setattr(TextGenerationController, "__init__", constructor)
+    for owner, name in (
+        (TextGenerationController, "update_generation_status"),
+        (DynamicInferenceEngine, "_check_stop_words_for_request_post_append"),
+    ):
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+    monkeypatch.setattr(stopping, "_install", stopping._install.__wrapped__)
+    stopping.install_for(two_ends)
+    model = SimpleNamespace(config=MagicMock(pipeline_model_parallel_size=1), vocab_size=384)
+    model.decoder = None
+    context = SimpleNamespace(config=MagicMock(num_speculative_tokens=0))
+    wrapper = SimpleNamespace(model=model, inference_context=context)
+    engine = object.__new__(DynamicInferenceEngine)
+    engine.controller = TextGenerationController(wrapper, two_ends)
+    engine.num_speculative_tokens = 0
+    return engine
+
+
+def test_both_engines_stop_on_every_trained_end(two_ends, engine):
+    controller = engine.controller
+    end, call, turn = map(two_ends.token_id, ("<end>", "<call>", "<turn>"))
+    assert (controller.tokenizer.eod, two_ends.eod) == (end, 256)
+    assert controller.extra_eos_token_id_tensor.tolist() == [end, call]  # each step looks in it
+    started = torch.ones(3, dtype=torch.bool)
+    for last, stops in ((end, {end, call}), (-1, set())):  # -1 is ignore_eos
+        step = torch.tensor([[end], [call], [turn]]), started, 0, ~started, torch.zeros(3)
+        is_done, _ = controller.update_generation_status(*step, last)
+        assert is_done.tolist() == [each in stops for each in (end, call, turn)]
+
+        request = DynamicInferenceRequest(
+            request_id=0,
+            prompt_tokens=torch.tensor([turn]),
+            sampling_params=SamplingParams(termination_id=last),
+            generated_tokens=[65, call],
+        )
+        assert engine._terminating_token_ids(request) == stops
+        engine._check_stop_words_for_request_post_append(request, record=None, num_new_tokens=1)
+        assert request.generated_tokens == [65, call]  # as a stop word it would be cut off
+
+
+def test_the_chat_endpoint_finds_where_the_previous_turn_ended(two_ends):
+    asked = two_ends.tokenize([*CHAT, {"role": "assistant", "content": "No."}, *CHAT])
+    before = two_ends.encode_conversation([*CHAT, {"role": "assistant", "content": "No."}]).ids
+    ends = chat_completions._eos_token_ids(two_ends)
+    rest = chat_completions._suffix_tokens_after_prefix(ends, before.tolist(), asked)
+    assert rest == [two_ends.token_id("<end>"), *two_ends.tokenize(CHAT)]

@@ -16,7 +16,7 @@ from megatok.errors import ConfigError, ExportError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.pad import choose_pad
 from megatok.tokenizer.chat.rollout import Rollout
-from megatok.tokenizer.chat.serving import add_stop_ids, served_template
+from megatok.tokenizer.chat.serving import add_stop_ids, saving_stop_ids, served_template
 from megatok.tokenizer.chat.stops import stop_tokens
 from megatok.tokenizer.core.decoding import Piece
 from megatok.tokenizer.core.layout import IGNORE_INDEX
@@ -298,6 +298,11 @@ class ConversationTokenizer(ExtendedTokenizer):
             return [self.all_markers()[name] for name in found]
         return [] if self.eod is None or self._ends_turns else [self.eod]
 
+    @property
+    def generation_config(self) -> dict[str, list[int]]:
+        """Where Megatron's newest servers look for the ends of a turn."""
+        return {"eos_token_id": self.stop_ids}
+
     @cached_property
     def _ends_turns(self) -> bool:
         try:
@@ -393,9 +398,11 @@ class ConversationTokenizer(ExtendedTokenizer):
 
     def write_folder(self, folder: str | os.PathLike[str]) -> Path:
         written = super().write_folder(folder)
-        if self.stop_ids:
-            add_stop_ids(written, self.stop_ids)
+        add_stop_ids(written, self.stop_ids)
         return written
+
+    def to_huggingface(self) -> Any:
+        return saving_stop_ids(super().to_huggingface(), self.stop_ids)
 
 
 def _adds_space_after(marker: str, tokenizer: Tokenizer) -> bool:

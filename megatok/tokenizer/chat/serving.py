@@ -1,9 +1,11 @@
 """Saved files with which a server gives a model the prompts and stops that it was trained on."""
 
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,8 @@ def served_template(template: str, *, eos: str | None, system_message: str | Non
 
 def add_stop_ids(folder: Path, stop_ids: Sequence[int]) -> None:
     """Have `generate` stop on them, if a model lies in `folder`."""
+    if not stop_ids:
+        return
     if path := existing_path(folder / _GENERATION_CONFIG):
         settings = read_json(path, dict[str, Any])
     elif path := existing_path(folder / "config.json"):
@@ -43,6 +47,27 @@ def add_stop_ids(folder: Path, stop_ids: Sequence[int]) -> None:
     settings["eos_token_id"] = [each for each in dict.fromkeys(stops) if each is not None]
     with write_atomically(folder / _GENERATION_CONFIG) as file:
         file.write(json.dumps(settings, indent=2).encode() + b"\n")
+
+
+def saving_stop_ids(theirs: Any, stop_ids: Sequence[int]) -> Any:
+    """Have a transformers tokenizer add them where it is saved, as `Trainer` does after the model.
+
+    A subclass would not do: its name would be saved, for `AutoTokenizer` to look up.
+    """
+    theirs.save_pretrained = partial(_save_with_stop_ids, theirs, stop_ids)
+    return theirs
+
+
+def _save_with_stop_ids(
+    theirs: Any,
+    stop_ids: Sequence[int],
+    save_directory: str | os.PathLike[str],
+    *arguments: Any,
+    **options: Any,
+) -> Any:
+    written = type(theirs).save_pretrained(theirs, save_directory, *arguments, **options)
+    add_stop_ids(Path(save_directory), stop_ids)
+    return written
 
 
 def _token_ids(model_config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Having Megatron's servers stop where a conversation tokenizer ends a turn. They know only eod."""
+"""Having Megatron's servers stop where a conversation tokenizer ends a turn, not just at eod."""
 
 import copy
 from functools import cache
@@ -22,8 +22,11 @@ def _install() -> None:
 
     wrap(TextGenerationController, "__init__", _set_up)
     wrap(TextGenerationController, "update_generation_status", _static_step)
-    if hasattr(DynamicInferenceEngine, "_check_stop_words_for_request_post_append"):  # from 0.16
-        wrap(DynamicInferenceEngine, "_check_stop_words_for_request_post_append", _dynamic_step)
+    # The dynamic engine has stop words from 0.16. By 0.21 it reads `generation_config` itself.
+    check = "_check_stop_words_for_request_post_append"
+    reads_config = hasattr(TextGenerationController, "terminating_token_ids")
+    if hasattr(DynamicInferenceEngine, check) and not reads_config:
+        wrap(DynamicInferenceEngine, check, _dynamic_step)
 
 
 def _set_up(stock: Function, *a: Any, **kw: Any) -> None:
@@ -50,8 +53,8 @@ def _static_step(stock: Function, *a: Any, **kw: Any) -> Any:
     return stock(**given)
 
 
-def _dynamic_step(stock: Function, engine: Any, request: Any) -> Any:
+def _dynamic_step(stock: Function, engine: Any, request: Any, **options: Any) -> Any:
     for stop in _further_stops(engine.controller.tokenizer, request.sampling_params.termination_id):
         if [stop] not in (request.stop_word_ids or ()):
             request.stop_word_ids = [*(request.stop_word_ids or ()), [stop]]
-    return stock(engine, request)
+    return stock(engine, request, **options)
