@@ -21,7 +21,7 @@ from megatok.io.files import output_path, write_atomically
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import IGNORE_INDEX
 
-_LAYOUT = 1  # raise it when the same data is to give other rows
+_LAYOUT = 2  # raise it when the same data is to give other rows
 _BATCH_TOKENS = 1 << 21
 _FILLER = 0  # every model has this id, and not every one our pad
 
@@ -130,15 +130,19 @@ def _stored_rows(reader: IndexedReader) -> Iterator[_Rows]:
 
 def _cut(documents: Iterator[_Rows], length: int) -> Iterator[_Rows]:
     """One stream through all parts, so that how the corpus was divided does not show."""
-    rest = np.empty(0, np.int32)
+    rest = latest = np.empty(0, np.int32)
     for rows in documents:
         stream = np.concatenate([rest, rows.ids])
         count = len(stream) // length
         ids, rest = np.split(stream, [count * length])
         if count:
+            latest = ids[-length:]
             yield _Rows(ids, ids, np.full(count, length))
-    if len(rest) > 1:  # a row's first id is no position's label
-        yield from _padded(iter([_Rows(rest, rest, np.array([len(rest)]))]), length)
+    if len(rest):
+        # Text fills up the last row, since a collator that makes its own labels trains any filler.
+        before = latest[len(rest) :]
+        labels = np.concatenate([np.full_like(before, IGNORE_INDEX), rest])
+        yield _Rows(np.concatenate([before, rest]), labels, np.array([len(labels)]))
 
 
 def _padded(samples: Iterator[_Rows], length: int) -> Iterator[_Rows]:

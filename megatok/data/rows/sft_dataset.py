@@ -1,6 +1,7 @@
 """Ids and their loss mask, packed into rows for Megatron's `--sft` path or for transformers."""
 
 import os
+from collections.abc import MutableMapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ class _Slot(NamedTuple):
     stop: int
 
 
-class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
+class PackedSFTDataset(torch.utils.data.Dataset[MutableMapping[str, "torch.Tensor"]]):
     """Whole samples packed into rows. No sample is cut, and each is seen once in an epoch.
 
     Args:
@@ -101,7 +102,7 @@ class PackedSFTDataset(torch.utils.data.Dataset[dict[str, "torch.Tensor"]]):
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, index: int) -> dict[str, "torch.Tensor"]:
+    def __getitem__(self, index: int) -> MutableMapping[str, "torch.Tensor"]:
         slots, length = self._slots(index), self._length
         tokens, targets = np.full(length, self._pad, np.int64), np.full(length, IGNORE_INDEX)
         for sequence, start, stop in slots:

@@ -6,19 +6,25 @@ fails on it, unless `guard` has tested that model and given it the hook that ope
 """
 
 import inspect
+from collections import UserDict
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from megatok.errors import ConfigError, MismatchError, import_extra
+from megatok.tokenizer.core.layout import IGNORE_INDEX
 
 if TYPE_CHECKING:
     import torch
 else:
     torch = import_extra("torch", extra="torch")
 
+# The switches that a row seals, and their values once it is opened. A model that has no cache, and
+# so ignores the first, reads the second.
+_OPENED = {"use_cache": False, "return_dict": True}
+
 
 class Seal(torch.Tensor):
-    """A row's `use_cache`. With two elements it has no truth value, even as a plain tensor."""
+    """A row's switch. With two elements it has no truth value, even as a plain tensor."""
 
     has_opener = False
     """Whether this process has guarded any model. It only serves for a clearer error."""
@@ -45,10 +51,14 @@ class Seal(torch.Tensor):
 
 def model_inputs(
     ids: "torch.Tensor", labels: "torch.Tensor", positions: "torch.Tensor"
-) -> dict[str, "torch.Tensor"]:
-    """No attention mask: it grows with the square of the length, and replaces sliding windows."""
+) -> UserDict[str, "torch.Tensor"]:
+    """No attention mask: it grows with the square of the length, and replaces sliding windows.
+
+    From a plain dict, `Trainer` would take the keys that a model's `forward` does not name.
+    """
     seal = torch.zeros(2, dtype=torch.bool).as_subclass(Seal)
-    return {"input_ids": ids, "labels": labels, "position_ids": positions, "use_cache": seal}
+    seals = dict.fromkeys(_OPENED, seal)
+    return UserDict({"input_ids": ids, "labels": labels, "position_ids": positions, **seals})
 
 
 def guard(model: Any, *, batch_size: int) -> None:
@@ -78,7 +88,19 @@ def _open_rows(
         return arguments, inputs
     if len(positions) > 1 and not takes_batches:
         raise _leak(model, len(positions))
+    if is_sealed:
+        _check_labels(inputs.get("labels"), positions)
+        inputs = inputs | _OPENED
     return arguments, inputs | {"attention_mask": None, "use_cache": False}
+
+
+def _check_labels(labels: "torch.Tensor | None", positions: "torch.Tensor") -> None:
+    """Ours never train the first id of a sample."""
+    if labels is not None and (labels[positions == 0] != IGNORE_INDEX).any():
+        raise MismatchError(
+            "The labels of these packed rows were replaced, as DataCollatorForLanguageModeling "
+            "does, so prompts and padding would be trained. Give Trainer no data_collator."
+        )
 
 
 def _leak(model: Any, batch_size: int) -> MismatchError:

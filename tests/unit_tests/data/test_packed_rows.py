@@ -297,6 +297,38 @@ def test_a_model_that_was_not_checked_takes_no_rows(model_type, prefix, tmp_path
         _first_loss(model, rows, tmp_path, processing_class=PLAIN.to_huggingface())
 
 
+def _vision_model():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    sizes["num_hidden_layers"] = 1
+    text = transformers.LlamaConfig(vocab_size=300, initializer_range=0.3, **sizes)
+    vision = transformers.CLIPVisionConfig(image_size=4, patch_size=4, **sizes)
+    config = transformers.LlavaConfig(text_config=text, vision_config=vision, image_token_id=299)
+    return transformers.LlavaForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize("with_tokenizer", [False, True])
+def test_a_model_that_names_no_use_cache_takes_rows_only_if_checked(
+    with_tokenizer, prefix, tmp_path
+):
+    vision, rows = _vision_model(), _rows(prefix, 2)
+    theirs = PLAIN.to_huggingface() if with_tokenizer else None
+    for model in (vision, _tiny_model("openai-gpt")):  # the second has no cache at all
+        with pytest.raises((MismatchError, RuntimeError), match=r"check_model|Boolean value"):
+            _first_loss(model, rows, tmp_path, processing_class=theirs)
+    expected = _losses_alone(vision, rows.records(0) + rows.records(1)).mean().item()
+    rows.check_model(vision)
+    loss = _first_loss(vision, rows, tmp_path, processing_class=theirs)
+    assert loss == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_collator_that_replaces_the_labels_is_refused(prefix, tmp_path):
+    model, rows = _tiny_model("llama", **MODELS["llama"]), _rows(prefix, 2)
+    rows.check_model(model)
+    collator = transformers.DataCollatorForLanguageModeling(PLAIN.to_huggingface(), mlm=False)
+    with pytest.raises(MismatchError, match="no data_collator"):
+        _first_loss(model, rows, tmp_path, data_collator=collator)
+
+
 @pytest.mark.parametrize("model_type", ["bloom", "mamba"])
 def test_a_model_that_cannot_keep_samples_apart_is_refused(model_type):
     with pytest.raises(MismatchError, match="lets a sample see the one before it"):

@@ -106,10 +106,13 @@ def test_text_is_one_stream_cut_into_rows_or_a_row_for_each_document(parts, tmp_
     before = pyarrow.total_allocated_bytes()
     rows = to_dataset(name, sequence_length=64)
     assert pyarrow.total_allocated_bytes() <= before
-    spare = -len(stream) % 64
-    assert [each for row in rows["input_ids"] for each in row] == stream + [0] * spare
-    assert [each for row in rows["labels"] for each in row] == stream + [-100] * spare
+    whole, rest = stream[: -(len(stream) % 64)], stream[-(len(stream) % 64) :]
+    assert [each for row in rows["input_ids"] for each in row] == whole + stream[-64:]
+    labels = whole + [-100] * (64 - len(rest)) + rest
+    assert [each for row in rows["labels"] for each in row] == labels
     assert set(map(len, rows["labels"])) == {64}
+    short = to_dataset(name, sequence_length=len(stream) + 1)
+    assert short.to_dict() == {"input_ids": [stream], "labels": [stream]}
 
 
 def test_other_data_under_the_same_name_gives_other_rows(tmp_path):
