@@ -52,6 +52,16 @@ class Rollout:
                 f"The sampled ids run from {min(sampled)} to {max(sampled)}, and the vocabulary "
                 f"has {size}. Give the model's new ids, without labels or padding."
             )
+        if self._repeats_prompt(sampled):
+            raise TokenizationError(
+                "The sampled ids begin with the rollout's own, as the output of generate does. "
+                "Give only the new ids: those after the prompt."
+            )
+        if self._is_padded(sampled):
+            raise TokenizationError(
+                f"The sampled ids are filled up with the id {sampled[-1]} after their stop token, "
+                "as a row of a batch is. Give them only up to and with that token."
+            )
         self.ids += sampled
         self.mask += [True] * len(sampled)
 
@@ -75,6 +85,24 @@ class Rollout:
     def record(self) -> dict[str, Any]:
         """What `preprocess` takes: a copy of the ids and the mask."""
         return {"input_ids": list(self.ids), "mask": list(map(int, self.mask))}
+
+    def _repeats_prompt(self, sampled: list[int]) -> bool:
+        """Perhaps after padding on the left. A model may well echo a prompt of plain text."""
+        if not 0 < len(self.ids) <= len(sampled):
+            return False
+        own = _run_length(self.ids) if sampled[0] == self.ids[0] else 0
+        start = max(_run_length(sampled) - own, 0)
+        is_repeated = sampled[start : start + len(self.ids)] == self.ids
+        return is_repeated and not self._encoder.tokenizer.special_ids.isdisjoint(self.ids)
+
+    def _is_padded(self, sampled: list[int]) -> bool:
+        """Whether they end with a stop token and then a run of one id, which is no whitespace."""
+        if len(sampled) < 2:
+            return False
+        tokenizer, run = self._encoder.tokenizer, _run_length(sampled[::-1])
+        before = sampled[-run - 1 : -run] + sampled[-2:-1]  # the filler may be that token itself
+        has_stopped = any(each in self._stop_ids or each == tokenizer.eod for each in before)
+        return has_stopped and not tokenizer.detokenize(sampled[-1:]).isspace()
 
     def _after_sampled(self, messages: list[Message]) -> Transcript:
         """The end of an assistant's turn, marked as trained, then `messages` and the prompt."""
@@ -137,6 +165,11 @@ def _is_result(message: Message) -> bool:
 def _call_for(result: Message, number: int) -> dict[str, Any]:
     call = example_call(number, result.get("name", _UNKNOWN_TOOL))
     return call | {"id": result["tool_call_id"]} if "tool_call_id" in result else call
+
+
+def _run_length(ids: list[int]) -> int:
+    """How many ids at the start are the same."""
+    return next((at for at, each in enumerate(ids) if each != ids[0]), len(ids))
 
 
 def _overlap(before: list[int], after: list[int]) -> int:

@@ -26,6 +26,8 @@ TEXT_DROPPED = "turns whose text beside a tool call the template drops"
 
 _LABEL = "zq{}x{}qz"
 _ANY_LABEL = re.compile(_LABEL.format(r"\d+", r"\d+"))
+# A first block may lack its opening tag, which was in the prompt.
+_THOUGHTS = re.compile(r"(?:\A|{0})(?:(?!{0}).)*?{1}".format(*REASONING_MARKERS), re.DOTALL)
 
 
 def audit(
@@ -92,6 +94,28 @@ def stripped_reasoning(
             if text.find(reasoning, start, end) < 0:
                 count += 1
     return count
+
+
+def check_answers_whole(
+    messages: Sequence[Message], rendering: Rendering, turns: Collection[int]
+) -> None:
+    """Templates that take reasoning out of the content expect one block, at its start."""
+    opening, closing = REASONING_MARKERS
+    for index in turns:
+        content = messages[index].get("content")
+        if not isinstance(content, str) or closing not in content:
+            continue
+        thought, _, answer = content.lstrip().partition(closing)
+        if thought.rfind(opening) <= 0 and closing not in answer:
+            continue
+        start, end = rendering.blocks.get(index, (0, len(rendering.text)))
+        for said in map(str.strip, _THOUGHTS.split(content)):
+            if (found := rendering.text.find(said, start, end)) < 0:
+                raise TokenizationError(
+                    f"The chat template would drop {said!r:.40} from turn {index + 1}, as it cuts "
+                    f"answers at {closing}. Give one block of reasoning, before the answer."
+                )
+            start = found + len(said)
 
 
 @lru_cache(maxsize=64)

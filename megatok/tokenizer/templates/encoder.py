@@ -15,7 +15,12 @@ from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.core.markers import Span, Spellings
 from megatok.tokenizer.core.spans import Place
 from megatok.tokenizer.templates import media, probes
-from megatok.tokenizer.templates.audit import REASONING_STRIPPED, audit, stripped_reasoning
+from megatok.tokenizer.templates.audit import (
+    REASONING_STRIPPED,
+    audit,
+    check_answers_whole,
+    stripped_reasoning,
+)
 from megatok.tokenizer.templates.disguise import ControlSpellings, Disguise, control_spellings
 from megatok.tokenizer.templates.masks import Transcript, sample_of, touching
 from megatok.tokenizer.templates.messages import (
@@ -157,6 +162,7 @@ class ConversationEncoder:
 
         text, trained = rendering.text, list[Span]()
         if masks:
+            check_answers_whole(messages, rendering, turns)
             trained, appended = trained_spans(
                 self.renderer,
                 messages,

@@ -5,6 +5,7 @@ So we learn the style by rendering a small conversation in each.
 """
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
@@ -19,6 +20,10 @@ from megatok.tokenizer.templates.renderers import Renderer
 MATCHED_BY_ORDER = "tool results without an id, matched to the calls by their order"
 
 TOOL_FIELDS = ("tools", "functions")
+_RESULT_TAG = "<tool_response>"
+_TAGGED_RESULT = re.compile(
+    r"<tool_response>((?:(?!</?tool_response>).)*)</tool_response>", re.DOTALL
+)
 
 # Words that no template holds.
 QUESTION, ANSWER, RESULT = "Kwaz", "Zorv", "Kwuz"
@@ -46,16 +51,21 @@ class ToolStyle:
 
     def adapt(self, messages: list[Message], notes: Counter[str]) -> None:
         """Put checked messages into the template's style, in place."""
-        uses_tools = False
+        uses_tools = has_results = False
         for number, message in enumerate(messages, 1):
+            if message["role"] == "developer" and not self._writes_developer:
+                message["role"] = "system"
             if message["role"] in TOOL_ROLES:
                 self._adapt_result(message)
+                has_results = True
             elif len(message) > 2 or "content" not in message:
                 try:
                     self._adapt_calls(message)
                 except TokenizationError as error:
                     raise TokenizationError(f"Turn {number}: {error}") from None
                 uses_tools = uses_tools or "tool_calls" in message
+        if has_results and self._tags_results:
+            messages[:] = [each for message in messages for each in _untagged(message)]
         if uses_tools and self._needs_ids and (matched := _link(messages)):
             notes[MATCHED_BY_ORDER] += matched
 
@@ -146,6 +156,15 @@ class ToolStyle:
         return [role for role in TOOL_ROLES if RESULT in self._result_text(role, RESULT)]
 
     @cached_property
+    def _tags_results(self) -> bool:
+        text = self._result_text(next(iter(self._result_roles), "tool"), RESULT)
+        return text.partition(RESULT)[0].rstrip().endswith(_RESULT_TAG)
+
+    @cached_property
+    def _writes_developer(self) -> bool:
+        return RESULT in self._text([{"role": "developer", "content": RESULT}, _ASKED], {})
+
+    @cached_property
     def _takes_object_results(self) -> bool:
         text = self._result_text(next(iter(self._result_roles), "tool"), _ARGUMENTS)
         return text.count(VALUE) > self._result_text("tool", "-").count(VALUE) and (
@@ -213,6 +232,17 @@ def _in_style(call: Call, style: CallStyle) -> Call:
         outer = {key: value for key, value in call.items() if key != "function"}
         return {**outer, **call["function"]}
     return call
+
+
+def _untagged(message: Message) -> list[Message]:
+    """Hermes' data holds the results of a turn's calls in one text, each within tags."""
+    content = message.get("content")
+    if message["role"] not in TOOL_ROLES or not isinstance(content, str):
+        return [message]
+    pieces = _TAGGED_RESULT.split(content)
+    if len(pieces) == 1 or "".join(pieces[::2]).strip():
+        return [message]
+    return [message | {"content": result.strip("\n")} for result in pieces[1::2]]
 
 
 def _json_text(value: Any) -> str:

@@ -276,3 +276,38 @@ def test_a_rollout_of_canonical_ids_is_the_whole_conversation(name, stops):
             last = conversation[-2]["content"]
             prompt = tok.detokenize(tok.tokenize(conversation[:-1], tools=tools))
             assert text[text.rindex(last) :] == prompt[prompt.rindex(last) :]
+
+
+def test_a_developers_turn_is_written_wherever_a_system_turn_is(name):
+    if _is(name, REFUSES_SYSTEM):
+        return
+    system, developer = (
+        _encode(name, [{"role": role, "content": "Be brief."}, *turns("Q", "A")])[0]
+        for role in ("system", "developer")
+    )
+    assert "Be brief." in developer or "Be brief." not in system
+
+
+def test_results_that_come_in_the_templates_own_tags_get_them_once():
+    plain = _calling(2, ARGUMENTS)
+    tagged = {"role": "tool", "content": "<tool_response>\n4 metres\n</tool_response>\n" * 2}
+    for name in ("qwen2_5", "qwen3"):
+        text, _, _ = _encode(name, [*plain[:2], tagged, plain[-1]], tools=TOOLS)
+        assert text == _expected(name, _calling(2, ARGUMENTS, content=""), tools=TOOLS)
+    quoting = [*plain[:2], tagged | {"content": f"See {tagged['content']}"}, plain[-1]]
+    assert quoting[2]["content"] in _encode("qwen3", quoting, tools=TOOLS)[0]
+
+
+@pytest.mark.parametrize(
+    ("answer", "lost"),
+    [
+        ("Use <think> and </think> tags.", "Use"),
+        ("<think>One</think>Oban<think>Two</think>Mull", "Oban"),
+        ("One</think>Oban</think>Mull", "Oban</think>Mull"),
+    ],
+)
+def test_an_answer_that_a_template_would_cut_at_a_tag_is_refused(answer, lost):
+    assert lost not in _expected("qwen3", turns("Q", answer))
+    with pytest.raises(TokenizationError, match=f"would drop '{lost}' from turn 2"):
+        _encode("qwen3", turns("Q", answer))
+    assert answer in _encode("qwen2_5", turns("Q", answer))[0]

@@ -1,6 +1,8 @@
 """What is served is what was trained: prompts, stop tokens, saved folders and rollouts."""
 
 import json
+import pickle
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -138,6 +140,27 @@ def test_generate_stops_on_every_trained_end(has_generation_config, tmp_path):
     assert build_tokenizer({"tokenizer_model": tmp_path}).fingerprint == tok.fingerprint
 
 
+@pytest.mark.parametrize("given_as", ["processing_class", "data_collator"])
+def test_what_trainer_saves_stops_on_every_trained_end(given_as, tmp_path):
+    tok = trl_chat("gptoss")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=tok.vocab_size, num_hidden_layers=1, **sizes)
+    theirs = pickle.loads(pickle.dumps(tok.to_huggingface()))
+    given = (
+        theirs if given_as == "processing_class" else transformers.DataCollatorForSeq2Seq(theirs)
+    )
+    options = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    model = transformers.LlamaForCausalLM(config)
+    transformers.Trainer(model, options, **{given_as: given}).save_model()
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    for name, length in (("<|return|>", 1), ("<|call|>", 1), ("<|end|>", 3)):
+        bias = [[[tok.token_id(name)], 99.0]]
+        generated = model.generate(torch.tensor([[7]]), max_new_tokens=3, sequence_bias=bias)
+        assert generated[0, 1:].tolist() == [tok.token_id(name)] * length
+    stock = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert _served(stock, turns("Q")) == tok.tokenize(turns("Q"))
+
+
 def test_megatrons_servers_stop_on_every_trained_end(monkeypatch):
     from megatron.core.inference.engines.dynamic_engine import DynamicInferenceEngine as Engine
     from megatron.core.inference.text_generation_controllers.text_generation_controller import (
@@ -198,6 +221,11 @@ def test_a_rollout_keeps_any_sampled_ids_and_masks_only_them(steps):
     rollout, end = tok.rollout(turns("Q")), tok.token_id("<|im_end|>")
     for sampled, text in steps:
         before = list(rollout.ids)
+        spelled = "".join(map(chr, sampled))
+        if re.search(rf"[{chr(end)}{chr(tok.eod)}]([^\t-\r\x1c- ])\1*\Z", spelled):
+            with pytest.raises(TokenizationError, match="filled up"):
+                rollout.add_sampled(sampled)
+            return
         rollout.add_sampled(np.array(sampled))
         rollout.add_messages(turns(f"{text}<|im_end|>"))
         assert rollout.ids[: len(before) + len(sampled)] == before + sampled
@@ -232,3 +260,20 @@ def test_a_rollout_refuses_what_it_cannot_append():
     with pytest.raises(TokenizationError, match="Give each result a name"):
         rollout.add_messages([{"role": "tool", "content": "1"}])
     assert rollout.record() == before
+
+
+def test_a_rollout_refuses_the_prompt_and_the_padding_that_generate_returns():
+    tok = chat("bytes", CHATML)
+    rollout, (end,) = tok.rollout(turns("Q")), tok.stop_ids
+    prompt, said = list(rollout.ids), [*b"A", end]
+    for filler in (tok.pad, end, tok.eod, 0, prompt[0]):
+        for count in (1, 3):
+            with pytest.raises(TokenizationError, match=f"filled up with the id {filler}"):
+                rollout.add_sampled(said + [filler] * count)
+        for count in (0, 3):
+            with pytest.raises(TokenizationError, match="only the new ids"):
+                rollout.add_sampled([filler] * count + prompt + said)
+    assert rollout.ids == prompt
+    echoing = SFTTokenizer(tokenizer("bytes"), "identity").rollout(turns("ha"))
+    echoing.add_sampled(list(b"haha"))
+    assert echoing.ids == list(b"hahaha")
