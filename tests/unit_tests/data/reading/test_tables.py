@@ -33,12 +33,14 @@ def test_a_saved_dataset_is_read_without_its_caches(tmp_path, caplog):
         texts(tmp_path)
 
 
-def test_saved_splits_are_read_with_a_warning(tmp_path, caplog):
+def test_saved_splits_are_refused_but_for_a_glob_which_gets_a_warning(tmp_path, caplog):
     splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "test")}
     datasets.DatasetDict(splits).save_to_disk(tmp_path)
     assert texts(tmp_path / "train") == ["train"]
     assert not caplog.text
-    assert texts(tmp_path) == ["test", "train"]
+    with pytest.raises(FileError, match="several splits"):
+        texts(tmp_path)
+    assert texts(tmp_path / "*" / "*.arrow") == ["test", "train"]
     assert ["several splits" in message for message in caplog.messages] == [True]
 
 
