@@ -14,7 +14,7 @@ def openai_turns(turn: Any) -> list[Any]:
     if not isinstance(content, list | tuple):
         return [turn]
     blocks: dict[str, list[Any]] = {kind: [] for kind in _BLOCKS}
-    rest = []
+    rest: list[Any] = []
     for part in content:
         is_block = isinstance(part, Mapping) and part.get("type") in _BLOCKS
         (blocks[part["type"]] if is_block else rest).append(part)
