@@ -1,8 +1,5 @@
 """What a Megatron checkpoint says about its tokenizer, and writing ours into one."""
 
-import atexit
-import shutil
-import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +10,7 @@ from typing import Any
 
 from megatok.builders.config import TokenizerConfig
 from megatok.io import storage
+from megatok.io.downloads import local_copy
 from megatok.io.urls import is_remote
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.formats import saved_folder
@@ -111,12 +109,7 @@ class Checkpoint:
     def _files(self) -> Path:
         """Its tokenizer folder, or a local copy of that. There may be none."""
         folder = f"{self.location}/{_FOLDER}"
-        if not is_remote(folder):
-            return Path(folder)
-        scratch = Path(tempfile.mkdtemp())
-        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-        _download(folder, scratch)
-        return scratch
+        return local_copy(folder) if is_remote(folder) and storage.entries(folder) else Path(folder)
 
 
 def find_checkpoint(args: Namespace) -> Checkpoint | None:
@@ -155,15 +148,6 @@ def watching_loads(examine: Callable[[Checkpoint], None]) -> Iterator[None]:
 def write_tokenizer(tokenizer: Tokenizer, checkpoint: str) -> None:
     for name, content in tokenizer.to_files(for_other_tools=True).items():
         storage.write(f"{checkpoint}/{_FOLDER}/{name}", content)
-
-
-def _download(folder: str, target: Path) -> None:
-    target.mkdir(exist_ok=True)
-    for name, is_folder in storage.entries(folder).items():
-        if is_folder:
-            _download(f"{folder}/{name}", target / name)
-        else:
-            (target / name).write_bytes(storage.read(f"{folder}/{name}"))
 
 
 def _saved_arguments(checkpoint: str) -> Namespace:
