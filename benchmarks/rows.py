@@ -49,8 +49,8 @@ def main(corpora: Path, folder: Path) -> bool:
 
     report("before the extension", base)
     new_ids = grow_embeddings(model, tok, pad=False)
-    for table in find_tables(model):
-        write_starts(table, new_ids, blends(new_ids, seed=0))
+    drawn = dict(zip(new_ids, blends(new_ids, seed=0), strict=True))
+    write_starts(find_tables(model), drawn, known=new_ids.start)
     at_random = report("random blends", tok)
     grow_embeddings(model, tok, known=new_ids.start, pad=False)
     from_pieces = report("the mean of the old pieces", tok)

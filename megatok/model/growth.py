@@ -8,7 +8,7 @@ from typing import Any
 from megatok.errors import ConfigError
 from megatok.model.resizing import checked_change, enlarge, resize
 from megatok.model.spare_rows import NewIds, find_new_ids
-from megatok.model.starts import plan_starts, write_starts
+from megatok.model.starts import named_starts, plan_starts, write_starts
 from megatok.model.tables import Model, find_tables, peft_model_in, transformers_model_in
 from megatok.model.trainable_rows import altered_ids, rows_released
 from megatok.tokenizer.base import Tokenizer
@@ -58,14 +58,14 @@ def grow_embeddings(
     size = tok.layout.padded_size if pad and peft_model_in(model) is None else tok.vocab_size
     earlier, before = added_ids(model), growth_of(model)
     new, doubtful = _new_ids(model, tok, known, rows)
+    _check_starts(tok, starts or {}, {*new, *(earlier or ())} - doubtful)
     if new or rows < size:
         planned = plan_starts(tok, new, texts=starts or {}, seed=seed)
-        ids = [each for each in new if each not in doubtful]
+        own = {each: planned[each - new.start] for each in new if each not in doubtful}
         kept = {each: each for each in range(new.start)}
         with rows_released(model), checked_change(model, kept):
             enlarge(model, size, known=new.start)
-            for table in find_tables(model):
-                write_starts(table, ids, [planned[each - new.start] for each in ids])
+            write_starts(find_tables(model), own, known=new.start, seed=seed)
     if doubtful:
         logger.warning(
             "%d new ids, from %d on, have rows already that may have been trained, and those are "
@@ -78,6 +78,17 @@ def grow_embeddings(
         note_added_ids(model, range(min((earlier or new).start, new.start), new.stop))
     note_growth(model, base_rows=before.base_rows if before else rows, tokenizer=tokenizer)
     return new
+
+
+def _check_starts(tok: Tokenizer, starts: Mapping[str, str], started: set[int]) -> None:
+    """`started` has the ids of earlier calls too, so that a script can run again on its result."""
+    for token_id, text in named_starts(tok, starts).items():
+        if token_id not in started:
+            raise ConfigError(
+                f"{tok.inv_vocab[token_id]!r} is to start from {text!r:.60}, but the model may "
+                f"have learned its row. Leave it out of starts, or give known={token_id} to start "
+                "it and all later ids anew."
+            )
 
 
 def _new_ids(model: Model, tok: Tokenizer, known: int | None, rows: int) -> NewIds:

@@ -1,4 +1,4 @@
-"""Where the rows of new tokens start: at a weighted sum of known rows, the same in every table.
+"""Where the rows of new tokens start: at a weighted sum of known rows.
 
 A token that spells text takes the mean of the pieces in which the model has read that text so far.
 One whose spelling means nothing takes a random blend. Either way, none starts with a higher logit
@@ -8,13 +8,13 @@ than every old token, and the rows depend on neither the parallel size nor later
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
 from typing import Any
 
 import msgspec
 import numpy as np
 import tokenizers
 import torch
+from torch import Tensor
 
 from megatok.errors import ConfigError, ExportError, TokenizationError
 from megatok.model.tables import Table
@@ -27,6 +27,7 @@ Start = list[tuple[int, float]]
 
 _BLENDED_ROWS = 4
 _SHARE_TO_DIFFER = 1 / 16  # little, but far above what bf16 rounds away
+_COMPARED_COLUMNS = 64
 _CODE = re.compile(r"<\S*\d\S*>|\[\S*\d\S*\]")  # such as <M7>, if added as an ordinary token
 
 
@@ -35,38 +36,27 @@ def plan_starts(
 ) -> list[Start]:
     """The start of each id in `new`. `texts` gives tokens another text than their own."""
     pieces = _pieces(tokenizer, new, texts)
-    starts, taken = [], set()
-    for token_id, blend in zip(new, blends(new, seed), strict=True):
-        if not (own := pieces.get(token_id)):
-            starts.append(blend)
+    return [
+        _mean(pieces[token_id]) if pieces.get(token_id) else blend
+        for token_id, blend in zip(new, blends(new, seed), strict=True)
+    ]
+
+
+def write_starts(
+    tables: Sequence[Table], starts: Mapping[int, Start], *, known: int, seed: int = 0
+) -> None:
+    """Write the row of each id in `starts`. Under tensor parallelism every rank must call it."""
+    ids, distinct = torch.tensor(list(starts), dtype=torch.int64), list(starts.values())
+    for table in tables if starts else ():
+        if not table.values.is_floating_point():  # there is no mean of two experts' numbers
+            table.write(ids, table.read(torch.tensor([start[0][0] for start in starts.values()])))
             continue
-        shares = {each: Fraction(count, len(own)) for each, count in Counter(own).items()}
-        mean = [(each, float(share)) for each, share in shares.items()]
-        # The mean of "aa" is the row of "a", and that of "ba" is that of "ab".
-        if len(shares) == 1 or frozenset(shares.items()) in taken:
-            mean = _scaled(mean, 1 - _SHARE_TO_DIFFER) + _scaled(blend, _SHARE_TO_DIFFER)
-        taken.add(frozenset(shares.items()))
-        starts.append(mean)
-    return starts
+        if table.rows.dim() == 2:  # a bias goes with the weight before it
+            distinct = _told_apart(starts, _first_columns(table, known), seed)
+        table.write(ids, _weighted_sums(distinct, table.read))
 
 
-def write_starts(table: Table, ids: Sequence[int], starts: Sequence[Start]) -> None:
-    """Under tensor parallelism every rank must call it."""
-    if not table.values.is_floating_point():  # there is no mean of two experts' numbers
-        first = torch.tensor([start[0][0] for start in starts], dtype=torch.int64)
-        table.write(torch.tensor(ids, dtype=torch.int64), table.read(first))
-        return
-    rows = table.rows.new_zeros(len(ids), *table.rows.shape[1:], dtype=torch.float32)
-    # One term at a time, so that every rank and device adds in the same order.
-    for term in range(max(map(len, starts), default=0)):
-        places = [place for place, start in enumerate(starts) if term < len(start)]
-        sources, weights = zip(*(starts[place][term] for place in places), strict=True)
-        factors = rows.new_tensor(weights).view(-1, *[1] * (rows.dim() - 1))
-        rows[places] += factors * table.read(torch.tensor(sources))
-    table.write(torch.tensor(ids, dtype=torch.int64), rows)
-
-
-def blends(new: range, seed: int) -> list[Start]:
+def blends(new: range, seed: int | Sequence[int]) -> list[Start]:
     # Drawn token by token, so a row does not depend on the number of tokens.
     draws = np.random.default_rng(seed).random((len(new), 2, _BLENDED_ROWS))
     sources = (draws[:, 0] * new.start).astype(np.int64)
@@ -76,6 +66,53 @@ def blends(new: range, seed: int) -> list[Start]:
     return [list(zip(*row, strict=True)) for row in rows]
 
 
+def _mean(pieces: Sequence[int]) -> Start:
+    return [(piece, count / len(pieces)) for piece, count in Counter(pieces).items()]
+
+
+def _weighted_sums(starts: Sequence[Start], read: Callable[[Tensor], Tensor]) -> Tensor:
+    """One term at a time and by rising id, so that equal starts give the same bits anywhere."""
+    starts, sample = [sorted(start) for start in starts], read(torch.tensor([0]))
+    rows = sample.new_zeros(len(starts), *sample.shape[1:], dtype=torch.float32)
+    for term in range(max(map(len, starts))):
+        places = [place for place, start in enumerate(starts) if term < len(start)]
+        sources, weights = zip(*(starts[place][term] for place in places), strict=True)
+        factors = rows.new_tensor(weights).view(-1, *[1] * (rows.dim() - 1))
+        rows[places] += factors * read(torch.tensor(sources))
+    return rows
+
+
+def _told_apart(starts: Mapping[int, Start], known_rows: Tensor, seed: int) -> list[Start]:
+    """The starts, with a little of a blend in each that would repeat a known or an earlier row.
+
+    The mean of "aa" is the row of "a", and that of "ba" is that of "ab". Only the values can tell,
+    since "ab" may stem from an earlier growth, which has also drawn from the same seed.
+    """
+    rows = _weighted_sums(list(starts.values()), known_rows.__getitem__).to(known_rows.dtype)
+    taken, distinct = set(_rounded(known_rows)), []
+    for (token_id, start), row in zip(starts.items(), _rounded(rows), strict=True):
+        if row in taken:
+            [blend] = blends(range(len(known_rows), len(known_rows) + 1), [seed, token_id])
+            distinct.append(_scaled(start, 1 - _SHARE_TO_DIFFER) + _scaled(blend, _SHARE_TO_DIFFER))
+        else:
+            distinct.append(start)
+        taken.add(row)
+    return distinct
+
+
+def _first_columns(table: Table, known: int) -> Tensor:
+    """Enough of each known row to recognise it, from all ranks."""
+    local = table.rows[: max(known - table.first_id, 0), :_COMPARED_COLUMNS]
+    whole = local.new_zeros(known, local.shape[1])
+    whole[table.first_id : table.first_id + len(local)] += local
+    return table.sum_over_ranks(whole).cpu()
+
+
+def _rounded(rows: Tensor) -> list[bytes]:
+    """In bf16, since an earlier growth may have stored no more."""
+    return [row.tobytes() for row in rows.bfloat16().view(torch.int16).numpy()]
+
+
 def _scaled(start: Start, factor: float) -> Start:
     return [(source, weight * factor) for source, weight in start]
 
@@ -83,7 +120,7 @@ def _scaled(start: Start, factor: float) -> Start:
 def _pieces(tokenizer: Tokenizer, new: range, texts: Mapping[str, str]) -> dict[int, list[int]]:
     """For each new id that means a text, the known ids of that text."""
     merged = old_pieces(tokenizer, new.start)
-    named = _named_ids(tokenizer, texts)
+    named = named_starts(tokenizer, texts)
     spelled = {
         token_id: spelling
         for spelling, token_id in tokenizer.all_markers().items()
@@ -105,7 +142,8 @@ def _pieces(tokenizer: Tokenizer, new: range, texts: Mapping[str, str]) -> dict[
     return pieces
 
 
-def _named_ids(tokenizer: Tokenizer, texts: Mapping[str, str]) -> dict[int, str]:
+def named_starts(tokenizer: Tokenizer, texts: Mapping[str, str]) -> dict[int, str]:
+    """`texts`, by the ids of their tokens."""
     named = {}
     for token, text in texts.items():
         if (token_id := tokenizer.token_id(token)) is None:

@@ -50,13 +50,15 @@ def add_rows(
 ) -> None:
     """Give each id in `new` its own row. Collective."""
     starts = plan_starts(tokenizer, new, texts=dict(getattr(args, "start_token", None) or ()))
-    for table in _tables(chunks):
+    tables = _tables(chunks)
+    for table in tables:
         if table.size < new.stop:
             raise ConfigError(
                 f"The {table.name} has {table.size:,} rows here, too few for {new.stop:,} ids. "
                 "Raise --padded-vocab-size, and shard it by tensor parallelism alone."
             )
-        write_starts(table, new, starts)
+    write_starts(tables, dict(zip(new, starts, strict=True)), known=new.start)
+    for table in tables:
         # Megatron leaves zeros, whose logit of 0 would outrank every token in many models.
         padding = torch.arange(new.stop, table.size)
         filler = table.filler(new.start)

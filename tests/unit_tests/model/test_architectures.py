@@ -106,11 +106,17 @@ def test_a_model_that_hashes_ids_can_grow_but_cannot_be_pruned_and_is_left_as_it
     assert model.get_input_embeddings().padding_idx == 0
 
 
-def test_a_model_whose_config_counts_rows_otherwise_is_refused():
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "ffn_dim": 16}
-    model = hf.MoshiForCausalLM(
-        hf.MoshiConfig(vocab_size=BYTES, **sizes)
-    )  # one more in the embedding
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("moshi", {"num_hidden_layers": 1, "num_attention_heads": 2, "ffn_dim": 16}),
+        ("cpmant", {"num_hidden_layers": 1, "dim_ff": 16, "prompt_types": 2, "segment_types": 2}),
+        ("marian", {"decoder_layers": 1, "decoder_ffn_dim": 16, "pad_token_id": 0}),
+    ],
+)
+def test_a_model_whose_config_counts_rows_otherwise_is_refused(name, sizes):
+    config = hf.AutoConfig.for_model(name, vocab_size=BYTES, hidden_size=16, **sizes)
+    model = hf.AutoModelForCausalLM.from_config(config)
     weights = copy.deepcopy(model.state_dict())
     with pytest.raises(ConfigError, match="could not be loaded again"):
         grow_embeddings(model, byte_motion())

@@ -65,3 +65,32 @@ def test_two_tokens_never_start_alike():
 def test_a_start_that_cannot_be_is_refused(starts, message):
     with pytest.raises(ConfigError, match=message):
         grown_tables(with_tokens(special=["<tool>"]), starts=starts)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_nor_do_two_tokens_of_separate_growths(dtype):
+    model, tokens = tiny_llama(tied=False).to(dtype), []
+    # One at a time, the codes get the same draws, and so now and then the same four rows.
+    for token in [
+        "abc",
+        "cba",
+        "bca",
+        "aa",
+        "aaa",
+        "<x1>",
+        "<y1>",
+        *map("<M{}>".format, range(20)),
+    ]:
+        tokens.append(token)
+        starts = {token: "call"} if token in ("<x1>", "<y1>") else {}
+        assert len(grow_embeddings(model, with_tokens(*tokens), starts=starts, pad=False)) == 1
+    for table in tables(model):
+        assert len(table.bfloat16().unique(dim=0)) == BYTES + len(tokens)
+
+
+def test_a_start_for_a_learned_row_is_refused_unless_an_earlier_call_has_started_it():
+    model, tok = tiny_llama(), with_tokens(special=["<tool>"])
+    with pytest.raises(ConfigError, match="give known=256"):
+        grow_embeddings(model, tok, starts={tok.inv_vocab[256]: "call"})
+    assert grow_embeddings(model, tok, starts={"<tool>": "call"}) == range(BYTES, BYTES + 1)
+    assert not grow_embeddings(model, tok, starts={"<tool>": "call"})
