@@ -3,9 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MEGATRON := .venv-megatron
 CORPUS ?= out/benchmark-corpus
-BENCHMARKS := "web $(CORPUS)" "preprocess $(CORPUS) --chart docs/speed.svg" "families $(CORPUS)" "verbs $(CORPUS)" \
-	"subsets $(CORPUS)" "many_parts $(CORPUS)" \
-	"conversations $(CORPUS)" "vocabularies $(CORPUS)" "rows $(CORPUS)" single_call motion small_vocabularies
+BENCHMARKS := $(foreach each,web preprocess families features verbs subsets many_parts conversations \
+	vocabularies rows,"$(each) $(CORPUS)") single_call motion small_vocabularies \
+	"chart $(CORPUS) docs/speed.svg"
 
 # Most of what is installed is never imported, so Python compiles what is, once.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile

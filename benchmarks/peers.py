@@ -40,39 +40,17 @@ def megatok_merge(tokenizer: str, inputs: list[str], output: str) -> None:
     merge(inputs, f"{output}/o")
 
 
-def ceiling(tokenizer: str, inputs: list[str], output: str) -> tuple[Any, Any]:
-    """gigatoken's own reader and encoder, with nothing checked and nothing written."""
-    import gigatoken
-
-    engine = gigatoken.Tokenizer(f"{tokenizer}/tokenizer.json")
-    return engine, engine.encode_files(gigatoken.JsonlFileSource(inputs, field="text"))
-
-
-def megatron(tokenizer: str, inputs: list[str], output: str) -> None:
-    """The steps of Megatron's preprocess_data_fast.py: the ceiling, then its dataset builder."""
-    import numpy as np
-    from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
-
-    engine, documents = ceiling(tokenizer, inputs, output)
-    builder = IndexedDatasetBuilder(f"{output}/m.bin", DType.optimal_dtype(engine.vocab_size))
-    ids, ends = documents.layout.content.data, documents.layout.offsets.data
-    for document in np.split(ids, ends[1:-1]):
-        builder.add_document(np.append(document, engine.vocab_size - 1), [len(document) + 1])
-    builder.finalize(f"{output}/m.idx")
-
-
 def datatrove(tokenizer: str, inputs: list[str], output: str) -> None:
     """One task, whose tokenizer spreads each batch over the cores. The files share a folder."""
     from datatrove.executor import LocalPipelineExecutor
-    from datatrove.pipeline.readers import JsonlReader, ParquetReader
+    from datatrove.pipeline.readers import JsonlReader
     from datatrove.pipeline.tokens import MegatronDocumentTokenizer
 
     listing = Path(output, "inputs.txt")
     listing.write_text("".join(f"{Path(each).name}\n" for each in inputs))
-    reader = ParquetReader if inputs[0].endswith(".parquet") else JsonlReader
     end = json.loads(Path(tokenizer, "tokenizer_config.json").read_text())["eos_token"]
     steps = [
-        reader(str(Path(inputs[0]).parent), paths_file=os.fspath(listing)),
+        JsonlReader(str(Path(inputs[0]).parent), paths_file=os.fspath(listing)),
         MegatronDocumentTokenizer(
             output, tokenizer_name_or_path=f"{tokenizer}/tokenizer.json", eos_token=end
         ),

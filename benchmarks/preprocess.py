@@ -1,6 +1,6 @@
-"""megatok beside its peers, on the corpora of make_corpus.py.
+"""Formats, executors and sizes of input, on the corpora of make_corpus.py.
 
-    python -m benchmarks.preprocess CORPUS_FOLDER [SECTION...] [--chart FILE]
+    python -m benchmarks.preprocess CORPUS_FOLDER [SECTION...]
 
 Each run is a new process with 2 workers, less its own time for three documents. A figure that has
 a limit is followed by it, and the exit status is 1 if any is over its limit.
@@ -24,21 +24,9 @@ from benchmarks.processes import Cost, measure, median_of
 from megatok.data.store.datasets import open_dataset
 from tests.families import byte_level_families
 
-# The name in the chart, and that in the tests' table of families.
-VOCABULARIES = {
-    "GPT-2": "GPT-2",
-    "Llama 3": "Llama 3, JSON",
-    "Llama 4": "Llama 4, ranks",
-    "Qwen 2": "Qwen 2, ranks",
-}
-PEERS = {
-    "megatok_folder": "megatok",
-    "ceiling": "gigatoken alone, nothing written",
-    "megatron": "Megatron's fast script, re-enacted",
-    "datatrove": "datatrove",
-}
+# Each one's name in the tests' table of families.
+VOCABULARIES = {"GPT-2": "GPT-2", "Llama 3": "Llama 3, JSON"}
 FILES = 48
-DATATROVE_FILES = 2  # of those, as it is some fifty times slower
 MAX_MAIN_PERCENT = {"megatok_folder": 2, "megatok_file": 10}
 MAX_WORKER_MEGABYTES = 700
 MANUALS_MEGABYTES = 1000  # what the manual says to allow for a worker, whatever the text
@@ -64,7 +52,6 @@ class Bench:
     def __init__(self, corpus: Path, scratch: Path, share: float, repeats: int) -> None:
         self.corpus, self.scratch, self.share, self.repeats = corpus, scratch, share, repeats
         self.saved, self.files = cache(self._save), cache(self._write_files)
-        self.speeds: dict[tuple[str, str], float] = {}
         self.misses: list[str] = []
 
     @cached_property
@@ -128,39 +115,25 @@ def row(*cells: object) -> None:
     print("|", " | ".join(shown), "|", flush=True)
 
 
-def peers(bench: Bench) -> None:
-    row("vocabulary", "tool", "MB/s", "start-up, s", "largest process, MB")
-    inputs = dict.fromkeys(PEERS, bench.files("jsonl"))
-    inputs["datatrove"] = inputs["datatrove"][:DATATROVE_FILES]
-    for vocabulary in VOCABULARIES:
-        # The tools take turns, so that a slow spell hits them all.
-        turns = [
-            {tool: bench.once(tool, inputs[tool], vocabulary) for tool in PEERS}
-            for _ in range(bench.repeats)
-        ]
-        for tool, label in PEERS.items():
-            cost = median_of(turn[tool] for turn in turns)
-            speed = bench.speeds[vocabulary, tool] = megabytes_in(inputs[tool]) / cost.wall
-            row(vocabulary, label, speed, cost.start_up, round(cost.megabytes))
-
-
 def formats(bench: Bench) -> None:
-    row("48 files of", "tool", "MB/s of JSON Lines", "main process, % of CPU", "largest worker, MB")
+    row(
+        "48 files of",
+        "output",
+        "MB/s of JSON Lines",
+        "main process, % of CPU",
+        "largest worker, MB",
+    )
     for suffix in FORMATS:
         for tool, label in (("megatok_folder", "a folder"), ("megatok_file", "one file")):
             cost, what = bench.cost(tool, bench.files(suffix)), f"from {suffix} to {label}"
             percent = 100 * cost.main_cpu / cost.cpu
             row(
                 suffix,
-                f"megatok, {label}",
+                label,
                 bench.megabytes / cost.wall,
                 bench.limited(f"The main process's share {what}", percent, MAX_MAIN_PERCENT[tool]),
                 bench.limited(f"A worker's MB {what}", cost.worker_megabytes, MAX_WORKER_MEGABYTES),
             )
-        if suffix != "jsonl":  # that is under `peers`
-            cost = bench.cost("datatrove", bench.files(suffix)[:DATATROVE_FILES])
-            speed = megabytes_in(bench.files("jsonl")[:DATATROVE_FILES]) / cost.wall
-            row(suffix, "datatrove", speed, "", round(cost.megabytes))
 
 
 def cluster(bench: Bench) -> None:
@@ -223,38 +196,14 @@ def scale(bench: Bench) -> None:
     print("Merging 20 and 200 shards takes {:.0f} and {:.0f} MB.".format(*peaks))
 
 
-def draw_chart(speeds: dict[tuple[str, str], float], path: Path) -> None:
-    import matplotlib
-
-    matplotlib.use("svg")
-    from matplotlib import pyplot
-
-    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "megatok"}
-    figure, axes = pyplot.subplots(figsize=(7, 3), layout="constrained")
-    colours, width = ("#2a6fdb", "#6b7683", "#aab2bd", "#d5d9de"), 1 / (len(PEERS) + 1)
-    for number, ((tool, label), colour) in enumerate(zip(PEERS.items(), colours, strict=True)):
-        offset = (number - (len(PEERS) - 1) / 2) * width
-        heights = [speeds[vocabulary, tool] for vocabulary in VOCABULARIES]
-        places = [group + offset for group in range(len(VOCABULARIES))]
-        bars = axes.bar(places, heights, width, label=label, color=colour)
-        axes.bar_label(bars, [f"{speed:.{0 if speed >= 10 else 1}f}" for speed in heights])
-    axes.set_xticks(range(len(VOCABULARIES)), list(VOCABULARIES))
-    axes.set_ylabel("MB/s of JSON Lines, 2 cores")
-    axes.margins(y=0.1)  # room for the labels
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
-
-
 def main() -> None:
-    sections = {each.__name__: each for each in (peers, formats, cluster, scale)}
+    sections = {each.__name__: each for each in (formats, cluster, scale)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("corpus", type=Path, help="the folder that make_corpus.py wrote")
     add("sections", nargs="*", help=f"of {', '.join(sections)} (default: all)")
     add("--share", type=float, default=0.5, help="how much of the corpus to use (default: 0.5)")
     add("--repeats", type=int, default=3, help="take the median of so many runs (default: 3)")
-    add("--chart", type=Path, help="draw the speeds of the section peers into this SVG file")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(args.corpus, Path(scratch), args.share, args.repeats)
@@ -262,8 +211,6 @@ def main() -> None:
         for name in args.sections or sections:
             print(f"\n## {name}\n")
             sections[name](bench)
-    if args.chart:
-        draw_chart(bench.speeds, args.chart)
     if bench.misses:
         sys.exit("\n".join(bench.misses))
 

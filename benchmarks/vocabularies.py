@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from benchmarks.chart import note_speeds
 from megatok.tokenizer.engines.families import PATTERNS
 
 FILES = ("prose.jsonl", "multi.jsonl", "code.jsonl")
@@ -114,11 +115,14 @@ class Bench:
         self.row(
             f"{work}: time over a tenth's", ours.seconds / small.seconds, "at most 10", ours, small
         )
+        speeds = {"megatok": megabytes / ours.seconds}
         for peer in peers:
             theirs = cost_of(__spec__.name, "peer", peer, size - 1, model, *whole)
             label = f"{work}: speed over {peer}'s, which takes {theirs.gigabytes:.1f} GB"
             limit = f"at least {LEAST_SPEED_OVER[peer]}"
             self.row(label, theirs.seconds / ours.seconds, limit, ours, theirs)
+            speeds[peer] = megabytes / theirs.seconds
+        note_speeds(self.files[0].parent, "training", speeds)
         if "tokenizers" in peers:
             merges = json.loads((folder / "tokenizer.json").read_bytes())["model"]["merges"]
             if merges != json.loads(model.read_bytes())["merges"]:

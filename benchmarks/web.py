@@ -27,9 +27,11 @@ from typing import Any, NamedTuple
 import msgspec
 import pyarrow.parquet
 
+from benchmarks.chart import note_speeds
 from benchmarks.preprocess import MANUALS_MEGABYTES, row
+from benchmarks.processes import measure
 from benchmarks.web_text import write_web_text
-from tests.vocabularies import T5
+from tests.vocabularies import T5, tokenizer
 
 VOCABULARIES = {"GPT-2": "openai-community/gpt2", "Llama 3": "HuggingFaceTB/SmolLM3-3B"}
 GPT2 = VOCABULARIES["GPT-2"]
@@ -48,6 +50,7 @@ class Usage(NamedTuple):
 class Cost(NamedTuple):
     seconds: float
     start_up: float
+    megabytes: float
 
 
 Command = Callable[[Path], list[Any]]
@@ -98,7 +101,8 @@ class Bench:
 
     def cost(self, command: Command, source: Path, **environment: str) -> Cost:
         start_up = self.run(command(self.few[source.suffix]), **environment).seconds
-        return Cost(self.run(command(source), **environment).seconds - start_up, start_up)
+        whole = self.run(command(source), **environment)
+        return Cost(whole.seconds - start_up, start_up, whole.megabytes)
 
     def compare(self, what: str, turns: Sequence[tuple[float, float]], limit: float) -> None:
         ours, other = map(statistics.median, zip(*turns, strict=True))
@@ -156,6 +160,23 @@ def megatron(bench: Bench) -> None:
             start_ups.append((first.start_up, second.start_up))
         bench.compare(f"{name}, the same bytes", jobs, MAX_OF_MEGATRONS_TIME)
         bench.compare(f"{name}, start-up by Hub name", start_ups, MAX_OF_MEGATRONS_START_UP)
+        row(f"{name}, MB of the largest process", round(first.megabytes), round(second.megabytes))
+        if vocabulary == GPT2:
+            seconds = [statistics.median(each) for each in zip(*jobs, strict=True)]
+    speeds = [bench.web.stat().st_size / 1e6 / each for each in seconds]
+    tools = ("megatok", "Megatron's fast script", "datatrove")
+    by_tool = dict(zip(tools, [*speeds, _datatroves_speed(bench)], strict=True))
+    print("\nGPT-2, MB per CPU second:", *(f"{tool} {each:.1f};" for tool, each in by_tool.items()))
+    note_speeds(bench.corpus, "preprocessing", by_tool)
+
+
+def _datatroves_speed(bench: Bench) -> float:
+    """On the first 20 MB, since it is some hundred times slower."""
+    with bench.web.open("rb") as file:
+        (sample := bench.scratch / "sample.jsonl").write_bytes(b"".join(file.readlines(20_000_000)))
+    tokenizer("gpt2").save_pretrained(saved := bench.scratch / "gpt2")
+    cost = measure("datatrove", saved, [str(bench.few[".jsonl"])], [str(sample)], bench.output)
+    return sample.stat().st_size / 1e6 / cost.cpu
 
 
 def overhead(bench: Bench) -> None:
