@@ -80,7 +80,9 @@ def make_trainer(args: argparse.Namespace, tok: MotionTokenizer, prefix: str) ->
         report_to=[],
         use_cpu=True,
     )
-    collator = hf.DataCollatorForSeq2Seq(tok.to_huggingface())
+    padding = tok.to_huggingface()
+    padding.pad_token = padding.pad_token or padding.eos_token  # the labels say what is trained
+    collator = hf.DataCollatorForSeq2Seq(padding)
     return hf.Trainer(model, options, data_collator=collator, train_dataset=read_samples(prefix))
 
 

@@ -167,17 +167,10 @@ def load_exported(folder: Path) -> Any:
 
 
 def for_training(files: Mapping[str, bytes]) -> Any:
-    """`huggingface_files` as a transformers tokenizer that can pad, which collators need."""
+    """`huggingface_files` as `AutoTokenizer` loads them, with no folder left behind."""
     with tempfile.TemporaryDirectory() as folder:
         loaded = load_exported(saved_folder.write(dict(files), folder))
     loaded.name_or_path = ""
-    if loaded.pad_token is None and (filler := loaded.unk_token or loaded.eos_token):
-        loaded.pad_token = filler
-        logger.warning(
-            "This tokenizer has no pad token, so its Hugging Face form pads with %s. Collators "
-            "that make labels from ids will not train that token.",
-            filler,
-        )
     return loaded
 
 

@@ -10,7 +10,6 @@ from transformers import (
     AutoTokenizer,
     ByT5Tokenizer,
     DataCollatorForLanguageModeling,
-    DataCollatorForSeq2Seq,
     DataCollatorWithPadding,
     GPT2Config,
     GPT2LMHeadModel,
@@ -178,14 +177,15 @@ class TestToHuggingFace:
         assert sorted(batch) == ["attention_mask", "input_ids"]
         assert pickle.loads(pickle.dumps(converted))("a").input_ids == short
 
-    def test_without_a_pad_another_token_stands_in_and_is_named(self, caplog):
-        tok = tokenizer("mistral")
-        converted = tok.to_huggingface()
-        assert "pads with <unk>" in caplog.text
-        rows = [{"input_ids": ids, "labels": ids} for ids in ([5, tok.eos], [5])]
-        batch = DataCollatorForSeq2Seq(converted)(rows)
-        assert batch["input_ids"].tolist() == [[5, tok.eos], [5, tok.unk]]
-        assert batch["labels"].tolist() == [[5, tok.eos], [5, -100]]
+    def test_it_has_no_pad_unless_one_is_chosen_so_no_end_goes_untrained(self):
+        tok = tokenizer("gpt2")
+        rows = [{"input_ids": ids} for ids in ([5, 6, tok.eod], [5, tok.eod])]
+        with pytest.raises(ValueError, match="does not have a padding token"):
+            DataCollatorForLanguageModeling(tok.to_huggingface(), mlm=False)(rows)
+        chosen = {"add_special_tokens": ["<pad>"], "pad_token": "<pad>"}
+        padding = build_tokenizer(OPTIONS["gpt2"] | chosen).to_huggingface()
+        batch = DataCollatorForLanguageModeling(padding, mlm=False)(rows)
+        assert batch["labels"].tolist() == [[5, 6, tok.eod], [5, tok.eod, -100]]
 
     def test_a_tokenizer_without_that_form_says_why(self):
         with pytest.raises(MegatokError, match="NullTokenizer has no form"):
