@@ -59,7 +59,7 @@ class LocalExecutor:
             process.join(5)
             raise RunError(
                 f"A worker died with exit code {process.exitcode} while reading {assignment}. "
-                "If memory ran out, lower --workers. The same command resumes the run."
+                "If memory ran out, lower --workers. Then run the same command again."
             ) from error
         finally:
             self.idle.put(worker)

@@ -47,7 +47,7 @@ class RayExecutor:
             self._unfinished.discard(reference)
             if error := done.exception():
                 cause = first_line(getattr(error, "cause", error))
-                failure = RunError(f"A Ray task failed: {cause} The same command resumes.")
+                failure = RunError(f"A Ray task failed: {cause} Run the same command again.")
                 future.set_exception(failure)
             elif isinstance(answer := done.result(), MegatokError):
                 future.set_exception(answer)
