@@ -1,5 +1,6 @@
 """Byte-pair ranks and a split pattern, encoded by tiktoken."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -21,6 +22,8 @@ _ROLE_SPELLINGS = {
     "eos": ("</s>", "<|end_of_text|>", "<|endoftext|>"),
     **{role: (f"<{role}>",) for role in ("unk", "mask", "pad", "cls", "sep")},
 }
+# Every named pattern ends a word between a letter and these symbols.
+_OF_TWO_WORDS = re.compile(r"[!-~]*[A-Za-z][>\]|][!-~]*")
 
 
 class TikTokenizer(Tokenizer):
@@ -133,5 +136,14 @@ class TikTokenizer(Tokenizer):
                 "The tokenizers library would read this split pattern otherwise than tiktoken "
                 "does. Write it without {m,n}+, ^, $ and the flags m and s."
             )
+        for name in self.markers:
+            token = tokenizer_json.unspell_bytes(name)
+            is_twin = token in self._ids and tokenizer_json.spell_bytes(token) == name
+            if is_twin and (self._may_skip_text or not _OF_TWO_WORDS.fullmatch(name)):
+                raise ExportError(
+                    f"The special token {name!r:.60} is spelled like id {self._ids[token]}, which "
+                    "a text can give, and a tokenizer.json cannot hold both. Give it another name "
+                    "in --tiktoken-special-tokens."
+                )
         definition = tokenizer_json.from_ranks(self._ids, pattern=pattern, specials=self.markers)
         return tokenizer_json.folder_files(self, definition)

@@ -44,13 +44,6 @@ class BaseModel:
                 f"Cannot extend {tokenizer!r}: {obstacle}. Only byte-level BPE, and SentencePiece "
                 "BPE with byte fallback, can go on training. For whole words, use --add-tokens."
             )
-        kept = {*model["vocab"].values(), *(each["id"] for each in self.definition["added_tokens"])}
-        if lost := sorted(set(tokenizer.vocab.values()) - kept):
-            raise ConfigError(
-                f"Cannot extend {tokenizer!r}: id {lost[0]} is spelled like one of its special "
-                f"tokens, {tokenizer.inv_vocab[lost[0]]!r}, and a tokenizer.json cannot hold both. "
-                "Name the model's own special tokens with --tiktoken-special-tokens."
-            )
         model["merges"] = [(left, right) for left, right, _ in merges_of(model)]
         self.size = tokenizer.vocab_size
         self._tokenizer = tokenizer

@@ -52,7 +52,7 @@ def unspell_bytes(token: str) -> bytes:
     try:
         return token.translate(_FROM_ALPHABET).encode("latin-1")
     except UnicodeEncodeError:
-        return token.encode()
+        return token.removeprefix(_AS_TEXT).encode()
 
 
 def byte_level(*, use_regex: bool) -> Definition:
@@ -93,18 +93,23 @@ def from_ranks(
 
     tiktoken joins any two parts that make a token, and takes a word that is a token as it is.
     So every way to cut a token in two is a merge, and `ignore_merges` is on.
+
+    A file holds each spelling once. A token that shares one with a special token gets a mark, which
+    the decoder takes off. No text gives it then, so none must have done so before.
     """
     vocab = {spell_bytes(token): token_id for token, token_id in ids.items()}
+    marked = {_AS_TEXT + name: vocab.pop(name) for name in specials if name in vocab}
+    decoder = byte_level(use_regex=False)
     steps = [byte_level(use_regex=False)]
     if pattern:
         steps.insert(0, split_on(pattern))
     # Without a pattern, a whole text is one word, and could be taken for a special token.
     model = {"type": "BPE", "ignore_merges": pattern is not None, "merges": every_merge(vocab)}
     return define(
-        model | {"vocab": vocab | dict(specials)},
+        model | {"vocab": vocab | marked | dict(specials)},
         specials=specials,
         pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
-        decoder=byte_level(use_regex=False),
+        decoder={"type": "Sequence", "decoders": [decoder, _UNMARK]} if marked else decoder,
     )
 
 

@@ -24,6 +24,7 @@ from tests.vocabularies import OPTIONS, tokenizer
 from tests.words import (
     CHINESE,
     ENGLISH,
+    ONE_NAME_EACH,
     RUSSIAN,
     TELUGU,
     jumbles,
@@ -215,9 +216,34 @@ def test_other_kinds_are_refused_before_the_corpus_is_read(name, reason):
         extend(tokenizer(name), "missing.jsonl", new_tokens=1)
 
 
-def test_ranks_that_would_lose_a_token_are_refused():
-    tokens = [*(bytes([byte]) for byte in range(256)), b"<s>"]
-    options = {"specials": ["<s>"], "specials_first": False, "parse_special": True}
-    base = TikTokenizer(tokens=tokens, pattern=PATTERNS["qwen2"], **options)
-    with pytest.raises(MegatokError, match="id 256 is spelled like one of its special tokens"):
-        extend(base, "missing.jsonl", new_tokens=1)
+def ranks_with(*tokens, pattern, specials):
+    return TikTokenizer(
+        tokens=[*(bytes([byte]) for byte in range(256)), *tokens],
+        pattern=PATTERNS.get(pattern, pattern),
+        specials=specials,
+        specials_first=False,
+        parse_special=False,
+    )
+
+
+@pytest.mark.parametrize("pattern", ONE_NAME_EACH)
+def test_a_rank_that_is_spelled_like_a_special_token_keeps_its_id(pattern, corpus):
+    """As <unk>, <s> and </s> are in Qwen's ranks."""
+    twins = ["<s>", "[X]", "<|a|>"]
+    base = ranks_with(b"<s", b"s>", *map(str.encode, twins), pattern=pattern, specials=twins)
+    new = extend(base, corpus, new_tokens=5, scripts=["Telugu"], workers=1).tokenizer
+    assert new.meanings()[: base.vocab_size] == base.meanings()
+    texts = jumbles(200, atoms=[*twins, *"<s> \n'"])
+    for stock in (base.to_huggingface(), new.to_huggingface()):
+        assert stock(texts).input_ids == list(map(base.tokenize, texts))
+        assert stock.decode([258, 259, 260, 261], skip_special_tokens=True) == "<s>[X]<|a|>"
+
+
+@pytest.mark.parametrize(
+    ("token", "special", "pattern"),
+    [(b"<>", "<>", "qwen2"), (b" a", "Ġa", "qwen2"), (b"<s>", "<s>", r"\S+|\s+")],
+)
+def test_such_a_rank_that_a_text_can_give_is_not_exported(token, special, pattern):
+    base = ranks_with(token, pattern=pattern, specials=[special])
+    with pytest.raises(MegatokError, match="is spelled like id 256"):
+        base.to_huggingface()
