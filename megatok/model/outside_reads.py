@@ -1,15 +1,44 @@
-"""The gradient of a frozen table that is read from outside its layer, as a fused loss does.
+"""The values and the gradient of a table that is read from outside its layer, as by a fused loss.
 
-No hook of the layer sees such a read. So for as long as a forward pass awaits its backward pass,
-the table takes a gradient after all, which is at once passed on to the trained rows and cleared.
+No hook of the layer sees such a read. So the layer's dict of parameters supplies the values. And
+for as long as a forward pass awaits its backward pass, the frozen table takes a gradient after all,
+which is at once passed on to the trained rows and cleared.
 """
 
 import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
 
 _OPEN_PASSES = "_megatok_open_passes"
+_READS_PLAINLY = ContextVar("megatok_reads_plainly", default=False)
+
+
+class ShownParameters(dict[str, Any]):
+    """A layer's `_parameters`, with which `layer.weight` is what `show("weight")` gives.
+
+    Only indexing is changed: optimizers, casts and state dicts iterate, and get the parameters.
+    """
+
+    def __init__(self, parameters: Mapping[str, Any], show: Callable[[str], Any]) -> None:
+        super().__init__(parameters)
+        self._show = show
+
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(name) if _READS_PLAINLY.get() else self._show(name)
+
+
+@contextmanager
+def plain_reads() -> Iterator[None]:
+    """A block in which `layer.weight` is the parameter itself, whichever adapter is active."""
+    before = _READS_PLAINLY.set(True)
+    try:
+        yield
+    finally:
+        _READS_PLAINLY.reset(before)
 
 
 def catch_gradient(table: Tensor, rows: Tensor, positions: Tensor, axis: int, until: Any) -> None:

@@ -9,8 +9,9 @@ from megatok.errors import ConfigError
 from megatok.model.adapters.checkpoints import train_only_rows
 from megatok.model.config_ids import remapped_settings
 from megatok.model.growth import added_ids, note_added_ids
+from megatok.model.origin import note_rewrite
 from megatok.model.resizing import checked_change, resize
-from megatok.model.tables import find_tables
+from megatok.model.tables import find_tables, peft_model_in
 from megatok.tokenizer.pruned.id_map import UNMAPPED, IdMap, as_table
 from megatok.tokenizer.pruned.tokenizer import PrunedTokenizer
 
@@ -32,6 +33,11 @@ def prune_model(
         raise ConfigError(f"merge is {merge!r}. Give 'mean' or 'first'.")
     if not hasattr(model, "resize_token_embeddings"):
         raise ConfigError(f"Expected a transformers model, but found a {type(model).__name__}.")
+    if peft_model_in(model) is not None:
+        raise ConfigError(
+            "This model has a PEFT adapter, which would no longer fit the base that it names. "
+            "Prune what its merge_and_unload() returns."
+        )
     table, groups = _groups(old_to_new, rows=len(model.get_input_embeddings().weight))
     settings = remapped_settings(model, table)
     padding = _remapped_padding(model, table)
@@ -45,6 +51,7 @@ def prune_model(
             setattr(config, name, value)
         for name, padding_idx in padding.items():
             model.get_submodule(name).padding_idx = padding_idx
+    note_rewrite(model)
     if grown := added_ids(model):
         first = min(set(table[grown.start : grown.stop]) - {UNMAPPED}, default=len(groups))
         note_added_ids(model, range(first, len(groups)))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from megatok.errors import MegatokError
 from megatok.io.locations import locate
+from megatok.model.origin import loaded_from
 from megatok.model.tables import Model, find_tables, transformers_model_in
 from megatok.tokenizer.formats.transformers_folder import load_transformers
 
@@ -71,12 +72,12 @@ def _is_initial_noise(model: Any, rows: Tensor) -> bool:
     """Whether the model was built from a config, and `rows` have the spread that it asks for."""
     spread = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
     deviation = abs(float(rows.square().mean()) / spread**2 - 1) / math.sqrt(2 / rows.numel())
-    return not model.name_or_path and deviation < _DEVIATIONS
+    return not loaded_from(model) and deviation < _DEVIATIONS
 
 
 def _size_of_own_tokenizer(model: Any, *, at_least: int) -> int | None:
     """That of the tokenizer in the model's folder, if the later rows are still the folder's."""
-    name, revision = model.name_or_path, getattr(model.config, "_commit_hash", None)
+    name, revision = loaded_from(model), getattr(model.config, "_commit_hash", None)
     with suppress(MegatokError):  # the folder may be gone, or the Hub out of reach
         if name and (file := locate(name, revision=revision).find(["tokenizer.json"])):
             own = load_transformers(name, revision=revision, trust_remote_code=False)

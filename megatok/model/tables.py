@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megatok.errors import ConfigError
 from megatok.model.architecture import indexed_by_id
+from megatok.model.outside_reads import plain_reads
 
 Model = nn.Module | Sequence[nn.Module]
 """A transformers, PEFT or megatron-core model; or any model's `[embedding, head]`."""
@@ -120,14 +121,14 @@ def tables_in(model: Model) -> list[Table]:
         ("head_bias", head, "bias", 0),
     ]
     if (inner := transformers_model_in(model)) is not None:
-        usual = [getattr(layer, attribute, None) for _, layer, attribute, _ in places]
+        usual = [_behind(layer, attribute) for _, layer, attribute, _ in places]
         for name, axis in indexed_by_id(inner, beside=usual).items():
             path, _, attribute = name.rpartition(".")
             places.append((name, inner.get_submodule(path), attribute, axis))
 
     tables: list[Table] = []
     for name, layer, attribute, axis in places:
-        values = getattr(layer, attribute, None)
+        values = _behind(layer, attribute)
         if values is None or any(values is table.values for table in tables):
             continue
         # By identity: PEFT wraps layers, and T5 holds its one embedding in three places.
@@ -135,7 +136,8 @@ def tables_in(model: Model) -> list[Table]:
         if not holders:
             raise ConfigError(
                 f"The {attribute} of {type(layer).__name__} is computed, not a plain parameter. "
-                "Merge or remove what computes it, such as PEFT's trainable_token_indices."
+                "Merge or remove what computes it, such as PEFT's trainable_token_indices. To go "
+                "on training an adapter of megatok's, load it with load_adapter(trainable=True)."
             )
         tables.append(Table(name, attribute, holders, axis))
     if tables and head is not None and getattr(head, "weight", None) is None:
@@ -173,6 +175,12 @@ def _embedding_and_head(model: Model) -> tuple[nn.Module | None, nn.Module | Non
     by_name = {path.rpartition(".")[2]: each for path, each in model.named_modules()}
     embedding = model if isinstance(model, nn.Embedding) else by_name.get("word_embeddings")
     return embedding, by_name.get("output_layer")
+
+
+def _behind(layer: Any, attribute: str) -> Any:
+    """The tensor that `layer.attribute` stands for, through any of PEFT's wrappers."""
+    with plain_reads():
+        return getattr(layer, attribute, None)
 
 
 def _registered(layer: nn.Module, attribute: str) -> Any:

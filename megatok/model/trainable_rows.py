@@ -7,7 +7,7 @@ layers keep their classes and their state dicts, so tying, saving and collective
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from megatok.errors import ConfigError
-from megatok.model.outside_reads import catch_gradient, stop_catching
+from megatok.model.outside_reads import ShownParameters, catch_gradient, stop_catching
 from megatok.model.tables import (
     Model,
     Table,
@@ -86,6 +86,7 @@ def release_rows(model: Model) -> None:
     """Undo `attach_rows`. What the rows have learned stays in the tables."""
     update_tables(model)
     for layer, state in _states(model):
+        layer._parameters = dict(layer._parameters.items())
         for hook in state.hooks:
             hook.remove()
         for attribute, own in state.tables.items():
@@ -106,6 +107,11 @@ def release_rows(model: Model) -> None:
 def trained_ids(model: Model) -> list[int] | None:
     """The ids that `train_only_rows` was last given."""
     return next((state.ids for _, state in _states(model) if not state.is_meant_frozen), None)
+
+
+def has_trained_rows(table: Table) -> bool:
+    """Also if they were loaded, and are frozen."""
+    return _STATE in vars(table.holders[0])
 
 
 def altered_ids(model: Model) -> set[int]:
@@ -241,6 +247,7 @@ def _prepare(layer: Any, ids: list[int], positions: Tensor) -> _State:
     ]
     state = vars(layer)[_STATE] = _State(ids, hooks)
     vars(layer)["_apply"] = partial(_apply_but_for_precision, layer)
+    layer._parameters = ShownParameters(layer._parameters, partial(_as_of_now, layer))
     layer.register_buffer(_POSITIONS, positions, persistent=False)
     if getattr(layer, "gradient_accumulation_fusion", False):  # it would bypass autograd
         state.fused_accumulation, layer.gradient_accumulation_fusion = True, False
@@ -306,6 +313,7 @@ def _with_rows(layer: Any, attribute: str, table: Tensor, axis: int = 0) -> Any:
 def _before_forward(layer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     state: _State = vars(layer)[_STATE]
     _show_rows(layer)
+    _check_rows_learn([layer], args)
     if state.followers:
         _begin_pass(layer, state)
     if state.borrows_weight and len(args) > 1:
@@ -315,18 +323,27 @@ def _before_forward(layer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     return args, kwargs
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _as_of_now(layer: Any, attribute: str) -> Any:
+    """A parameter. A table has the optimizer's last step, and the active adapter's rows."""
+    state: _State = vars(layer)[_STATE]
+    table, own = layer._parameters.get(attribute), state.tables.get(attribute)
+    if own is None:
+        return table
+    if state.other_rows and (other := state.other_rows(own.name)):
+        # A copy: the table itself may be waiting for the backward pass of the trained rows.
+        values = other.values.to(table).movedim(0, own.axis)
+        return table.detach().index_copy(own.axis, other.ids.to(table.device), values)
+    _write(table, getattr(layer, f"trained_{attribute}"), getattr(layer, _POSITIONS), own.axis)
+    return table
+
+
 def _show_rows(layer: Any) -> None:
     state: _State = vars(layer)[_STATE]
     for attribute, own in state.tables.items():
-        table = layer._parameters[attribute]
-        if state.other_rows and (other := state.other_rows(own.name)):
-            # A copy: the table itself may be waiting for the backward pass of the trained rows.
-            values = other.values.to(table).movedim(0, own.axis)
-            shown = table.detach().index_copy(own.axis, other.ids.to(table.device), values)
-        else:
-            shown = _with_rows(layer, attribute, table, own.axis)
-        if layer.training and torch.is_grad_enabled() and not shown.requires_grad:
-            _warn_of_idle_rows(state)
+        shown = _as_of_now(layer, attribute)
+        if shown is layer._parameters.get(attribute):
+            shown = _with_rows(layer, attribute, shown, own.axis)
         # An instance attribute hides the parameter, until `_after_forward` takes it away.
         vars(layer)[attribute] = shown
 
@@ -339,7 +356,8 @@ def _begin_pass(embedding: Any, state: _State) -> None:
         for attribute, own in vars(layer)[_STATE].tables.items():
             rows, positions = getattr(layer, f"trained_{attribute}"), getattr(layer, _POSITIONS)
             if first_node is not None and rows.requires_grad:
-                catch_gradient(layer._parameters[attribute], rows, positions, own.axis, first_node)
+                table = layer._parameters.get(attribute)
+                catch_gradient(table, rows, positions, own.axis, first_node)
 
 
 def _after_forward(layer: Any, *_: Any) -> None:
@@ -350,8 +368,10 @@ def _after_forward(layer: Any, *_: Any) -> None:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_model(model: Any, *_: Any) -> None:
     """A fused loss, such as TRL's, reads the head's weight and never calls the head."""
-    for layer in _head_layers(model):
+    layers = _head_layers(model)
+    for layer in layers:
         _show_rows(layer)
+    _check_rows_learn(layers)
 
 
 def _after_model(model: Any, *_: Any) -> None:
@@ -364,19 +384,35 @@ def _head_layers(model: Any) -> list[Any]:
     return [] if head is None else [layer for layer, _ in _states(head)]
 
 
-def _warn_of_idle_rows(state: _State) -> None:
-    if not (state.warned or state.is_meant_frozen):
+def _check_rows_learn(layers: list[Any], inputs: Sequence[Any] = ()) -> None:
+    """`layers` show their rows: one layer, or a head and PEFT's copies of it, of which one runs."""
+    shown = [vars(layer)[name] for layer in layers for name in vars(layer)[_STATE].tables]
+    if not (shown and torch.is_grad_enabled()) or any(each.requires_grad for each in shown):
+        return
+    layer, state = layers[0], vars(layers[0])[_STATE]
+    # from_pretrained leaves a model in evaluation mode, and some loops train it so.
+    is_training = layer.training or any(getattr(each, "requires_grad", False) for each in inputs)
+    if state.is_meant_frozen or not is_training:
+        return
+    if not all(getattr(layer, name).requires_grad for name in _row_names(state)):
+        raise ConfigError(
+            "This model is being trained, but the rows of train_only_rows have been frozen since, "
+            "as get_peft_model and a TRL trainer's peft_config= do. Call get_peft_model first, "
+            "then train_only_rows, and make the optimizer or trainer last. If the rows are to stay "
+            "as they are, call train_only_rows(model, None) before you freeze them."
+        )
+    if layer.training and not state.warned:
         state.warned = True
         logger.warning(
-            "The rows of train_only_rows do not learn: they have been frozen since, as "
-            "get_peft_model does, or belong to another adapter. Call train_only_rows again."
+            "The active adapter has a frozen copy of the rows of train_only_rows. To train them "
+            "with it, call train_only_rows again."
         )
 
 
 def _update_own_tables(layer: Any, *_: Any) -> None:
     for attribute, own in vars(layer)[_STATE].tables.items():
         rows = getattr(layer, f"trained_{attribute}")
-        _write(layer._parameters[attribute], rows, getattr(layer, _POSITIONS), own.axis)
+        _write(layer._parameters.get(attribute), rows, getattr(layer, _POSITIONS), own.axis)
 
 
 def _hide_rows(layer: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -16,8 +16,16 @@ from megatok.errors import ExportError, FileError, MegatokError, MismatchError, 
 from megatok.io.files import parse_json, write_atomically
 from megatok.model import trainable_rows
 from megatok.model.adapters import peft_files
+from megatok.model.adapters.switching import adapter_rows
 from megatok.model.growth import added_ids, growth_of
-from megatok.model.tables import USUAL_TABLES, Model, Table, find_tables, transformers_model_in
+from megatok.model.origin import rewrites
+from megatok.model.tables import (
+    USUAL_TABLES,
+    Model,
+    find_tables,
+    peft_model_in,
+    transformers_model_in,
+)
 from megatok.model.trainable_rows import (
     altered_ids,
     note_altered,
@@ -33,30 +41,38 @@ logger = logging.getLogger("megatok")
 
 FORMAT = 1
 _WITNESSES = 8
+_BASE = "base."
 
 
 class Header(msgspec.Struct):
-    """The file's tensors are each table's rows for `ids`, and the first one's for `witness_ids`."""
+    """The file's tensors are each table's rows for `ids`, and the first one's for `witness_ids`.
+
+    Beside a PEFT adapter, `base.<table>` has the rows for `ids` that the model has without it.
+    """
 
     format: int
     table_size: int
     tables: list[str]
+    """Those that the base model has too."""
     ids: list[int]
     trained_ids: list[int] | None
     added_ids: tuple[int, int] | None
     witness_ids: list[int]
     """A few frozen rows, by which the base model is recognised."""
     peft_sha256: dict[str, str]
+    base_rewrites: int = 0
+    """A merge leaves the witnesses as they are, and so may a pruning."""
 
 
 class SavedRows(NamedTuple):
     header: Header
     tensors: dict[str, Tensor]
 
-    def write_into(self, model: Model) -> None:
-        for table in peft_files.base_tables(model):
-            if table.name in self.tensors:
-                write_rows(table, _tensor(self.header.ids), self.tensors[table.name])
+    def write_into(self, model: Model, *, of_base: bool = False) -> None:
+        for table in find_tables(model):
+            name = _BASE + table.name if of_base else table.name
+            if name in self.tensors:
+                write_rows(table, _tensor(self.header.ids), self.tensors[name])
         note_altered(model, self.header.ids)
 
 
@@ -112,33 +128,39 @@ def read_rows(model: Model, folder: Path) -> SavedRows:
         with safetensors.safe_open(path, "pt") as file:
             content = (file.metadata() or {}).get("megatok", "").encode()
             header = parse_json(content, Header, newest=FORMAT, source=str(path))
-            tensors = {name: file.get_tensor(name) for name in (*header.tables, "witnesses")}
+            names = {*header.tables, "witnesses", *file.keys()}
+            tensors = {name: file.get_tensor(name) for name in names}
         if header.peft_sha256:
             _check_peft_files(header, path)
     except (OSError, safetensors.SafetensorError) as error:
         raise FileError(
             f"Cannot load an adapter from {folder}: {first_line(error)} Give a whole folder that "
-            "save_adapter wrote."
+            "save_adapter wrote, or a PEFT model's checkpoint. That of a model without PEFT is "
+            "whole, and loads with from_pretrained."
         ) from error
     rows = SavedRows(header, tensors)
-    _check_base(peft_files.base_tables(model), rows, folder)
+    _check_base(model, rows, folder)
     return rows
 
 
 def _rows_file(model: Model, adapter: dict[str, bytes]) -> bytes:
-    tables, ids, added = peft_files.base_tables(model), changed_ids(model), added_ids(model)
+    tables, ids, added = find_tables(model), changed_ids(model), added_ids(model)
     candidates = range(added.start if added else tables[0].size)[: len(ids) + _WITNESSES]
     header = Header(
         format=FORMAT,
         table_size=tables[0].size,
-        tables=[table.name for table in tables],
+        tables=[table.name for table in peft_files.base_tables(model)],
         ids=ids,
         trained_ids=trained_ids(model),
         added_ids=(added.start, added.stop) if added else None,
         witness_ids=sorted(set(candidates).difference(ids))[:_WITNESSES],
         peft_sha256={name: hashlib.sha256(data).hexdigest() for name, data in adapter.items()},
+        base_rewrites=rewrites(model),
     )
     tensors = {table.name: trainable_rows.read_rows(table, _tensor(ids)).cpu() for table in tables}
+    if (peft_model := peft_model_in(model)) is not None:
+        rows = adapter_rows(peft_model)
+        tensors |= {_BASE + table.name: rows.of_base(table, _tensor(ids)) for table in tables}
     tensors["witnesses"] = tables[0].read(_tensor(header.witness_ids)).cpu()
     return safetensors.torch.save(tensors, {"megatok": msgspec.json.encode(header).decode()})
 
@@ -170,11 +192,18 @@ def _check_peft_files(header: Header, rows_file: Path) -> None:
         )
 
 
-def _check_base(tables: list[Table], rows: SavedRows, folder: Path) -> None:
+def _check_base(model: Model, rows: SavedRows, folder: Path) -> None:
     header, tensors = rows
+    if rewrites(model) < header.base_rewrites:
+        raise MismatchError(
+            f"{folder} was trained on a model that had been pruned, or merged with an earlier "
+            "adapter, and this one has not. Give the base that it was trained on: load the saved "
+            "one, or repeat prune_model, or load_adapter and merge_and_unload."
+        )
     saved = {name: tuple(tensors[name].shape[1:]) for name in header.tables}
     # Earlier releases saved the usual tables alone.
-    tables = [table for table in tables if table.name in (*USUAL_TABLES, *saved)]
+    names = (*USUAL_TABLES, *saved)
+    tables = [table for table in peft_files.base_tables(model) if table.name in names]
     found = {table.name: tuple(table.rows.shape[1:]) for table in tables}
     if saved != found:
         difference = f"rows of the shapes {saved}, and this model has {found}"

@@ -2,7 +2,7 @@
 
 A whole model's state dict holds the rows anyway. A PeftModel saves its adapter alone, so some of
 its methods are extended: those with which `Trainer` writes a checkpoint and resumes from one, the
-one with which TRL adds a reference adapter, and those that take the adapters off.
+one with which TRL adds a reference adapter, and those that merge adapters or take them off.
 """
 
 import logging
@@ -12,12 +12,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from megatok.errors import MismatchError
+from megatok.errors import ConfigError, MismatchError
 from megatok.model.adapters import adapter_folder, peft_files
-from megatok.model.adapters.switching import BASE, adapter_rows, forget_adapter_rows, rows_of
+from megatok.model.adapters.switching import (
+    BASE,
+    adapter_rows,
+    forget_adapter_rows,
+    is_adapted_layer,
+    rows_of,
+)
 from megatok.model.growth import added_ids, drop_padding, unpadded_size
-from megatok.model.tables import Model, find_tables, peft_model_in, transformers_model_in
-from megatok.model.trainable_rows import attach_rows, release_rows, trained_ids
+from megatok.model.origin import note_rewrite
+from megatok.model.tables import Model, find_tables, modules_of, peft_model_in
+from megatok.model.trainable_rows import attach_rows, has_trained_rows, release_rows, trained_ids
 from megatok.tokenizer.core.decoding import as_id_list
 
 logger = logging.getLogger("megatok")
@@ -37,16 +44,17 @@ def train_only_rows(model: Model, ids: Iterable[int] | None) -> None:
         release_rows(model)
         forget_adapter_rows(model)
         return
-    chosen = sorted(set(as_id_list(ids)))
+    chosen, peft_model = sorted(set(as_id_list(ids))), peft_model_in(model)
+    if peft_model is None and any(map(is_adapted_layer, modules_of(model))):
+        raise ConfigError(
+            "This model has a PEFT adapter but is no PeftModel, as after transformers' "
+            "add_adapter, so its checkpoints would lack the trained rows. Give train_only_rows "
+            "what peft.get_peft_model or load_adapter returns."
+        )
     attach_rows(model, chosen)
-    if (peft_model := peft_model_in(model)) is not None:
+    if peft_model is not None:
         _size_as_stock_peft_does(model, highest_id=chosen[-1])
         join_adapter(peft_model, chosen)
-    elif getattr(transformers_model_in(model), "peft_config", None):
-        logger.warning(
-            "This model has a PEFT adapter but is no PeftModel, so its checkpoints will lack the "
-            "trained rows. Give train_only_rows what get_peft_model returns."
-        )
 
 
 def join_adapter(peft_model: Any, ids: list[int], *, frozen: bool = False) -> None:
@@ -60,6 +68,7 @@ def join_adapter(peft_model: Any, ids: list[int], *, frozen: bool = False) -> No
     peft_model.add_adapter = partial(_add_adapter, peft_model)
     if hasattr(tuner := peft_model.base_model, "merge_and_unload"):  # prompt learning has none
         tuner.merge_and_unload = partial(_merge_and_unload, peft_model)
+        tuner.merge_adapter = partial(_merge_adapter, peft_model)
         tuner.unload = partial(_unload, peft_model)
 
 
@@ -74,7 +83,20 @@ def _add_adapter(model: Any, adapter_name: str, *args: Any, **options: Any) -> N
 def _merge_and_unload(model: Any, *args: Any, **options: Any) -> Any:
     adapter_rows(model).hand_to(model.active_adapter)
     train_only_rows(model, None)
-    return type(model.base_model).merge_and_unload(model.base_model, *args, **options)
+    merged = type(model.base_model).merge_and_unload(model.base_model, *args, **options)
+    note_rewrite(merged)
+    return merged
+
+
+def _merge_adapter(model: Any, *args: Any, **options: Any) -> Any:
+    adapted = {layer.get_base_layer() for layer in filter(is_adapted_layer, model.modules())}
+    for table in find_tables(model):
+        if has_trained_rows(table) and adapted.intersection(table.holders):
+            raise ConfigError(
+                f"The adapter changes the {table.name}, and the trained rows would undo a part of "
+                "that merge. Use merge_and_unload, or call train_only_rows(model, None) first."
+            )
+    return type(model.base_model).merge_adapter(model.base_model, *args, **options)
 
 
 def _unload(model: Any) -> Any:

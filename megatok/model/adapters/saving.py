@@ -77,11 +77,13 @@ def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: boo
             tokenizer=before.tokenizer if before else None,
         )
     if peft:
+        rows.write_into(model, of_base=True)  # modules_to_save will keep these as its originals
         config = peft_files.config_without_rows(model, folder)
         with peft_files.rows_passed_over(model):
             model = peft.PeftModel.from_pretrained(
                 model, folder, is_trainable=trainable, config=config
             )
+        rows.write_into(model, of_base=True)  # the adapter may have held whole, trained tables
         join_adapter(model, header.ids, frozen=True)
     rows.write_into(model)
     if trainable:

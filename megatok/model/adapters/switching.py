@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from megatok.model.tables import Model, Table, find_tables, peft_model_in
 from megatok.model.trainable_rows import Rows, read_rows, write_rows
@@ -28,6 +29,13 @@ class AdapterRows:
     def other_rows(self, table_name: str) -> Rows | None:
         """What replaces a table's rows just now. None while their owner is active."""
         return self.aside.get(self._active(), {}).get(table_name)
+
+    def of_base(self, table: Table, ids: Tensor) -> Tensor:
+        """The rows that the model has without any adapter. `ids` are sorted."""
+        values = read_rows(table, ids).cpu()
+        if kept := self.aside.get(BASE, {}).get(table.name):
+            values[torch.isin(ids, kept.ids)] = kept.values[torch.isin(kept.ids, ids)]
+        return values
 
     def set_aside(self, ids: list[int]) -> None:
         """The rows of `ids` are about to change. All but the owner keep them as they are."""
@@ -61,11 +69,15 @@ class AdapterRows:
     def _active(self) -> str | None:
         # Its layers know best, since they can be switched without the PeftModel.
         for layer in self.peft_model.modules():
-            if hasattr(type(layer), "adapter_layer_names") and hasattr(layer, "base_layer"):
+            if is_adapted_layer(layer):
                 active = [] if layer.disable_adapters else layer.active_adapters
                 return self.owner if self.owner in active else next(iter(active), BASE)
         is_off = getattr(self.peft_model, "_adapters_disabled", False)  # prompt learning
         return BASE if is_off else self.peft_model.active_adapter
+
+
+def is_adapted_layer(layer: Any) -> bool:
+    return hasattr(type(layer), "adapter_layer_names") and hasattr(layer, "base_layer")
 
 
 def adapter_rows(peft_model: Any) -> AdapterRows:

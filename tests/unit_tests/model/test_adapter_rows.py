@@ -72,12 +72,27 @@ def test_a_pass_without_the_adapter_does_not_disturb_the_gradient(model):
 
 
 @pytest.mark.parametrize("trainable", [False, True])
-def test_loaded_rows_go_off_too(model, base, trainable, tmp_path):
+def test_loaded_rows_go_off_too(model, base, grown, trainable, tmp_path):
     save_adapter(model, tmp_path)
     before = logits(base, OLD_TEXT)
     loaded = load_adapter(base, tmp_path, trainable=trainable)
     with loaded.disable_adapter():
         torch.testing.assert_close(logits(loaded, OLD_TEXT)[..., :BYTES], before)
+        assert torch.equal(logits(loaded), logits(grown))
+    assert torch.equal(logits(loaded), logits(model))
+
+
+def test_a_loss_that_reads_the_heads_weight_from_outside_gets_the_active_adapters(model, grown):
+    head = model.get_output_embeddings()
+    with model.disable_adapter():
+        reference = head.weight
+    model.add_adapter("copy", model.peft_config["default"])
+    frozen = head.weight.clone()
+    train(model, TRAINED)
+    assert torch.equal(reference, grown.lm_head.weight)
+    assert torch.equal(head.weight[TRAINED], head.trained_weight)
+    model.set_adapter("copy")
+    assert torch.equal(head.weight, frozen)
 
 
 def test_merged_rows_are_the_base_of_the_next_adapter(model):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from functools import partial
 
 import peft
 import pytest
@@ -10,8 +11,8 @@ import torch
 import transformers as hf
 
 from megatok import build_tokenizer
-from megatok.errors import MismatchError
-from megatok.model import grow_embeddings, load_adapter, save_adapter, train_only_rows
+from megatok.errors import ConfigError, MismatchError
+from megatok.model import grow_embeddings, load_adapter, prune_model, save_adapter, train_only_rows
 from megatok.recipes.motion import setup_model_and_tokenizer
 from megatok.tokenizer import MotionTokenizer
 from megatok.tokenizer.byte_level import ByteLevelTokenizer
@@ -147,7 +148,25 @@ def test_adapters_without_trainable_tokens_hold_whole_tables(config, tied, tmp_p
     model.save_pretrained(tmp_path / "adapter")
     resumed.load_adapter(tmp_path / "adapter", "default")
     assert loss(resumed) == loss(model) == loss_in_stock_peft(tmp_path / "adapter")
-    assert loss(load_adapter(loaded(base), tmp_path / "adapter")) == loss(model)
+    restored = load_adapter(loaded(base), tmp_path / "adapter")
+    assert loss(restored) == loss(model)
+    with restored.disable_adapter(), model.disable_adapter():
+        assert loss(restored) == loss(model)
+
+
+def test_merging_in_place_keeps_the_loss_or_is_refused(base):
+    plain, adapted = (
+        by_steps(base, lora(target_modules=[name]), pad=False) for name in ("q_proj", "lm_head")
+    )
+    for model in (plain, adapted):
+        train(model, IDS)
+    learned = [loss(plain), loss(adapted)]
+    with pytest.raises(ConfigError, match="merge_and_unload"):
+        adapted.merge_adapter()
+    train_only_rows(adapted, None)
+    for model in (plain, adapted):
+        model.merge_adapter()
+    assert [loss(plain), loss(adapted)] == pytest.approx(learned, rel=1e-5)
 
 
 def test_a_heads_bias_is_kept(tmp_path):
@@ -250,8 +269,47 @@ def test_what_stock_peft_will_not_load_is_reported(base, tmp_path, caplog):
     byte_motion().save_pretrained(tmp_path / "second")
     assert loss(by_steps(base)) == loss_in_stock_peft(tmp_path / "second")
 
-    train_only_rows(with_lora(loaded(base)).get_base_model(), [5])
-    assert "is no PeftModel" in caplog.text
+
+def test_an_adapter_whose_checkpoints_would_lack_the_rows_is_refused(base):
+    model = loaded(base)
+    model.add_adapter(lora())
+    with pytest.raises(ConfigError, match="is no PeftModel"):
+        train_only_rows(model, [5])
+
+
+def test_a_trainer_that_adds_lora_itself_is_stopped_before_its_first_step(base, tmp_path):
+    import datasets
+    import trl
+
+    model = loaded(base)
+    train_only_rows(model, grow_embeddings(model, byte_motion()))
+    data = datasets.Dataset.from_list([{"input_ids": IDS}])
+    sft = {"kind": partial(trl.SFTTrainer, peft_config=lora()), "arguments": trl.SFTConfig}
+    with pytest.raises(ConfigError, match="peft_config="):
+        trainer(model, tmp_path, data=data, bf16=False, **sft).train()
+
+
+@pytest.mark.parametrize("change", ["merged", "pruned"])
+def test_an_adapter_of_a_changed_base_does_not_load_over_the_original(base, change, tmp_path):
+    model = by_steps(base)
+    train(model, IDS)
+    if change == "merged":
+        model = model.merge_and_unload()
+    else:
+        with pytest.raises(ConfigError, match="merge_and_unload"):
+            prune_model(model, list(range(NEW.stop)))
+        model = model.unload()
+        prune_model(model, [*range(20), 21, 20, *range(22, NEW.stop)])
+    model.save_pretrained(tmp_path / "changed")
+    model = with_lora(model)
+    train_only_rows(model, NEW)
+    train(model, IDS)
+    save_adapter(model, tmp_path / "second")
+
+    assert not peft.PeftConfig.from_pretrained(tmp_path / "second").base_model_name_or_path
+    with pytest.raises(MismatchError, match="pruned, or merged"):
+        load_adapter(loaded(base), tmp_path / "second")
+    assert loss(load_adapter(loaded(tmp_path / "changed"), tmp_path / "second")) == loss(model)
 
 
 def test_the_heads_rows_learn_under_trls_fused_loss(base, tmp_path):

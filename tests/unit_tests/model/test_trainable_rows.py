@@ -121,11 +121,14 @@ def test_it_holds_with_modules_to_save(model, rows_first):
     assert list(map(changed_rows, before, after)) == [NEW, NEW]
 
 
-def test_rows_that_lora_froze_afterwards_are_reported(model, caplog):
+@pytest.mark.parametrize("training_mode", [True, False])
+def test_rows_that_lora_froze_afterwards_stop_the_training(model, training_mode):
     train_only_rows(model, NEW)
-    model = with_lora(model)
-    train(model, range(10))
-    assert "Call train_only_rows again" in caplog.text
+    model = with_lora(model).train(training_mode)
+    with torch.no_grad():
+        model(torch.tensor([NEW]))
+    with pytest.raises(ConfigError, match="Call get_peft_model first"):
+        model(torch.tensor([NEW]))
     train_only_rows(model, NEW)
     assert rows_moved_by_training(model) == [NEW, NEW]
 
@@ -211,6 +214,20 @@ def test_a_loss_that_reads_the_heads_weight_from_outside_trains_the_rows(model, 
         torch.testing.assert_close(layer.trained_weight.grad, expected)
         assert layer.weight.grad is None
         assert not layer.weight.requires_grad
+
+
+def test_the_weight_shows_the_optimizers_last_step(model):
+    train_only_rows(model, NEW)
+    train(model, range(10))
+    assert torch.equal(model.lm_head.weight[NEW], model.lm_head.trained_weight)
+
+
+def test_a_compiled_model_learns_the_same(model):
+    train_only_rows(model, NEW)
+    twin = copy.deepcopy(model)
+    train(model, range(10), steps=2)
+    train(torch.compile(twin, backend="eager"), range(10), steps=2)
+    torch.testing.assert_close(tables(twin), tables(model))
 
 
 def test_a_forward_pass_without_a_backward_pass_leaves_nothing_behind(model):
