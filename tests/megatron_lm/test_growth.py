@@ -5,11 +5,13 @@ import random
 import warnings
 
 import pytest
+import tokenizers
 import torch
 from torch.distributed import checkpoint as torch_checkpoint
 
 from megatok import build_tokenizer
-from tests.megatron_lm.inputs import BYTES, MOTION, TEXTS, as_flags, tokenize_text
+from megatok.vocabulary import extend, train_bpe
+from tests.megatron_lm.inputs import BYTES, CORPUS, MOTION, TEXTS, as_flags, tokenize_text
 from tests.megatron_lm.jobs import train
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -85,6 +87,36 @@ def test_rows_start_from_their_text_and_no_other_weight_is_rounded(
         before = weights(untied_checkpoint, 2, name)[:OLD]
         assert not torch.equal(before, before.bfloat16().float())
         assert torch.equal(weights(tmp_path, 3, name)[:OLD], before)
+
+
+def test_an_extension_s_rows_start_from_their_old_pieces_and_then_learn(tmp_path):
+    def flags_of(name, tokenizer):
+        tokenizer.save_pretrained(tmp_path / name)
+        data = tokenize_text(tmp_path / f"{name}-data", tokenizer)
+        return ["--tokenizer-model", tmp_path / name, "--data-path", data, UNTIED]
+
+    base = train_bpe(CORPUS, vocab_size=300, workers=1).tokenizer
+    larger = extend(base, CORPUS, new_tokens=100, workers=1).tokenizer  # past the padding, too
+    train(*flags_of("base", base), "--save", tmp_path / "before")
+    flags = [*flags_of("larger", larger), "--pretrained-checkpoint", tmp_path / "before"]
+    train(*flags, "--lr", 0, "--save", tmp_path / "grown", steps=1, tp=2)
+    train(*flags, "--train-only-new-rows", "--save", tmp_path / "trained", steps=1)
+
+    model = tokenizers.Tokenizer.from_buffer(base.definition).model
+    pieces = [[old.id for old in model.tokenize(larger.inv_vocab[new])] for new in range(300, 400)]
+    # A mean that would repeat another row, as those of "aa" and of "ba" after "ab" do, is moved.
+    shares = [{each: ids.count(each) / len(ids) for each in ids} for ids in pieces]
+    repeats = [len(share) == 1 or share in shares[:at] for at, share in enumerate(shares)]
+    for name in (EMBEDDING, HEAD):
+        before = weights(tmp_path / "before", 2, name)
+        grown, trained = (weights(tmp_path / folder, 1, name) for folder in ("grown", "trained"))
+        assert torch.equal(grown[:300], before[:300])
+        assert torch.equal(trained[:300], before[:300])
+        means = torch.stack([before[ids].mean(0) for ids in pieces])
+        is_mean = torch.isclose(grown[300:400], means, atol=1e-6).all(dim=1)
+        assert (~is_mean).tolist() == repeats
+        assert len(grown[:400].unique(dim=0)) == 400
+        assert not torch.allclose(trained[300:400], grown[300:400])
 
 
 @pytest.mark.parametrize(
