@@ -1,16 +1,14 @@
 """`train_characters`: a character vocabulary from a corpus."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from typing import Any
 
 from megatok.data.reading.batches import Batch
 from megatok.data.reading.listing import Inputs
-from megatok.data.reading.text_columns import texts_of
-from megatok.data.run.counting import Pass
-from megatok.data.run.job import text_keys
+from megatok.data.run.counting import Pass, TextReader
 from megatok.errors import ConfigError
 from megatok.tokenizer.character.counts import Order
 from megatok.tokenizer.character.tokenizer import CharacterTokenizer
@@ -32,7 +30,7 @@ def train_characters(
 
     def count() -> dict[str, int]:
         total = Counter[str]()  # parts come in order, and so do the characters' first appearances
-        in_part = partial(_count_part, tokenizer, text_keys(going.reading.json_keys, None))
+        in_part = partial(_count_part, tokenizer, going.text_reader())
         going.count(going.find_files(inputs), in_part, total.update)
         return dict(total)
 
@@ -43,13 +41,13 @@ def train_characters(
 
 
 def _count_part(
-    tokenizer: CharacterTokenizer, keys: Sequence[str], batches: Iterator[Batch]
+    tokenizer: CharacterTokenizer, read: TextReader, batches: Iterator[Batch]
 ) -> dict[str, int]:
-    return tokenizer.count_characters(text for batch in batches for text in _by_record(batch, keys))
+    return tokenizer.count_characters(text for batch in batches for text in _by_record(batch, read))
 
 
-def _by_record(batch: Batch, keys: Sequence[str]) -> Iterator[str]:
+def _by_record(batch: Batch, read: TextReader) -> Iterator[str]:
     """Key after key, the order would depend on where a batch ends."""
-    records = zip(*(column.values() for column in texts_of(batch, keys)), strict=True)
+    records = zip(*(column.values() for column in read(batch)), strict=True)
     for value in chain.from_iterable(records):
         yield from [value] if isinstance(value, str) else value

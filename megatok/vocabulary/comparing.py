@@ -14,7 +14,7 @@ from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.listing import Inputs
 from megatok.data.run.counting import Pass
 from megatok.data.run.job import Job, redone_if_caught, refusal_for
-from megatok.errors import ConfigError, TokenizationError
+from megatok.errors import ConfigError, FileError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.engines.texts import Texts
 from megatok.tokenizer.formats.tokenizer_json import split_on
@@ -100,6 +100,8 @@ def compare(
         sources: The inputs of each, by name.
         options: How to read and run, as for `preprocess`.
     """
+    if not isinstance(sources, Mapping):
+        raise ConfigError(f"sources is {sources!r:.60}. Give a dict such as {{'ru': 'ru.jsonl'}}.")
     going = Pass.of(**options)
     files = {name: going.find_files(inputs) for name, inputs in sources.items()}
     named = loaded(tokenizers)
@@ -123,11 +125,18 @@ def loaded(
     tokenizers: Mapping[str, Any] | Iterable[str | os.PathLike[str]],
 ) -> dict[str, Tokenizer]:
     if not isinstance(tokenizers, Mapping):
-        names = [tokenizers] if isinstance(tokenizers, str) else tokenizers
+        names = [tokenizers] if isinstance(tokenizers, str | os.PathLike) else list(tokenizers)
+        if not all(isinstance(each, str | os.PathLike) for each in names):
+            raise ConfigError("Tokenizers that are objects need names. Give a dict of them.")
         tokenizers = {str(each): each for each in names}
     if not tokenizers:
         raise ConfigError("There is no tokenizer to compare. Give folders or Hub names.")
-    return {name: as_tokenizer(given) for name, given in tokenizers.items()}
+    try:
+        return {name: as_tokenizer(given) for name, given in tokenizers.items()}
+    except FileError as error:
+        raise FileError(
+            f"{error} To compare a .model or a rank file, make a folder of it with 'megatok save'."
+        ) from error
 
 
 def _count_source(contenders: list[_Contender], files: list[InputFile], going: Pass) -> _Counts:

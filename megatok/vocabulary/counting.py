@@ -8,7 +8,7 @@ from megatok.checks import whole_number
 from megatok.data.reading.listing import Inputs
 from megatok.data.run.counting import Pass
 from megatok.errors import ConfigError
-from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.loading import as_tokenizer
 from megatok.vocabulary.words.counts import Sum, WordCounts, count_in
 from megatok.vocabulary.words.splitting import Splitting
 from megatok.vocabulary.words.tables import WordTable
@@ -23,7 +23,7 @@ def count_words(
     inputs: Inputs,
     *,
     pattern: str | None = None,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: Any = None,
     special_tokens: Sequence[str] = (),
     table_bytes: int = TABLE_BYTES,
     **options: Any,
@@ -36,11 +36,12 @@ def count_words(
         options: How to read and run, as for `preprocess`, `shard` included.
     """
     if tokenizer is None:
-        splitting = Splitting.named(pattern or DEFAULT_PATTERN, [DEFAULT_EOD, *special_tokens])
+        specials = [special_tokens] if isinstance(special_tokens, str) else special_tokens
+        splitting = Splitting.named(pattern or DEFAULT_PATTERN, [DEFAULT_EOD, *specials])
     elif pattern or special_tokens:
         raise ConfigError("A tokenizer has its own pattern and special tokens. Give it, or those.")
     else:
-        splitting = Splitting.of_tokenizer(tokenizer)
+        splitting = Splitting.of_tokenizer(as_tokenizer(tokenizer))
     going = Pass.of(**options)
     counted = count_corpus(inputs, splitting, going, table_bytes)
     return WordTable(counted, splitting.pattern, going.shard)

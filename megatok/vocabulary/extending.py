@@ -21,6 +21,7 @@ from megatok.tokenizer import extension
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.engines.texts import Texts
 from megatok.tokenizer.formats.tokenizer_json import Definition
+from megatok.tokenizer.loading import as_tokenizer
 from megatok.vocabulary.base_model import BaseModel
 from megatok.vocabulary.counting import TABLE_BYTES, checked_table_bytes
 from megatok.vocabulary.held_out import HeldOut
@@ -50,7 +51,7 @@ class _NewToken(NamedTuple):
 
 
 def extend(
-    tokenizer: Tokenizer,
+    tokenizer: Any,
     inputs: Inputs,
     *,
     new_tokens: int,
@@ -61,10 +62,12 @@ def extend(
     """`tokenizer` with `new_tokens` more ids, learned from a corpus. No id moves.
 
     Args:
+        tokenizer: One of ours or of transformers, a folder or a Hub name.
         scripts: Names such as Cyrillic and Han. Text with no character of those keeps its ids.
         table_bytes: The most bytes of distinct words to learn from. The rarest make way.
         options: How to read and run, as for `preprocess`.
     """
+    tokenizer = as_tokenizer(tokenizer)
     whole_number("--new-tokens", new_tokens, least=1, most=MAX_VOCAB_SIZE - tokenizer.vocab_size)
     chosen = Scripts(scripts) if scripts else None
     model = BaseModel(tokenizer)

@@ -59,16 +59,21 @@ def train_bpe(
     """
     if (inputs is None) == (not counts):
         raise ConfigError("Give either --input or --counts.")
+    going = Pass.of(**options)
+    if counts and (going.reading.where or going.shard):
+        flag = "--shard" if going.shard else "--where"
+        raise ConfigError(f"{flag} cannot filter --counts. Give it to count-words.")
     specials = _special_tokens(special_tokens, reserve)
     least = len(_BYTES) + len(specials)
     wanted = whole_number("--vocab-size", vocab_size, least=least, most=MAX_VOCAB_SIZE) - least
     weights = tables.weighted_files(counts)
     pattern = tables.common_pattern(list(weights), pattern) or DEFAULT_PATTERN
+    tables.check_shards(list(weights))
     splitting = Splitting.named(pattern, specials)
     if inputs is None:
         counted = tables.mixed(weights, splitting, checked_table_bytes(table_bytes))
     else:
-        counted = count_corpus(inputs, splitting, Pass.of(**options), table_bytes)
+        counted = count_corpus(inputs, splitting, going, table_bytes)
 
     taken = set(map(unspell_bytes, specials))  # in the file, a token is known by its spelling
     merges = learn_merges(_as_bytes(counted), _BYTES, wanted, lambda token: token not in taken)

@@ -15,8 +15,9 @@ from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.listing import Inputs, find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import shares_of
-from megatok.data.reading.text_columns import texts_of
+from megatok.data.reading.text_columns import TextColumn, texts_of
 from megatok.data.records.base import SampleFormat
+from megatok.data.records.turn_texts import check_has_turns, turn_texts
 from megatok.data.run.copying import fitted_to_inputs
 from megatok.data.run.documents import encode_batch
 from megatok.data.run.job import Job, redone_if_caught, refusal_for, text_keys
@@ -30,6 +31,8 @@ from megatok.tokenizer.engines.texts import Texts
 logger = logging.getLogger("megatok")
 
 T = TypeVar("T")
+TextReader = Callable[[Batch], list[TextColumn]]
+"""Gives a column for each key, or one with what each conversation says."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,7 @@ class Pass:
     """How to go through a corpus a part at a time. The parts depend on no option but `shard`."""
 
     reading: Reading
+    samples: SampleFormat | None
     start_executor: StartExecutor
     shard: tuple[int, int] | None
     progress: Callable[[Progress], None] | None
@@ -45,6 +49,8 @@ class Pass:
     def of(
         cls,
         *,
+        json_keys: Sequence[str] = ("text",),
+        samples: SampleFormat | None = None,
         workers: int | None = None,
         executor: str = "local",
         ray_address: str | None = None,
@@ -54,7 +60,8 @@ class Pass:
     ) -> "Pass":
         """From arguments like those of `preprocess`."""
         return cls(
-            reading=Reading.of(**reading),
+            reading=Reading.of(json_keys=text_keys(json_keys, samples), **reading),
+            samples=samples,
             start_executor=choose_executor(executor, workers, ray_address),
             shard=shard,
             progress=progress,
@@ -89,21 +96,25 @@ class Pass:
         add: Callable[[T], None],
     ) -> None:
         """Like `count`, for what needs only the texts."""
-        self.count(files, partial(_on_texts, count, text_keys(self.reading.json_keys, None)), add)
+        self.count(files, partial(_on_texts, count, self.text_reader()), add)
+
+    def text_reader(self) -> TextReader:
+        if self.samples is None:
+            return partial(texts_of, keys=self.reading.json_keys)
+        check_has_turns(self.samples)
+        return partial(_texts_of_turns, self.samples)
 
 
 def count_ids(
     inputs: Inputs,
     tokenizer: Tokenizer,
     *,
-    json_keys: Sequence[str] = ("text",),
-    samples: SampleFormat | None = None,
     engine: str = "auto",
     **options: Any,
 ) -> NDArray[np.int64]:
     """How often `preprocess` would write each id. `options` are those of `Pass.of`."""
-    going = Pass.of(json_keys=text_keys(json_keys, samples), **options)
-    reading = going.reading
+    going = Pass.of(**options)
+    reading, samples = going.reading, going.samples
     refusal = refusal_for(engine)
     job = Job(tokenizer=tokenizer, reading=reading, samples=samples, engine_refusal=refusal)
     job.check()
@@ -140,9 +151,13 @@ def _count_part(
 
 
 def _on_texts(
-    count: Callable[[Iterator[Texts]], T], keys: Sequence[str], batches: Iterator[Batch]
+    count: Callable[[Iterator[Texts]], T], read: TextReader, batches: Iterator[Batch]
 ) -> T:
-    return count(column.texts for batch in batches for column in texts_of(batch, keys))
+    return count(column.texts for batch in batches for column in read(batch))
+
+
+def _texts_of_turns(samples: SampleFormat, batch: Batch) -> list[TextColumn]:
+    return [TextColumn.of(batch.map(partial(turn_texts, samples)))]
 
 
 def _ids_in(job: Job, batches: Iterator[Batch]) -> NDArray[np.int64]:

@@ -2,14 +2,35 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from megatok.builders.build import build_tokenizer, saved_folder
 from megatok.builders.config import TokenizerConfig
+from megatok.data.records.conversations import ConversationSamples
+from megatok.data.records.preferences import PreferenceSamples
 from megatok.errors import ConfigError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.engines.families import PATTERNS
+from megatok.tools.flags.corpus import add_corpus_args, corpus_options
 from megatok.tools.flags.running import byte_size
 from megatok.vocabulary.counting import DEFAULT_PATTERN, TABLE_BYTES
+
+
+def add_text_args(parser: argparse.ArgumentParser) -> None:
+    """For a command that counts texts, and so needs no template to read conversations."""
+    add_corpus_args(parser)
+    add = parser.add_argument_group("conversations").add_argument
+    add("--conversations", action="store_true", help="read conversations: what their turns say")
+    add("--preferences", action="store_true", help="take both answers of each preference pair")
+
+
+def text_options(args: argparse.Namespace) -> dict[str, Any]:
+    if args.preferences and not args.conversations:
+        raise ConfigError(
+            "--preferences has no effect without --conversations. Add that, or drop it."
+        )
+    kind = PreferenceSamples if args.preferences else ConversationSamples
+    return corpus_options(args) | {"samples": kind() if args.conversations else None}
 
 
 def add_pattern_flag(group: argparse._ArgumentGroup) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -69,21 +70,40 @@ def check_replaceable(path: Path, shard: tuple[int, int] | None) -> None:
         raise FileError(f"{path} holds the counts of {held}. Give each shard a file of its own.")
 
 
-Tables = Sequence[str | os.PathLike[str]] | Mapping[Any, float]
+Tables = Sequence[str | os.PathLike[str] | tuple[Any, float]] | Mapping[Any, float]
 """Files of counts, or each with the weight that multiplies its counts."""
 
 
 def weighted_files(tables: Tables) -> dict[Path, Fraction]:
-    tables = [tables] if isinstance(tables, str | os.PathLike) else tables
-    pairs = tables.items() if isinstance(tables, Mapping) else [(each, 1) for each in tables]
+    tables = [tables] if isinstance(tables, str | os.PathLike | WordTable) else tables
     weights: dict[Path, Fraction] = {}
-    for name, weight in pairs:
+    seen = set()
+    for given in tables.items() if isinstance(tables, Mapping) else tables:
+        name, weight = given if isinstance(given, tuple) else (given, 1)
+        if not isinstance(name, str | os.PathLike):
+            raise ConfigError(f"counts holds a {type(name).__name__}. Save it, and give its file.")
         if (path := existing_path(name)) is None or not path.is_file():
             raise FileError(f"{name} is no file. Give one that 'megatok count-words' wrote.")
         if not 1 / _FINEST_WEIGHT <= weight < math.inf:
             raise ConfigError(f"The weight of {name} is {weight}. Give at least 0.000001.")
-        weights[path] = weights.get(path, 0) + Fraction(weight).limit_denominator(_FINEST_WEIGHT)
+        if path.resolve() in seen:
+            raise ConfigError(f"--counts names {name} twice. Name it once, with a weight.")
+        seen.add(path.resolve())
+        weights[path] = Fraction(weight).limit_denominator(_FINEST_WEIGHT)
     return weights
+
+
+def check_shards(paths: Sequence[Path]) -> None:
+    """Several corpora may be cut into as many shards. Each number must then come equally often."""
+    shards = {path: origin.shard for path in paths if (origin := _origin(path)) and origin.shard}
+    times = Counter(shards.values())
+    for path, (index, count) in shards.items():
+        following = (index + 1) % count
+        if times[following, count] < times[index, count]:
+            raise ConfigError(
+                f"{path} holds shard {index}/{count}, but a table of shard {following}/{count} is "
+                "missing. Add it. To train on a sample, count that sample without --shard."
+            )
 
 
 def common_pattern(paths: Sequence[Path], given: str | None) -> str | None:

@@ -110,3 +110,12 @@ def test_an_engine_that_is_caught_gives_way_to_the_reference(folders, monkeypatc
 def test_a_misspelt_engine_is_refused(folders):
     with pytest.raises(MegatokError, match="engine is 'referenc'"):
         compare(folders, {"ru": "ru.jsonl"}, engine="referenc")
+
+
+def test_other_forms_of_tokenizers_and_sources_get_a_remedy(folders, tmp_path):
+    with pytest.raises(MegatokError, match="Give a dict such as"):
+        compare(folders, "ru.jsonl")
+    with pytest.raises(MegatokError, match="need names"):
+        compare([tokenizer("bytes")], {"ru": "ru.jsonl"})
+    with pytest.raises(MegatokError, match="megatok save"):
+        compare(write(tmp_path / "a.model", b"\n\xff"), {"ru": "ru.jsonl"})

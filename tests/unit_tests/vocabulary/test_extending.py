@@ -247,3 +247,11 @@ def test_such_a_rank_that_a_text_can_give_is_not_exported(token, special, patter
     base = ranks_with(token, pattern=pattern, specials=[special])
     with pytest.raises(MegatokError, match="is spelled like id 256"):
         base.to_huggingface()
+
+
+def test_the_base_may_be_a_folder_or_one_of_transformers(corpus, tmp_path):
+    base = english(corpus)
+    base.save_pretrained(tmp_path)
+    expected = extend(base, corpus, new_tokens=5, workers=1).tokenizer.vocab
+    for given in (tmp_path, base.to_huggingface()):
+        assert extend(given, corpus, new_tokens=5, workers=1).tokenizer.vocab == expected

@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -156,3 +157,30 @@ def test_what_cannot_work_is_refused(counts, options, message, tmp_path):
 def test_an_empty_corpus_is_refused(tmp_path):
     with pytest.raises(MegatokError, match="only 0 merges"):
         trained([""], tmp_path, 1)
+
+
+def test_no_table_may_be_missing_or_come_twice(run, tmp_path):
+    def train(*names, fails=True):
+        flags = ["--vocab-size", 260, "--output", tmp_path / "out"]
+        return run("train-bpe", "--counts", *(tmp_path / n for n in names), *flags, fails=fails)
+
+    counted = count_words(write(tmp_path / "a.jsonl", jsonl(prose(RUSSIAN))), workers=1)
+    for name in ("ru0", "ru1", "en0", "en1"):
+        replace(counted, shard=(int(name[-1]), 2)).save(tmp_path / name)
+    (tmp_path / "link").symlink_to(tmp_path / "ru0")
+    assert "shard 1/2 is missing" in train("ru0")
+    assert "shard 0/2 is missing" in train("ru0", "ru1", "en1")
+    assert "twice" in train("ru0", "ru1", "ru0")
+    assert "twice" in train("ru0", "ru1", "link")
+    assert "3 merges" in train("en1", "ru0", "ru1", "en0", fails=False)
+    with pytest.raises(MegatokError, match="Save it, and give its file"):
+        train_bpe(counts=counted, vocab_size=260)
+
+
+def test_no_option_is_passed_over_beside_counts(tmp_path):
+    counts = [counts_file(tmp_path / "c", {"ab": 1})]
+    with pytest.raises(TypeError, match="add_special_tokens"):
+        train_bpe(counts=counts, vocab_size=258, add_special_tokens=["<a>"])
+    for option in ({"where": "lang==ru"}, {"shard": (0, 2)}):
+        with pytest.raises(MegatokError, match="cannot filter --counts"):
+            train_bpe(counts=counts, vocab_size=258, **option)

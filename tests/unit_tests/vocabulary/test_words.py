@@ -101,6 +101,7 @@ def test_special_tokens_are_no_words_and_part_of_none(tmp_path):
     corpus = write(tmp_path / "a.jsonl", jsonl(["a<|endoftext|>b<tool>>", "<tool>", "<to"]))
     words = count_words(corpus, special_tokens=["<tool>"], workers=1).counted.as_dict()
     assert words == {"a": 1, "b": 1, ">": 1, "<to": 1}
+    assert count_words(corpus, special_tokens="<tool>", workers=1).counted.as_dict() == words
     stripping = definition([], [GPT2])
     stripping["added_tokens"] = [tokenizer_json.added_token("<m>", 0, special=True)]
     stripping["added_tokens"][0]["lstrip"] = True

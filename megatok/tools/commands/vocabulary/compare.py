@@ -12,8 +12,9 @@ from megatok.io.files import existing_path
 from megatok.io.urls import without_secrets
 from megatok.tokenizer.base import Tokenizer
 from megatok.tools.commands.encode import token_texts
-from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
+from megatok.tools.flags.corpus import corpus_inputs
 from megatok.tools.flags.running import add_running_args, running_options
+from megatok.tools.flags.vocabulary import add_text_args, text_options
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import add_json_flag, print_json, print_marked, printable
 from megatok.vocabulary.comparing import Measures, compare, loaded
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("tokenizers", nargs="+", metavar="TOKENIZER", help="a folder or Hub name")
     parser.add_argument("--text", help="show how each splits this text")
     add_json_flag(parser)
-    add_corpus_args(parser)
+    add_text_args(parser)
     add_running_args(parser).add_argument(
         "--engine", choices=ENGINES, default="auto", help="auto takes a fast one known to agree"
     )
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
     sources = _sources(corpus_inputs(args)) if has_inputs else {}
     tokenizers = loaded({without_secrets(name): name for name in args.tokenizers})
     with progress_display() as progress:
-        options = {"progress": progress, **running_options(args), **corpus_options(args)}
+        options = {"progress": progress, **running_options(args), **text_options(args)}
         found = compare(tokenizers, sources, engine=args.engine, **options) if sources else []
     if args.json:
         for measures in found:

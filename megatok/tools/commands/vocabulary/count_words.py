@@ -7,9 +7,16 @@ from megatok.builders.added_tokens import listed_tokens
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.flags import add_tokenizer_args
 from megatok.io.files import output_path
-from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
+from megatok.tools.flags.corpus import corpus_inputs
 from megatok.tools.flags.running import add_running_args, add_shard_flag, running_options
-from megatok.tools.flags.vocabulary import add_pattern_flag, add_table_flag, base_tokenizer, dropped
+from megatok.tools.flags.vocabulary import (
+    add_pattern_flag,
+    add_table_flag,
+    add_text_args,
+    base_tokenizer,
+    dropped,
+    text_options,
+)
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields
 from megatok.vocabulary.counting import count_words
@@ -23,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_pattern_flag(group)
     add_table_flag(group)
-    add_corpus_args(parser)
+    add_text_args(parser)
     add_shard_flag(add_running_args(parser))
     add_tokenizer_args(parser)
 
@@ -44,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
             progress=progress,
             **rules,
             **running_options(args),
-            **corpus_options(args),
+            **text_options(args),
         )
     table.save(args.output)
     print_fields(

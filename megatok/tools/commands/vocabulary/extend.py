@@ -7,10 +7,17 @@ from typing import Any
 from megatok.builders.flags import add_tokenizer_args
 from megatok.io.files import output_path
 from megatok.tokenizer.base import Tokenizer
-from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
+from megatok.tools.flags.corpus import corpus_inputs
 from megatok.tools.flags.model import load_model, save_model
 from megatok.tools.flags.running import add_running_args, byte_size, running_options
-from megatok.tools.flags.vocabulary import add_table_flag, base_tokenizer, check_empty, dropped
+from megatok.tools.flags.vocabulary import (
+    add_table_flag,
+    add_text_args,
+    base_tokenizer,
+    check_empty,
+    dropped,
+    text_options,
+)
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields, print_json
 from megatok.vocabulary.extending import Extended, extend
@@ -39,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_table_flag(group)
     add("--json", action="store_true", help="print the report as JSON")
-    add_corpus_args(parser)
+    add_text_args(parser)
     add_running_args(parser)
     add_tokenizer_args(parser)
 
@@ -58,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
             table_bytes=args.table_bytes,
             progress=progress,
             **running_options(args),
-            **corpus_options(args),
+            **text_options(args),
         )
     report: dict[str, Any] = {
         "vocab_size": {"before": base.vocab_size, "after": extended.tokenizer.vocab_size},

@@ -2,13 +2,18 @@
 
 import argparse
 import re
-from collections import defaultdict
 
-from megatok.errors import ConfigError
 from megatok.io.files import existing_path, output_path
-from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
+from megatok.tools.flags.corpus import corpus_inputs
 from megatok.tools.flags.running import add_running_args, running_options
-from megatok.tools.flags.vocabulary import add_pattern_flag, add_table_flag, check_empty, dropped
+from megatok.tools.flags.vocabulary import (
+    add_pattern_flag,
+    add_table_flag,
+    add_text_args,
+    check_empty,
+    dropped,
+    text_options,
+)
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields
 from megatok.vocabulary.training import train_bpe
@@ -41,29 +46,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--reserve", type=int, default=0, metavar="N", help="spare special tokens, to name later")
     add_table_flag(group)
-    add_corpus_args(parser)
+    add_text_args(parser)
     add_running_args(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     check_empty(args.output)
-    if args.counts and args.where:
-        raise ConfigError("--where cannot filter --counts. Give it to count-words.")
-    weights: defaultdict[str, float] = defaultdict(float)
-    for path, weight in args.counts:
-        weights[path] += weight
     with progress_display() as progress:
         trained = train_bpe(
             corpus_inputs(args) if args.input or args.input_list else None,
             vocab_size=args.vocab_size,
-            counts=weights,
+            counts=args.counts,
             pattern=args.pattern,
             special_tokens=args.add_special_tokens,
             reserve=args.reserve,
             table_bytes=args.table_bytes,
             progress=progress,
             **running_options(args),
-            **corpus_options(args),
+            **text_options(args),
         )
     tokenizer = trained.tokenizer
     tokenizer.save_pretrained(args.output)

@@ -4,15 +4,16 @@ import argparse
 from typing import get_args
 
 from megatok.tokenizer.character.counts import Order
-from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
+from megatok.tools.flags.corpus import corpus_inputs
 from megatok.tools.flags.running import add_running_args, running_options
+from megatok.tools.flags.vocabulary import add_text_args, text_options
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields
 from megatok.vocabulary.characters import train_characters
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_corpus_args(parser)
+    add_text_args(parser)
     add_running_args(parser)
     group = parser.add_argument_group("vocabulary")
     group.add_argument("--output", required=True, metavar="DIR", help="the folder to save it in")
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
             parse_special=args.special_tokens_in_text == "parse",
             progress=progress,
             **running_options(args),
-            **corpus_options(args),
+            **text_options(args),
         )
     tokenizer.save_pretrained(args.output)
 
