@@ -1,14 +1,14 @@
 """Joining parts into the files of an output prefix, in a way that a later run can take up.
 
-A part's .bin is deleted once it is joined, and its small files stay to the end. They are the only
-record of progress: a part is joined if the next bytes of the joined file have its checksum.
+Once a part is joined, only its manifest and its list of skipped records stay. They are the only
+record of progress: a part is joined if the next bytes of the joined files give its checksums.
 """
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from megatok.data.run.job import Job
-from megatok.data.store.manifest import Manifest
+from megatok.data.store.manifest import Manifest, read_manifest
 from megatok.data.store.pairs import Pair, check_pair
 from megatok.data.store.staging import Spool
 from megatok.data.store.workspace import Workspace
@@ -30,15 +30,17 @@ class Joiner:
         """Take over the first parts, as far as an earlier run joined them. Gives their number."""
         joined = 0
         for part in parts:
-            pairs = {writer: writer.as_joined(at) for writer, at in self._prefixes(part).items()}
-            if not all(map(self._is_usable, pairs.values())):
+            prefixes = self._prefixes(part)
+            held = {writer: self._held_next(writer, at) for writer, at in prefixes.items()}
+            manifests = {writer: manifest for writer, manifest in held.items() if manifest}
+            if len(manifests) < len(held):
                 break
-            for writer, pair in pairs.items():
-                writer.add_pair(pair, self._lines_before)
+            for writer, manifest in manifests.items():
+                writer.keep(prefixes[writer], manifest, self._lines_before)
             joined += 1
         for writers in self._writers:
             for writer in writers:
-                writer.bin.cut()
+                writer.drop_rest()
         return joined
 
     def has(self, part: str) -> bool:
@@ -53,8 +55,9 @@ class Joiner:
             workspace.check_owned()
         for writer, prefix in self._prefixes(part).items():
             writer.add_pair(Pair(prefix), self._lines_before)
-            writer.bin.write_back()
-            Path(f"{prefix}.bin").unlink()
+            writer.write_back()
+            for suffix in (".bin", ".idx", ".sources"):
+                Path(prefix + suffix).unlink(missing_ok=True)
 
     def remove(self, part: str) -> None:
         for workspace in self._workspaces:
@@ -79,6 +82,15 @@ class Joiner:
             for workspace, writers in zip(self._workspaces, self._writers, strict=True)
             for name, writer in zip(self._job.output_names, writers, strict=True)
         }
+
+    def _held_next(self, writer: PairWriter, prefix: str) -> Manifest | None:
+        """A part's manifest, if an earlier run joined that part next."""
+        try:
+            manifest = read_manifest(prefix)
+        except (FileError, MismatchError):
+            return None
+        is_held = manifest and self._job.can_reuse(manifest) and writer.holds_next(manifest)
+        return manifest if is_held else None
 
     def _is_usable(self, pair: Pair) -> bool:
         try:

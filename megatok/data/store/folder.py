@@ -298,7 +298,8 @@ class DatasetFolder:
         with self.staging(dataset) as staging:
             counter, spool = LineCounter(), staging.spool("skipped")
             for part in parts:
-                for line in skipped_lines(Pair(self.prefix(part, dataset)), counter):
+                pair = Pair(self.prefix(part, dataset))
+                for line in skipped_lines(pair.prefix, pair.manifest, counter):
                     spool.append(line)
             staging.publish({self.skipped_file(dataset): spool})
 

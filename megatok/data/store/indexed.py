@@ -92,18 +92,6 @@ class Sections(NamedTuple):
 
     @classmethod
     def of(cls, prefix: str) -> "Sections":
-        sections = cls.in_index(prefix)
-        tokens = sections.tokens
-        if (found := _size(tokens.file)) != tokens.end:
-            raise FileError(
-                f"{tokens.file} has {found:,} bytes, but its index calls for {tokens.end:,}. "
-                "It is cut short, or belongs to another index: copy or make both again."
-            )
-        return sections
-
-    @classmethod
-    def in_index(cls, prefix: str) -> "Sections":
-        """As the .idx has them, without a look at the .bin."""
         idx = f"{prefix}.idx"
         idx_bytes = _size(idx)
         head = storage.read(idx, 0, min(_HEADER.size, idx_bytes))
@@ -130,6 +118,11 @@ class Sections(NamedTuple):
             last = (sequences - 1, sequences)
             expected = int(offsets.read(*last)[0]) + int(lengths.read(*last)[0]) * dtype.itemsize
         tokens = Section(f"{prefix}.bin", dtype, 0, -(-expected // dtype.itemsize))
+        if (found := _size(tokens.file)) != tokens.end:
+            raise FileError(
+                f"{tokens.file} has {found:,} bytes, but its index calls for {tokens.end:,}. "
+                "It is cut short, or belongs to another index: copy or make both again."
+            )
         return cls(
             tokens, lengths, offsets, documents, modes if idx_bytes > documents.end else None
         )

@@ -114,7 +114,7 @@ class Pair:
     def checked_blocks(self, kind: str) -> Iterator[bytes]:
         """The "bin", "idx" or "sources" file. At its end, raises unless its checksum is right."""
         file, digest = f"{self.prefix}.{kind}", xxhash.xxh3_128()
-        for block in self._blocks(kind):
+        for block in storage.blocks(file):
             digest.update(block)
             yield block
         if self.manifest and digest.hexdigest() != self.manifest.xxh3_128.get(kind):
@@ -126,9 +126,6 @@ class Pair:
         if self.manifest:
             for _ in self.checked_blocks(kind):
                 pass
-
-    def _blocks(self, kind: str) -> Iterator[bytes]:
-        return storage.blocks(f"{self.prefix}.{kind}")
 
     def _not_as_listed(self) -> MismatchError:
         return MismatchError(

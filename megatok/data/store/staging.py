@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from megatok.data.store.indexed import Section
 from megatok.data.store.names import SUFFIXES
@@ -33,6 +33,13 @@ class Spool:
         if not resumes:
             self.cut()
 
+    def ahead(self, dtype: DTypeLike, count: int) -> Section:
+        """The next items of those that an earlier run left."""
+        section = Section(str(self.path), np.dtype(dtype), self.size, count)
+        if section.end > self.path.stat().st_size:
+            raise FileError(f"{self.path} is cut short.")
+        return section
+
     def keep(self, count: int) -> None:
         for block in storage.blocks(str(self.path), self.size, self.size + count):
             self._digest.update(block)
@@ -45,6 +52,9 @@ class Spool:
         buffer = content.data if isinstance(content, np.ndarray) else content
         self.size += self._file.write(buffer)
         self._digest.update(buffer)
+
+    def flush(self) -> None:
+        self._file.flush()
 
     def checksum(self) -> str:
         return self._digest.hexdigest()

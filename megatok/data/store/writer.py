@@ -1,17 +1,17 @@
 """Writing a pair and the files beside it, from new documents or from finished pairs."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+import xxhash
+from numpy.typing import NDArray
 
 from megatok.data.store import indexed, sources
-from megatok.data.store.indexed import Documents, Sections
+from megatok.data.store.indexed import Documents, Section
 from megatok.data.store.manifest import Manifest, join_manifests
 from megatok.data.store.names import SUFFIXES
 from megatok.data.store.pairs import Pair
@@ -31,39 +31,23 @@ class Progress(NamedTuple):
     records: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class _JoinedPair(Pair):
-    """A pair whose tokens lie in a joined file. Its own .bin may be gone."""
-
-    joined_file: str
-    start: int
-
-    @cached_property
-    def sections(self) -> Sections:
-        own = Sections.in_index(self.prefix)
-        return own._replace(tokens=own.tokens._replace(file=self.joined_file, start=self.start))
-
-    def _blocks(self, kind: str) -> Iterator[bytes]:
-        if kind != "bin":
-            return super()._blocks(kind)
-        return storage.blocks(self.joined_file, self.start, self.sections.tokens.end)
-
-
 class PairWriter:
-    """Writes in constant memory. Only the `bin` of one that `resumes` is an earlier run's."""
+    """Writes in constant memory. One that `resumes` can `keep` the pairs of an earlier run."""
 
     def __init__(
         self, staging: Staging, name: str, dtype: np.dtype[Any], *, resumes: bool = False
     ) -> None:
         self.dtype = dtype
         self._spool: Callable[[str], Spool] = lambda kind: staging.spool(f"{name}.{kind}")
-        self.bin = staging.spool(f"{name}.bin", resumes=resumes)
-        self._sources, self._skipped = map(self._spool, ("sources", "skipped"))
-        # The arrays of the .idx and the table of the .sources wait here until the end.
-        self._lengths, self._boundaries, self._modes, self._table = map(
-            self._spool, ("lengths", "boundaries", "modes", "table")
+        # The arrays of the .idx and the table of the .sources wait in spools until the end.
+        self._lasting = [
+            staging.spool(f"{name}.{kind}", resumes=resumes)
+            for kind in ("bin", "sources", "table", "lengths", "boundaries")
+        ]
+        self.bin, self._sources, self._table, self._lengths, self._boundaries = self._lasting
+        self._modes, self._skipped, self._manifests = map(
+            self._spool, ("modes", "skipped", "manifests")
         )
-        self._manifests = self._spool("manifests")
         self._lines = LineCounter()
 
     @property
@@ -119,19 +103,44 @@ class PairWriter:
         for spool, section in ((self._lengths, sections.lengths), (self._modes, sections.modes)):
             for chunk in section.chunks() if section else ():
                 spool.append(chunk)
-        if isinstance(pair, _JoinedPair):
-            self.bin.keep(pair.tokens * self.dtype.itemsize)
-        else:
-            for block in pair.checked_blocks("bin"):
-                self.bin.append(block)
+        for block in pair.checked_blocks("bin"):
+            self.bin.append(block)
         self._add_sources_of(pair)
-        for line in skipped_lines(pair, self._lines, lines_before):
-            self._skipped.append(line)
-        self._manifests.append(msgspec.json.encode(pair.manifest) + b"\n")
+        self._add_account(pair.prefix, pair.manifest, lines_before)
 
-    def as_joined(self, prefix: str) -> Pair:
-        """That pair, on the guess that an earlier run put its tokens next in `bin`."""
-        return _JoinedPair(prefix, joined_file=str(self.bin.path), start=self.bin.size)
+    def write_back(self) -> None:
+        """Leave all that a later run needs to `keep` the pairs that were added."""
+        for spool in self._lasting:
+            spool.flush()
+        self.bin.write_back()
+
+    def holds_next(self, manifest: Manifest) -> bool:
+        """Whether an earlier run added that pair next: its files can be put together again."""
+        try:
+            tokens, blocks, table, lengths, ends = self._next_sections(manifest)
+            own_ends = (chunk - self.sequences for chunk in ends.chunks())
+            files: dict[str, Iterable[Any]] = {
+                "bin": tokens.chunks(),
+                "idx": _index(self.dtype, lengths, ends.size, own_ends),
+            }
+            if blocks.size:
+                rows = map(bytes, table.chunks())
+                end = sources.encode_table(rows, table.size // TABLE_ROW.size)
+                files["sources"] = chain(blocks.chunks(), end)
+            return manifest.xxh3_128 == {kind: _checksum(file) for kind, file in files.items()}
+        except FileError:  # a spool is cut short
+            return False
+
+    def keep(self, prefix: str, manifest: Manifest, lines_before: CountLines) -> None:
+        """Take over a pair that it `holds_next`. Only its .json and .skipped need be left."""
+        for spool, section in zip(self._lasting, self._next_sections(manifest), strict=True):
+            spool.keep(section.end - section.start)
+        self._add_account(prefix, manifest, lines_before)
+
+    def drop_rest(self) -> None:
+        """Of what an earlier run wrote."""
+        for spool in self._lasting:
+            spool.cut()
 
     def joined_manifest(self) -> Manifest | None:
         """Of all the pairs that were added."""
@@ -141,7 +150,12 @@ class PairWriter:
 
     def finish(self, prefix: str, manifest: Manifest | None) -> dict[str, Spool | None]:
         """The files to publish. The manifest gets their checksums."""
-        files = {"bin": self.bin, "idx": self._write_index()}
+        files = {"bin": self.bin, "idx": self._spool("idx")}
+        lengths, ends = self._lengths.section(np.int32), self._boundaries.section(np.int64)
+        for chunk in _index(self.dtype, lengths, ends.size, ends.chunks()):
+            files["idx"].append(chunk)
+        for block in self._modes.blocks():
+            files["idx"].append(block)
         if self._sources.size:
             blocks = self._table.size // TABLE_ROW.size
             for content in sources.encode_table(self._table.blocks(), blocks):
@@ -164,17 +178,30 @@ class PairWriter:
         elif pair.documents:
             self._table.append(TABLE_ROW.pack(pair.documents, 0))
 
-    def _write_index(self) -> Spool:
-        idx = self._spool("idx")
-        idx.append(indexed.header(self.dtype, self.sequences, self.documents))
-        for block in self._lengths.blocks():
-            idx.append(block)
-        for chunk in indexed.byte_offsets(self._lengths.section(np.int32), self.dtype):
-            idx.append(chunk)
-        idx.append(np.zeros(1, np.int64))
-        for block in chain(self._boundaries.blocks(), self._modes.blocks()):
-            idx.append(block)
-        return idx
+    def _add_account(
+        self, prefix: str, manifest: Manifest | None, lines_before: CountLines | None
+    ) -> None:
+        for line in skipped_lines(prefix, manifest, self._lines, lines_before):
+            self._skipped.append(line)
+        self._manifests.append(msgspec.json.encode(manifest) + b"\n")
+
+    def _next_sections(self, manifest: Manifest) -> list[Section]:
+        """Where such a pair would lie in each of the lasting spools, if it came next."""
+        counts = manifest.counts
+        table_bytes = documents = block_bytes = 0
+        while documents < counts.documents:
+            row = self._table.ahead(np.uint8, table_bytes + TABLE_ROW.size)
+            in_block, size = TABLE_ROW.unpack(row.read(table_bytes, row.size).tobytes())
+            if not in_block:
+                raise FileError(f"{self._table.path} is damaged.")
+            table_bytes, documents, block_bytes = row.size, documents + in_block, block_bytes + size
+        return [
+            self.bin.ahead(self.dtype, counts.tokens),
+            self._sources.ahead(np.uint8, block_bytes),
+            self._table.ahead(np.uint8, table_bytes),
+            self._lengths.ahead(np.int32, counts.sequences),
+            self._boundaries.ahead(np.int64, counts.documents),
+        ]
 
     def _check_room(self, sequences: int) -> None:
         if self.sequences + sequences > indexed.MAX_SEQUENCES:
@@ -184,16 +211,34 @@ class PairWriter:
             )
 
 
+def _index(
+    dtype: np.dtype[Any], lengths: Section, documents: int, ends: Iterable[NDArray[Any]]
+) -> Iterator[bytes | NDArray[Any]]:
+    """An .idx up to its modes. `ends` counts the sequences up to the end of each document."""
+    yield indexed.header(dtype, lengths.size, documents)
+    yield from lengths.chunks()
+    yield from indexed.byte_offsets(lengths, dtype)
+    yield np.zeros(1, np.int64)
+    yield from ends
+
+
+def _checksum(content: Iterable[Any]) -> str:
+    digest = xxhash.xxh3_128()
+    for chunk in content:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
 def skipped_lines(
-    pair: Pair, counter: LineCounter, count: CountLines | None = None
+    prefix: str, manifest: Manifest | None, counter: LineCounter, count: CountLines | None = None
 ) -> Iterator[bytes]:
     """The lines of a pair's .skipped, with records counted from the top of their file if possible.
 
     `counter` knows the pairs before this one, and learns of this one.
     """
-    if pair.manifest:
-        counter.add(pair.manifest.line_ranges)
-    file = f"{pair.prefix}.skipped"
+    if manifest:
+        counter.add(manifest.line_ranges)
+    file = f"{prefix}.skipped"
     if not storage.exists(file):
         return
     for line in storage.lines(file):

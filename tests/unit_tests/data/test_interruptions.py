@@ -59,7 +59,7 @@ class Command:
     def saved_parts(self):
         if self.is_folder:
             return len(list(self.output.glob("parts/*.idx")))
-        finished = list(Path(f"{self.output}.partial").glob("parts/*.idx"))
+        finished = list(Path(f"{self.output}.partial").glob("parts/*.json"))
         return sum(not path.with_suffix(".bin").exists() for path in finished)
 
     def wait_for(self, parts):
@@ -306,8 +306,7 @@ def test_motion_samples_made_with_another_chat_template_are_not_used(
     "pattern",
     [
         "job.json",
-        "*.bin.spool",
-        "*.lengths.spool",
+        *(f"*.{kind}.spool" for kind in ("bin", "lengths", "boundaries", "sources", "table")),
         *(f"parts/*.{kind}" for kind in ("bin", "idx", "json", "sources")),
     ],
 )
@@ -318,7 +317,14 @@ def test_work_with_a_flipped_bit_is_redone(pattern, unfinished, tmp_path):
         content = bytearray(path.read_bytes())
         content[-4] ^= 1
         write(path, bytes(content))
-    assert byte_texts(preprocess(**unfinished).prefixes[0]) == TEXTS[:200]
+    (prefix,) = preprocess(**unfinished).prefixes
+    assert byte_texts(prefix) == TEXTS[:200]
+    assert [IndexedReader(prefix).source(at).number for at in range(200)] == list(range(1, 201))
+
+
+def test_a_joined_part_takes_no_room_twice(unfinished, tmp_path):
+    joined = min(tmp_path.glob("o.partial/parts/*.json"))
+    assert list(joined.parent.glob(f"{joined.stem}.*")) == [joined]
 
 
 @pytest.mark.parametrize("count", ["records", "written", "documents", "sequences", "tokens"])
@@ -331,8 +337,9 @@ def test_a_wrong_count_in_a_joined_part_is_not_believed(count, unfinished, tmp_p
     assert (counts.records, counts.written, counts.documents, counts.sequences) == (200,) * 4
 
 
-def test_a_power_cut_costs_only_the_parts_that_the_disk_had_not_got(unfinished, tmp_path):
-    (joined,) = tmp_path.glob("o.partial/*.bin.spool")
+@pytest.mark.parametrize("kind", ["bin", "lengths", "boundaries", "sources", "table"])
+def test_a_power_cut_costs_only_the_parts_that_the_disk_had_not_got(kind, unfinished, tmp_path):
+    (joined,) = tmp_path.glob(f"o.partial/*.{kind}.spool")
     write(joined, joined.read_bytes()[:-10])
     summary = preprocess(**unfinished)
     assert summary.resumed_records > 10
