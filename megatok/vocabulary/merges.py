@@ -24,6 +24,9 @@ _NO_PAIR = 0  # the number of every pair with a wall in it
 _LOW_BITS = 31  # two numbers, such as two symbols, are packed into one of 64 bits
 _LOW_MASK = (1 << _LOW_BITS) - 1
 _BLOCK = 1 << 16  # places: few enough to stay in the processor's cache
+_PLACES_IN_STEP = 1 << 18  # a step's own memory follows its places
+_PAIRS_AT_ONCE = 1 << 22  # distinct ones: Arrow's hash table takes over 100 bytes for each
+_MOST_IN_HEAP = 1 << 17  # at a time: millions of rare pairs may be tied
 
 
 class Merge(NamedTuple):
@@ -62,7 +65,8 @@ def learn_merges(
     while len(merges) < most and queue.refresh():
         step: list[int] = []
         lefts, rights = set(), set()
-        while len(merges) < most and (pair := queue.best()):
+        room = _PLACES_IN_STEP
+        while len(merges) < most and room > 0 and (pair := queue.best()):
             merge = text.pairs.as_merge(pair)
             token = spellings[merge.left] + spellings[merge.right]
             is_twin = merge.left == merge.right  # it overlaps itself, and so goes alone
@@ -71,6 +75,7 @@ def learn_merges(
             text.pairs.counts[pair] = 0  # which takes it out of the queue
             if merge.left not in apart and merge.right not in apart and allowed(token):
                 step.append(pair)
+                room -= len(text.pairs.places(pair))
                 lefts.add(merge.left)
                 rights.add(merge.right)
                 merges.append(merge)
@@ -132,7 +137,7 @@ class _Queue:
     def __init__(self, pairs: _Pairs) -> None:
         self._pairs = pairs
         self._heap: list[tuple[int, int, int]] = []
-        self._floor = 0  # the least count in the heap
+        self._floor = (-1, 0)  # the negated count and the key of the worst pair for the heap
         self._seen = pairs.size
 
     def refresh(self) -> bool:
@@ -141,8 +146,7 @@ class _Queue:
             heapq.heappush(self._heap, entry)
         self._seen = self._pairs.size
         if self.best() is None:
-            highest = int(self._pairs.counts[1 : self._pairs.size].max(initial=0))
-            self._floor = max(1, highest - highest // 3)
+            self._floor = self._next_floor()
             self._heap = sorted(self._entries(1))
         return bool(self._heap)
 
@@ -153,15 +157,32 @@ class _Queue:
             count = self._pairs.counts.item(pair)
             if count == -negated_count:
                 return pair
-            if count >= self._floor:
+            if (-count, key) <= self._floor:
                 heapq.heapreplace(self._heap, (-count, key, pair))
             else:
                 heapq.heappop(self._heap)
         return None
 
+    def _next_floor(self) -> tuple[int, int]:
+        keys, counts = (
+            each[1 : self._pairs.size] for each in (self._pairs.keys, self._pairs.counts)
+        )
+        highest = int(counts.max(initial=0))
+        least = max(1, highest - highest // 3)
+        high = counts[counts >= least]
+        if len(high) <= _MOST_IN_HEAP:
+            return -least, np.iinfo(np.int64).max
+        high.partition(-_MOST_IN_HEAP)
+        least = high.item(-_MOST_IN_HEAP)
+        tied, last = keys[counts == least], _MOST_IN_HEAP - 1 - np.count_nonzero(high > least)
+        tied.partition(last)
+        return -least, tied.item(last)
+
     def _entries(self, first: int) -> Iterator[tuple[int, int, int]]:
         keys, counts = self._pairs.keys, self._pairs.counts
-        high = np.flatnonzero(counts[first : self._pairs.size] >= self._floor) + first
+        new, least, last_key = slice(first, self._pairs.size), -self._floor[0], self._floor[1]
+        is_high = (counts[new] > least) | ((counts[new] == least) & (keys[new] <= last_key))
+        high = np.flatnonzero(is_high) + first
         return zip((-counts[high]).tolist(), keys[high].tolist(), high.tolist(), strict=True)
 
 
@@ -176,7 +197,7 @@ class _Text:
         walls = np.append(0, np.cumsum(words.lengths))
         row = np.insert(words.symbols.astype(np.int32), walls, _WALL)
         self.pairs = _Pairs(len(row))
-        pairs = self.pairs.add(_keys(row, np.roll(row, -1)), np.arange(len(row), dtype=np.int32))
+        pairs = self._first_pairs(row)
         # Words have few distinct counts, and a short list of them stays in the processor's cache.
         self._counts, count_of_word = np.unique(words.counts, return_inverse=True)
         self._counts = np.append(self._counts, 0)
@@ -189,6 +210,18 @@ class _Text:
         # As the columns of one table, so that one read from memory brings all about a place.
         self._symbol, self._pair, self._count = np.column_stack([row, pairs, count_at]).T
         self._widths = np.ones(symbols + 1, np.intp)  # the last is the wall's
+
+    def _first_pairs(self, row: Array) -> Array:
+        """The number of the pair at each place. If many may be distinct, a group at a time."""
+        groups = 1 + min(len(row), (int(row.max()) + 1) ** 2) // _PAIRS_AT_ONCE
+        if groups == 1:
+            return self.pairs.add(_keys(row, np.roll(row, -1)), np.arange(len(row), dtype=np.int32))
+        keys, pairs = _keys(row, np.roll(row, -1)), np.empty(len(row), np.int32)
+        group_at = (keys - _WALL) % groups  # so that the walls come first
+        for group in range(groups):
+            if len(places := np.flatnonzero(group_at == group)):
+                pairs[places] = self.pairs.add(keys[places], places)
+        return pairs
 
     def merge(self, pairs: Array, *, first_new: int) -> None:
         """Make a new symbol of each of `pairs`, of which no two can overlap."""

@@ -15,7 +15,7 @@ from megatok import MegatokError, build_tokenizer
 from megatok.tokenizer.engines.encoder import Encoder
 from megatok.tokenizer.formats.tokenizer_json import spell_bytes
 from megatok.vocabulary import count_words, train_bpe
-from megatok.vocabulary.merges import Words, learn_merges
+from megatok.vocabulary.merges import Words, _Queue, _Text, learn_merges
 from tests.corpora import jsonl, write
 from tests.words import ONE_NAME_EACH, RUSSIAN, jumbles, prose, real_text, reference_model
 
@@ -36,8 +36,12 @@ def counts_file(path, counts):
     return path
 
 
-def test_random_words_of_few_letters_merge_as_in_the_reference():
+@pytest.mark.parametrize("bound", [1, 3, 1000])
+def test_random_words_of_few_letters_merge_as_in_the_reference(bound, monkeypatch):
     """Few letters make ties, runs such as aaaa, and pairs that overlap."""
+    monkeypatch.setattr("megatok.vocabulary.merges._MOST_IN_HEAP", bound)
+    monkeypatch.setattr("megatok.vocabulary.merges._PLACES_IN_STEP", 10 * bound)
+    monkeypatch.setattr("megatok.vocabulary.merges._PAIRS_AT_ONCE", 10 * bound)
     for seed in range(150):
         draw = random.Random(seed)
         letters = "abcdef"[: draw.randint(1, 6)]
@@ -184,3 +188,23 @@ def test_no_option_is_passed_over_beside_counts(tmp_path):
     for option in ({"where": "lang==ru"}, {"shard": (0, 2)}):
         with pytest.raises(MegatokError, match="cannot filter --counts"):
             train_bpe(counts=counts, vocab_size=258, **option)
+
+
+def test_tied_pairs_do_not_all_become_python_objects(monkeypatch):
+    monkeypatch.setattr("megatok.vocabulary.merges._MOST_IN_HEAP", 10)
+    symbols = np.array([(left, right) for left in range(30) for right in range(30)]).ravel()
+    queue = _Queue(_Text(Words(symbols, np.full(900, 2), np.ones(900, int)), symbols=30).pairs)
+    assert queue.refresh()
+    assert [(key >> 31, key & 255) for _, key, _ in queue._heap] == [(0, n) for n in range(10)]
+
+
+def test_a_step_takes_a_bounded_number_of_places(monkeypatch):
+    def merge(text, pairs, **options):
+        steps.append(len(pairs))
+        original(text, pairs, **options)
+
+    steps, original = [], _Text.merge
+    monkeypatch.setattr(_Text, "merge", merge)
+    monkeypatch.setattr("megatok.vocabulary.merges._PLACES_IN_STEP", 10)
+    learn_merges(Words(np.arange(60), np.full(30, 2), np.ones(30, int)), BYTES, 30)
+    assert steps == [10, 10, 10]
