@@ -1,5 +1,6 @@
 """Word counts are those of the reference's splitting."""
 
+import os
 import pickle
 import sys
 import unicodedata
@@ -11,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 
+from megatok.errors import RunError
 from megatok.tokenizer.engines.families import FAMILIES
 from megatok.tokenizer.engines.texts import Texts
 from megatok.tokenizer.formats import tokenizer_json
@@ -148,3 +150,9 @@ def test_the_reading_flags_apply(run, tmp_path):
     flags = ["--rename", "body=text", "--where", "lang==en", "--workers", 1]
     run("count-words", "--input", corpus, *flags, "--output", tmp_path / "counts.parquet")
     assert pq.read_table(tmp_path / "counts.parquet")["word"].to_pylist() == [" two", "one"]
+
+
+def test_a_count_whose_worker_dies_does_not_promise_to_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr(Splitting, "chunks", lambda *_: os._exit(9))
+    with pytest.raises(RunError, match=r"exit code 9.* Then run the same command again\.$"):
+        count_words(write(tmp_path / "a.jsonl", jsonl(["a"])), workers=1)
