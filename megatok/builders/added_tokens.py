@@ -9,6 +9,7 @@ from megatok.builders.config import TokenizerConfig
 from megatok.checks import has_surrogates
 from megatok.errors import ConfigError, FileError
 from megatok.io.files import read_json, read_text
+from megatok.io.locations import locate
 from megatok.tokenizer.added_tokens import with_added_tokens
 from megatok.tokenizer.base import Tokenizer
 
@@ -47,10 +48,11 @@ def add_tokens(tokenizer: Tokenizer, config: TokenizerConfig) -> Tokenizer:
 
 
 def listed_tokens(config: TokenizerConfig, option: str) -> list[str]:
-    """The tokens of an option and then those of its file, each once."""
+    """The tokens of an option and then those of its files, each once."""
     tokens = list(getattr(config, option) or ())
-    if getattr(config, f"{option}_file") is not None:
-        tokens += _read_tokens(config.location(f"{option}_file").fetch(["tokens.txt"]))
+    for file in getattr(config, f"{option}_file") or ():
+        location = locate(file, revision=config.tokenizer_revision)
+        tokens += _read_tokens(location.fetch(["tokens.txt"]))
     for token in tokens:
         if not token or has_surrogates(token):
             raise ConfigError(f"{option} holds {token!r:.60}, which is empty or not UTF-8 text.")

@@ -68,9 +68,9 @@ class TokenizerConfig:
     chat_template: str | None = _option(None, "a Jinja chat template, or a file that holds one")
 
     add_tokens: Sequence[str] | None = _option(None, "tokens to append to any tokenizer")
-    add_tokens_file: str | None = _option(None, "more of those: one a line, or a .json list")
+    add_tokens_file: Sequence[str] | None = _option(None, "more: one a line, or a .json list")
     add_special_tokens: Sequence[str] | None = _option(None, "special tokens to append after them")
-    add_special_tokens_file: str | None = _option(None, "more of those, likewise")
+    add_special_tokens_file: Sequence[str] | None = _option(None, "more of those, likewise")
     rename_tokens: Sequence[str] | None = _option(
         None, "OLD=NEW pairs: new spellings for reserved tokens, which keep their ids"
     )
@@ -223,6 +223,7 @@ OPTION_TYPES = get_type_hints(TokenizerConfig)
 # The names that other versions of Megatron's parser store these options under.
 _ALIASES = {"tokenizer_metadata": "metadata_path", "tokenizer_special_tokens": "special_tokens"}
 ROLE_OPTIONS = {role: f"{role}_token" for role in ("eod", "bos", "eos", "pad")}
+TOKEN_FILE_OPTIONS = ("add_tokens_file", "add_special_tokens_file")
 PADDING_OPTIONS = (
     "make_vocab_size_divisible_by",
     "tensor_model_parallel_size",
@@ -246,7 +247,10 @@ def _attribute(args: object, name: str) -> Any:
 
 
 def _checked(name: str, value: Any, least: int) -> Any:
-    if isinstance(value, os.PathLike):
+    if name in TOKEN_FILE_OPTIONS and value is not None:
+        files = value if isinstance(value, list | tuple) else [value]
+        value = [os.fspath(file) if isinstance(file, os.PathLike) else file for file in files]
+    elif isinstance(value, os.PathLike):
         value = os.fspath(value)
     elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
         value = whole_number(name, value, least=least)

@@ -6,7 +6,7 @@ from dataclasses import fields
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from megatok.builders.config import OPTION_TYPES, TokenizerConfig
+from megatok.builders.config import OPTION_TYPES, TOKEN_FILE_OPTIONS, TokenizerConfig
 from megatok.builders.table import TYPES
 
 # Megatron 0.16 has these opt-in forms of what is the default here.
@@ -58,6 +58,8 @@ def add_tokenizer_args(parser: argparse.ArgumentParser) -> argparse.ArgumentPars
             elif option.default and option.default is not True:
                 help += " (default: %(default)s)"
             parsing = _parsing(OPTION_TYPES[option.name], option.default)
+            if option.name in TOKEN_FILE_OPTIONS:  # one file a flag, so that an argument may follow
+                parsing = {"action": "append", "metavar": "FILE"}
             group.add_argument(
                 *free, dest=option.name, default=option.default, help=help, **parsing
             )

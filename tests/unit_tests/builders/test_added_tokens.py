@@ -146,6 +146,16 @@ def test_a_file_that_is_no_list_of_tokens_is_refused(name, content, message, tmp
         build_tokenizer(BYTES | {"add_tokens_file": tmp_path / name})
 
 
+@pytest.mark.parametrize("flag", ["--add-tokens-file", "--add-special-tokens-file"])
+def test_repeated_files_add_up(flag, tmp_path):
+    flags = ["--tokenizer-type", "ByteLevelTokenizer"]
+    for name in "ab":
+        (tmp_path / name).write_text(f"<{name}>")
+        flags += [flag, str(tmp_path / name)]
+    args = add_tokenizer_args(argparse.ArgumentParser()).parse_args(flags)
+    assert build_tokenizer(args).tokenize("<a><b>") == [259, 260]
+
+
 def test_a_token_is_either_ordinary_or_special():
     with pytest.raises(MegatokError, match=r"Both.*'<a>'"):
         build_tokenizer(BYTES | {"add_tokens": ["<a>"], "add_special_tokens": ["<a>"]})
