@@ -33,10 +33,14 @@ def kept_fields(batch: Batch, fields: Sequence[str]) -> dict[str, list[Any]]:
     for field in fields:
         column = values_at(batch.records, field)
         if lacking := column.count(None):
-            batch.notes[f"records without the kept field {field!r}"] += lacking
+            batch.notes[not_kept_note(field)] += lacking
         is_plain = set(map(type, column)) <= {str, int, type(None)}
         columns[field] = column if is_plain else [_as_json(value) for value in column]
     return columns
+
+
+def not_kept_note(field: str) -> str:
+    return f"records without the kept field {field!r}"
 
 
 def _as_json(value: Any, depth: int = 0) -> Any:

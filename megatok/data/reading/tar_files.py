@@ -3,8 +3,11 @@
 import io
 import logging
 import tarfile
+from array import array
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple, cast
+
+import numpy as np
 
 from megatok.data.reading import streams
 from megatok.data.reading.file_names import OneCorpus, is_accessory, is_marker, stem_and_format
@@ -29,13 +32,19 @@ def members(archive: InputFile, chunks: streams.Chunks, reading: Reading) -> Ite
     """Those that a folder would give. Each must be read before the next is asked for."""
     name = str(archive)
     corpus = OneCorpus(name, reading.input_format, lambda glob: f"tar://{glob}::{name}")
-    count = 0
+    hashes = array("q")  # millions of names would take gigabytes
     for path, size, content, fields in _samples(_files(chunks, name), reading):
         corpus.add(path)
         yield Member(InputFile(f"{name}/{path}", size, has_ranges=False), content, fields)
-        count += 1
-    if not count:
+        hashes.append(hash(path))
+    if not hashes:
         raise FileError(f"{name} holds no file of text or records. Leave it out.")
+    if repeats := len(hashes) - len(np.unique(hashes)):
+        raise FileError(
+            f"{name} holds {repeats:,} file(s) under the name of an earlier one, as 'tar -tf FILE "
+            "| sort | uniq -d' shows. Unpack it to take the last of each. If it is several "
+            "archives in one, give them one by one."
+        )
 
 
 class _File(NamedTuple):

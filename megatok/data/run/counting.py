@@ -15,6 +15,7 @@ from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.listing import Inputs, find_inputs
 from megatok.data.reading.options import Reading
 from megatok.data.reading.reader import shares_of
+from megatok.data.reading.selection import check_options_used
 from megatok.data.reading.text_columns import TextColumn, texts_of
 from megatok.data.records.base import SampleFormat
 from megatok.data.records.turn_texts import check_has_turns, turn_texts
@@ -77,10 +78,12 @@ class Pass:
         add: Callable[[T], None],
     ) -> None:
         """Workers `count` the batches of each part. This process `add`s the results in order."""
+        notes = Counter[str]()
 
-        def take(part: Assignment, counted: tuple[T, list[str]]) -> None:
-            result, skipped = counted
+        def take(part: Assignment, counted: tuple[T, list[str], Counter[str]]) -> None:
+            result, skipped, own_notes = counted
             add(result)
+            notes.update(own_notes)
             for line in skipped:
                 logger.warning("Skipped %a", line)
 
@@ -88,6 +91,8 @@ class Pass:
         scheduler = Scheduler(self.start_executor, self.progress, total_bytes(shares))
         parts = parts_in_order(shares, None, self.reading)
         scheduler.run(partial(_count_part, count, self.reading), parts, take)
+        if self.shard is None:
+            check_options_used(self.reading, notes, scheduler.made.records)
 
     def count_texts(
         self,
@@ -137,17 +142,18 @@ def count_ids(
 
 def _count_part(
     count: Callable[[Iterator[Batch]], T], reading: Reading, part: Assignment, report: Report
-) -> tuple[Tally, tuple[T, list[str]]]:
-    tally, skipped = Tally(), list[str]()
+) -> tuple[Tally, tuple[T, list[str], Counter[str]]]:
+    tally, skipped, notes = Tally(), list[str](), Counter[str]()
 
     def batches() -> Iterator[Batch]:
         for batch in part.batches(reading):
             tally.count(batch)
             yield batch
             skipped.extend(_skipped(batch, reading))  # only now, since counting may find more
+            notes.update(batch.notes)
             report(tally)
 
-    return tally, (count(batches()), skipped)
+    return tally, (count(batches()), skipped, notes)
 
 
 def _on_texts(

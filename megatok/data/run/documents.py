@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from megatok.data.reading.batches import Batch, Record
 from megatok.data.reading.stored.documents import copied_halves
+from megatok.data.reading.stored.outlines import Outline, outlines_of
 from megatok.data.reading.text_columns import TextColumn, texts_of
 from megatok.data.records.base import RecordSamples, SampleFormat
 from megatok.data.run.job import Job
@@ -27,6 +28,8 @@ class EncodedBatch(NamedTuple):
     notes: list[Counter[str]]
     fields: list[dict[str, Any]] | None = None
     """What a sample format wants kept in the source of each document."""
+    outlines: list[dict[int, Outline]] | None = None
+    """For each output, if texts were encoded."""
 
 
 def encode_batch(job: Job, batch: Batch, usage: Counter[str]) -> EncodedBatch:
@@ -47,11 +50,13 @@ def encode_batch(job: Job, batch: Batch, usage: Counter[str]) -> EncodedBatch:
 
 
 def _from_texts(job: Job, batch: Batch, usage: Counter[str]) -> EncodedBatch:
-    encoded = EncodedBatch([], [])
-    for column in texts_of(batch, job.reading.json_keys):
-        encoded.notes.append(Counter())
-        encoded.documents.append(_documents(job, column, encoded.notes[-1], usage))
-    return encoded
+    columns = texts_of(batch, job.reading.json_keys)
+    notes = [Counter[str]() for _ in columns]
+    return EncodedBatch(
+        [_documents(job, *each, usage) for each in zip(columns, notes, strict=True)],
+        notes,
+        outlines=[outlines_of(column, with_marks=job.hides_marks) for column in columns],
+    )
 
 
 def _reject_unencodable(job: Job, batch: Batch) -> None:

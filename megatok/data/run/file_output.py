@@ -82,7 +82,7 @@ class _FileRun:
                 manifest.shard = shard
             self._request.check_skipped([each[0] for each in manifests])
             if shard is None:
-                self._request.check_some_chosen(manifests[0][0])
+                self._request.check_whole(manifests)
         except BaseException:
             if not self._can_resume:
                 for workspace in self._workspaces:

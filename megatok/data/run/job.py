@@ -14,6 +14,7 @@ import numpy as np
 from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.listing import Inputs, find_inputs
 from megatok.data.reading.options import Reading, check_choice
+from megatok.data.reading.stored.outlines import hides_marks
 from megatok.data.records.base import SampleFormat
 from megatok.data.run.sentences import Sentences
 from megatok.data.store import names
@@ -188,6 +189,10 @@ class Job:
             )
             for key in self.reading.json_keys
         ]
+
+    @cached_property
+    def hides_marks(self) -> bool:
+        return hides_marks(self.tokenizer)
 
     @property
     def adds_bos(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from megatok.checks import whole_number
+from megatok.data.reading.fields import not_kept_note
 from megatok.data.reading.input_files import InputFile
 from megatok.data.reading.selection import check_options_used
 from megatok.data.run.job import Job
@@ -55,8 +56,12 @@ class Request:
                 f"{total // self.part_bytes:,} parts. Give a size with its unit, as in 256M."
             )
 
-    def check_some_chosen(self, whole: Manifest) -> None:
-        """Judge a whole output, of which a shard or a folder's new parts are only some."""
+    def check_whole(self, manifests: Sequence[Sequence[Manifest]]) -> None:
+        """Judge a whole output, of which a shard or a folder's new parts are only some.
+
+        `manifests` has those of each of `locations`.
+        """
+        whole = manifests[0][0]
         check_options_used(self.job.reading, whole.notes, whole.counts.records)
         if not whole.counts.records:
             raise RecordError(
@@ -67,6 +72,33 @@ class Request:
                 f"None of the {whole.counts.records:,} records meets --where, so there is nothing "
                 "to write. Check the names of the fields, and the values."
             )
+        self._check_tokens(manifests)
+        for field in self.job.reading.keep_fields:
+            lacking = sum(own[0].notes.get(not_kept_note(field), 0) for own in manifests)
+            if lacking == sum(own[0].counts.documents for own in manifests):
+                raise ConfigError(
+                    f"--keep-fields names {field!r}, but none of the {lacking:,} documents has "
+                    "that field. Check its spelling, or drop it."
+                )
+
+    def _check_tokens(self, manifests: Sequence[Sequence[Manifest]]) -> None:
+        """Megatron cannot open a dataset that has none."""
+        for number, name in enumerate(self.job.output_names):
+            sides = [own[number] for own in manifests]
+            tokens = [side.counts.tokens for side in sides]
+            documents = sum(side.counts.documents for side in sides)
+            if not any(tokens):
+                raise RecordError(
+                    f"All {documents:,} documents of {name} are empty, so there is nothing to "
+                    "train on. Check the inputs, and which field holds their text."
+                )
+            if not all(tokens):
+                raise RecordError(
+                    f"--holdout {self.job.holdout:g} sets aside {'none' if tokens[0] else 'all'} "
+                    f"of the {sum(tokens):,} tokens. Choose another fraction. A text always gets "
+                    "the same side, so data that was split before needs a larger one to be split "
+                    "again, or if it was held out, a smaller one."
+                )
 
     def check_skipped(self, manifests: Sequence[Manifest]) -> None:
         """Judge new output before it is published, by one manifest for each of `locations`."""

@@ -1,5 +1,6 @@
 """What a worker does with a part: read it, encode it, and write it, with its manifest last."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from megatok.data.reading.reader import lines_before
 from megatok.data.reading.selection import hold_out, hold_out_texts
 from megatok.data.reading.stored.documents import StoredDocuments
 from megatok.data.reading.stored.files import StoredFile
+from megatok.data.reading.stored.outlines import OUTLINE_FIELD, Outline
 from megatok.data.run.documents import encode_batch
 from megatok.data.run.job import Job
 from megatok.data.run.parts import Assignment
@@ -119,7 +121,10 @@ class _PartWriter:
         sources = list(_sources(batch, _fields(batch, self._job.reading, encoded.fields)))
         for number, output in enumerate(self._job.outputs):
             documents = encoded.documents[number]
-            self._pairs[number].add(documents, None if output.content == "mask" else sources)
+            own = (
+                list(_outlined(sources, encoded.outlines[number])) if encoded.outlines else sources
+            )
+            self._pairs[number].add(documents, None if output.content == "mask" else own)
             self._notes[number].update(+encoded.notes[number])
             self._notes[number].update(batch.notes)  # a condition that removes nothing is told too
             self._empty[number] += int(np.count_nonzero(documents.sizes == 0))
@@ -213,3 +218,20 @@ def _sources(batch: Batch, fields: list[dict[str, Any]] | None) -> Iterator[Sour
                 start=extent.counted_from,
                 file_bytes=share.file.size,
             )
+
+
+def _outlined(runs: Sequence[SourceRun], outlines: dict[int, Outline]) -> Iterator[SourceRun]:
+    """With these outlines, in place of any that came from a dataset whose ids are now gone."""
+    places, first = sorted(outlines), 0
+    for run in runs:
+        stop = first + len(run.numbers)
+        own = places[bisect_left(places, first) : bisect_left(places, stop)]
+        if own or any(OUTLINE_FIELD in each for each in run.fields or ()):
+            fields = [dict(each) for each in run.fields or [{}] * len(run.numbers)]
+            for each in fields:
+                each.pop(OUTLINE_FIELD, None)
+            for place in own:
+                fields[place - first][OUTLINE_FIELD] = outlines[place]
+            run = run._replace(fields=fields if any(fields) else None)
+        yield run
+        first = stop

@@ -35,6 +35,11 @@ def verify(
         check_fit(dataset.manifest, tokenizer, dataset.name)
         passed.add("tokenizer")
     passed |= set.intersection(*(_verify_pair(pair, vocab_size) for pair in dataset.pairs))
+    if not any(pair.tokens for pair in dataset.pairs):
+        raise MismatchError(
+            f"{dataset.name} has no tokens, and Megatron cannot open such a dataset. Check what "
+            "it was made from, and make it again."
+        )
     if dataset.masks:
         for pair, mask in zip(dataset.pairs, dataset.masks, strict=True):
             check_mask(pair, mask)

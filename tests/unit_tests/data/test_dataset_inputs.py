@@ -90,11 +90,22 @@ def test_switching_tokenizers_gives_the_bytes_of_a_direct_run(seed, old, new, tm
     data = make(corpus, tmp_path / "data", old, **drawn_form(old), **drawn_output(draw))
     form = drawn_form(new)
     switched = make(data, tmp_path / "new", new, input_tokenizer=tokenizer(old), **form)
-    # An empty list and an empty text are one to a tokenizer that puts no ids around a text.
-    if bool(tokenizer(new).prefix) and not tokenizer(old).prefix:
-        for path in corpus.iterdir():
-            write(path, path.read_text().replace('"text": []', '"text": ""'))
     assert whole(switched) == whole(make(corpus, tmp_path / "direct", new, **form))
+
+
+@pytest.mark.parametrize("old", ["mistral", "mistral-llama2", "gpt2"])
+@pytest.mark.parametrize("new", ["bytes", "mistral-llama2"])
+def test_what_ids_do_not_show_comes_back_also_from_a_subset(old, new, tmp_path):
+    values = ["▁", "a b", "▁猫▁▂ b▁", ["a", "", "é▁ b"], [], "", [""], ["", "a"], "a\u2582"]
+    records = [{"text": value, "title": values[-1 - at]} for at, value in enumerate(values)]
+    corpus = write_records(tmp_path / "in.jsonl", records)
+    data = make(corpus, tmp_path / "data", old, json_keys=["title", "text"], append_eod=True)
+    for key in ("text", "title"):
+        some = make(f"{data}_{key}_document", tmp_path / f"some-{key}", old, where=["tokens<99"])
+        switched = make(some, tmp_path / f"new-{key}", new, input_tokenizer=tokenizer(old))
+        assert whole(switched) == whole(make(corpus, tmp_path / key, new, json_keys=[key]))
+    marked = make(some, tmp_path / "marked", old, where=["text contains ▁"])
+    assert [source.number for source in whole(marked)[1]] == [6, 7, 9]
 
 
 @pytest.mark.parametrize("name", ["bytes", "mistral-specials", "bert"])

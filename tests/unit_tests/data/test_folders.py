@@ -21,6 +21,7 @@ from megatok.data.reading.reader import read_batches
 from megatok.data.run import worker
 from megatok.data.run.folders import output as folder_output
 from megatok.data.run.parts import default_part_bytes
+from megatok.data.run.request import Request
 from megatok.data.run.worker import Worker
 from megatok.data.store.folder import DatasetFolder
 from megatok.data.store.merge import merge
@@ -355,14 +356,19 @@ class TestAHoldoutFolder:
             TEXTS
         )
 
-    def test_it_grows_though_it_took_every_record_so_far(self, tmp_path):
+    @pytest.fixture
+    def as_released(self, monkeypatch):
+        """megatok 0.1 finished a folder that had no tokens."""
+        monkeypatch.setattr(Request, "_check_tokens", lambda self, manifests: None)
+
+    def test_it_grows_though_it_took_every_record_so_far(self, as_released, tmp_path):
         holdout = {"holdout": 1 - 1e-9, "holdout_output": tmp_path / "valid"}
         for name in ("b", "a"):
             write(tmp_path / f"in/{name}.jsonl", jsonl([name]))
             run(tmp_path / "in", tmp_path / "d", **holdout)
         assert sorted(byte_texts(tmp_path / "valid")) == ["a", "b"]
 
-    def test_it_is_appended_to_though_it_took_every_record_so_far(self, tmp_path):
+    def test_it_is_appended_to_though_it_took_every_record_so_far(self, as_released, tmp_path):
         holdout = {"holdout": 1 - 1e-9, "holdout_output": tmp_path / "valid", "append": True}
         for name in ("b", "a"):
             run(write(tmp_path / f"{name}.jsonl", jsonl([name])), tmp_path / "d", **holdout)

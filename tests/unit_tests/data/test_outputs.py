@@ -118,6 +118,57 @@ def test_inputs_without_a_record_are_an_error(run, tmp_path):
     assert byte_texts(run(write(tmp_path / "in.jsonl", jsonl(["a"]))).prefixes[0]) == ["a"]
 
 
+def test_a_dataset_without_tokens_is_an_error(run, tmp_path):
+    corpus = write(tmp_path / "in.jsonl", lines([{"text": "a", "title": ""}] * 2))
+    with pytest.raises(MegatokError, match="All 2 documents of title_document are empty"):
+        run(corpus, json_keys=["text", "title"], append_eod=True)
+    with pytest.raises(MegatokError):
+        IndexedReader(tmp_path / "out/o")
+
+
+@pytest.mark.parametrize(("fraction", "said"), [(1e-9, "none"), (1 - 1e-9, "all")])
+def test_a_holdout_that_leaves_one_side_empty_is_an_error(fraction, said, run, tmp_path):
+    corpus, held = write(tmp_path / "in.jsonl", jsonl(TEXTS[:30])), tmp_path / "held"
+    with pytest.raises(MegatokError, match=f"sets aside {said} of"):
+        run(corpus, holdout=fraction, holdout_output=held)
+    with pytest.raises(MegatokError):
+        IndexedReader(held)
+
+
+def test_a_field_to_keep_that_no_record_has_is_an_error(run, tmp_path):
+    corpus = write(tmp_path / "in.jsonl", lines([{"text": "a", "id": 1}, {"text": "b"}]))
+    with pytest.raises(MegatokError, match="'idd', but none of the 2 documents"):
+        run(corpus, keep_fields=["id", "idd"])
+    (prefix,) = run(corpus, output=tmp_path / "mended", keep_fields=["id"]).prefixes
+    assert [fields for *_, fields in sources(prefix)] == [{"id": 1}, {}]
+
+
+def test_a_conversation_as_strings_and_as_parts_is_on_one_side(run, tmp_path):
+    def chat(*contents):
+        roles = zip(("user", "assistant"), contents, strict=True)
+        return {"messages": [{"role": role, "content": content} for role, content in roles]}
+
+    records = [
+        record | {"id": number}
+        for number, text in enumerate(TEXTS[:30])
+        for record in (
+            chat(text, "Yes."),
+            chat(*([{"type": "text", "text": each}] for each in (text, "Yes."))),
+        )
+    ]
+    summary = run(
+        write(tmp_path / "in.jsonl", lines(records)),
+        tokenizer=SFTTokenizer(tokenizer("bytes"), "nemotron-nano-v2"),
+        samples=ConversationSamples(),
+        keep_fields=["id"],
+        holdout=0.5,
+        holdout_output=tmp_path / "held",
+    )
+    sides = summary.prefixes[0], summary.held_out_prefixes[0]
+    kept, held = ({fields["id"] for *_, fields in sources(side)} for side in sides)
+    assert sorted([*kept, *held]) == list(range(30))
+
+
 def test_a_part_size_without_its_unit_is_refused_before_the_inputs_are_cut(run, tmp_path):
     for number in range(50):
         with write(tmp_path / f"in/{number}.jsonl", jsonl(["a"])).open("r+b") as sparse:

@@ -66,6 +66,10 @@ def test_the_bytes_are_megatrons_on_either_engine(name, tmp_path, small_parts):
 )
 def test_empty_texts_and_lists_are_laid_out_as_by_megatron(values, append_eod, tmp_path):
     tok, corpus = tokenizer("bytes"), write(tmp_path / "in.jsonl", jsonl(values))
+    if not any(map("".join, values)):
+        with pytest.raises(MegatokError, match="are empty"):
+            preprocess(corpus, tmp_path / "out", tok, append_eod=append_eod, workers=1)
+        return
     summary = preprocess(corpus, tmp_path / "out", tok, append_eod=append_eod, workers=1)
     assert pair(summary.prefixes[0]) == megatron_pair(tmp_path, tok, values, append_eod=append_eod)
 

@@ -93,9 +93,9 @@ class TestPrependingBos:
         assert rows(IndexedReader(tmp_path / "o")) == [*expected, tok.tokenize("five")]
 
     def test_an_empty_document_stays_empty(self, tmp_path):
-        corpus = write(tmp_path / "in.jsonl", jsonl([""]))
+        corpus = write(tmp_path / "in.jsonl", jsonl(["", "a"]))
         summary = preprocess(corpus, tmp_path / "o", tokenizer("mistral"), prepend_bos=True)
-        assert summary.manifests[0].counts.tokens == 0
+        assert IndexedReader(summary.prefixes[0]).document(0) == []
 
     def test_a_tokenizer_without_one_is_refused(self, tmp_path):
         with pytest.raises(MegatokError, match="--bos-token"):

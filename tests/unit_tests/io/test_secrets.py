@@ -34,7 +34,7 @@ SAVED = Path(__file__).parents[2] / "fixtures" / "format-1"
 # {file} and {end} stand round a file on the web; {store} is a place that can be written to.
 USES = [
     "preprocess --input {file}/in/a.jsonl{end} {file}/in/*.txt{end} --on-bad-record skip "
-    "--keep-fields id --output-dir web --tokenizer-model {file}/bytes/{end} --workers 1",
+    "--keep-fields text --output-dir web --tokenizer-model {file}/bytes/{end} --workers 1",
     f"preprocess --input {{store}}/in/b.txt --output-prefix {{store}}/{{new}}/one {BYTES}",
     f"preprocess --input {{store}}/in/a.jsonl --output-dir {{store}}/{{new}}/web {BYTES} "
     "--on-bad-record skip --holdout 0.5 --holdout-output {store}/{new}/valid --workers 1",

@@ -100,6 +100,15 @@ class Listed(Condition):
 
     lines: frozenset[str]
 
+    def _matches_missing(self) -> None:
+        """To keep such a record could defeat a takedown, and to drop it could lose a corpus."""
+        if self.is_negated:
+            raise RecordError(
+                f"the record has no {self.field!r}, so --where cannot tell if it is on the list. "
+                f"Put '{self.field}!=null' first to leave such records out, or run their files "
+                "apart."
+            )
+
     def _matches(self, value: Any) -> bool:
         if isinstance(value, str):
             return value.strip() in self.lines

@@ -9,6 +9,8 @@ from megatok.errors import FileError
 from megatok.io.files import read_text
 from megatok.io.urls import is_remote
 
+_CELL_SEPARATORS = {".csv": ',;\t"', ".tsv": "\t"}
+
 
 class ValueList(NamedTuple):
     lines: list[str]
@@ -33,5 +35,18 @@ def read_value_list(name: str) -> ValueList:
         raise FileError(
             f"Every line of the list {name} is in quotes, as {lines[0]:.60} is, and --where would "
             "look for the quotes too. Write the values without them, as 'jq -r' does."
+        )
+    if all(line[0] + line[-1] == "{}" and '":' in line for line in lines) or (
+        lines[0].startswith(("[", "{")) and Path(name).suffix.lower() == ".json"
+    ):
+        raise FileError(
+            f"The list {name} is JSON, as in {lines[0]:.60}, and --where would look for its lines "
+            "as they stand. Write one value a line, as 'jq -r' does."
+        )
+    separators = _CELL_SEPARATORS.get(Path(name).suffix.lower(), "")
+    if any(each in line for line in lines for each in separators):
+        raise FileError(
+            f"The list {name} is a table with several columns or quoted cells, and --where would "
+            "look for whole rows. Write one value a line, in a .txt file."
         )
     return ValueList(lines, xxhash.xxh3_128_hexdigest("\n".join(lines).encode()))

@@ -13,6 +13,7 @@ from megatok.data.reading.batches import Batch, Record, Segment, too_long
 from megatok.data.reading.options import Reading
 from megatok.data.reading.stored.decoding import bounds_of, decoder_for
 from megatok.data.reading.stored.files import Form, StoredFile
+from megatok.data.reading.stored.outlines import OUTLINE_FIELD, restored
 from megatok.data.store.indexed import Documents, Sections
 from megatok.data.store.pairs import Pair, check_mask, check_pair
 from megatok.data.store.sources import LineCounter, SourceRun
@@ -82,8 +83,8 @@ class StoredDocuments(Segment):
             elif len("".join(value) if isinstance(value, list) else value) > limit:
                 batch.bad[position] = too_long(reading)
             else:
-                for field in fields:
-                    record[field] = value
+                outline = record.get(OUTLINE_FIELD)
+                record |= dict.fromkeys(fields, restored(value, outline) if outline else value)
                 batch.add(position, record)
 
 

@@ -183,10 +183,10 @@ class _FolderRun:
         if new := [part for part in self._parts if not self._found[0].is_indexed(part.name)]:
             # Another shard may have failed on this, after it had finished its parts.
             _check_local_files([share for part in new for share in part.shares or ()])
-            joined = [self._joined(folder, _names(new))[0] for folder in self._folders]
-            self._request.check_skipped(joined)
+            joined = [self._joined(folder, _names(new)) for folder in self._folders]
+            self._request.check_skipped([each[0] for each in joined])
             if len(new) == len(self._parts):
-                self._request.check_some_chosen(joined[0])
+                self._request.check_whole(joined)
         # The main folder comes last, so that its index vouches for the other.
         indexed = [folder.write_index(self._plan(folder)) for folder in reversed(self._folders)]
         try:

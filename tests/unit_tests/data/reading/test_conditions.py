@@ -129,6 +129,32 @@ def test_what_is_no_list_is_refused(content, tmp_path):
         Reading.of(where="id not in @list")
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("list", '{"id": "a"}\n{"id": "b"}\n'),
+        ("list.json", '["a", "b"]'),
+        ("list.json", '[\n  "a",\n  "b"\n]'),
+        ("list.csv", "id,reason\na,court\n"),
+        ("list.CSV", 'id\n"a"\n'),
+        ("list.tsv", "a\tcourt\n"),
+    ],
+)
+def test_a_list_whose_lines_are_not_its_values_is_refused(name, content, tmp_path):
+    write(tmp_path / name, content)
+    with pytest.raises(FileError, match="one value a line"):
+        Reading.of(where=f"id not in @{name}")
+
+
+def test_a_takedown_drops_no_record_for_lack_of_an_id(tmp_path):
+    write(tmp_path / "list.csv", "id\na\n")
+    rows = corpus(tmp_path, [{"text": "1", "id": "a"}, {"text": "2"}, {"text": "3", "id": "c"}])
+    with pytest.raises(MegatokError, match="line 2: the record has no 'id'"):
+        preprocess(rows, "o", ByteLevelTokenizer(), where="id not in @list.csv")
+    assert texts(rows, where=["id!=null", "id not in @list.csv"]) == ["3"]
+    assert texts(rows, where="id in @list.csv") == ["1"]
+
+
 def test_a_list_at_a_url_is_refused_with_the_remedy():
     with pytest.raises(FileError, match="must be a local file"):
         Reading.of(where="id not in @s3://bucket/list")

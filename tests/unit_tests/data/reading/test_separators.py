@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from megatok.data import IndexedReader, preprocess
 from megatok.data.reading import streams
+from megatok.data.run.counting import count_ids
 from megatok.errors import ConfigError, RecordError
 from megatok.tools.cli import main
 from tests.corpora import byte_texts, jsonl, sentences, write
@@ -77,6 +78,8 @@ def test_a_separator_that_no_file_holds_is_an_error(tmp_path):
     options = {"tokenizer": tokenizer("bytes"), "separator": END, "workers": 1}
     with pytest.raises(ConfigError, match="no text file holds it"):
         preprocess(inputs, tmp_path / "out", **options)
+    with pytest.raises(ConfigError, match="no text file holds it"):
+        count_ids(inputs, **options)
     inputs.append(write(tmp_path / "c.txt", f"c{END}"))
     (prefix,) = preprocess(inputs, tmp_path / "out", **options).prefixes
     assert byte_texts(prefix) == ["a", f"b{END}", "c"]

@@ -137,3 +137,9 @@ def test_a_mixture_is_refused_with_globs_that_work(files, tmp_path):
         texts(write(tmp_path / "in.tar.gz", gzip.compress(tar(files))))
     globs = str(caught.value).split("'")[-4::2]
     assert [texts(glob) for glob in globs] == [["1"], ["2"]]
+
+
+def test_a_name_that_comes_twice_is_refused(tmp_path):
+    archive = write(tmp_path / "in.tar", tar(AS_TEXTS) + tar({"./docs/03.txt": "A later version."}))
+    with pytest.raises(FileError, match=r"1 file\(s\) under the name of an earlier one"):
+        texts(archive)

@@ -55,6 +55,9 @@ class TestVerify:
         overwrite(prefix + suffix, offset, content)
         assert message in run("verify", prefix, fails=True)
 
+    def test_a_dataset_without_tokens_fails(self, run, tmp_path):
+        assert "has no tokens" in run("verify", by_megatron(tmp_path / "m", []), fails=True)
+
     def test_an_id_outside_the_vocabulary_is_found_without_a_manifest(self, run, tmp_path):
         prefix = by_megatron(tmp_path / "m", [[1, 259]])
         assert "Token 1 of" in run("verify", prefix, *BYTES, fails=True)
@@ -202,7 +205,7 @@ class TestMerge:
 class TestBlend:
     def test_weights_are_spread_over_shards_by_tokens(self, run, make, tmp_path):
         paths = [make("web/a", ["x" * 29]), make("web/b", ["x" * 9]), make("code/c", ["x" * 59])]
-        make("web/empty", [""])
+        by_megatron(tmp_path / "web/empty_text_document", [])
         sources = [f"web=7:{tmp_path}/web", f"code=3:{tmp_path}/code"]
         shown = run("blend", *sources, "--tokens", "0.2K", "--output", tmp_path / "blend.txt")
         prefixes, weights = get_blend_from_list((tmp_path / "blend.txt").read_text().split())
