@@ -54,6 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # transformers advises installing torch, which tokenizers do not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if argv[:1] != ["launch"]:  # that process is Megatron's
+        # numpy would start a thread for each core, which spins, and has no work here.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         args = _parser(chosen=argv[0] if argv else None).parse_args(_with_flag_files(argv))

@@ -18,7 +18,7 @@ from megatok.errors import MegatokError, RecordError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.engines.encoded import Encoded
 
-_LONG_DOCUMENT_IDS = 1000
+_LONG_DOCUMENT_IDS = 500
 
 
 class EncodedBatch(NamedTuple):

@@ -18,6 +18,7 @@ from megatok.errors import ConfigError
 
 EXECUTORS = ("local", "ray")
 PARTS_AHEAD = 4  # for each worker: enough that one slow part does not leave the others idle
+_BYTES_WORTH_ARROW = 1 << 15
 _PROGRESS_SECONDS = 0.1
 
 
@@ -103,6 +104,8 @@ class Scheduler:
         `found` gives the value of a part that an earlier run has made.
         """
         pending: deque[tuple[Assignment, Future[Any]]] = deque()
+        if self.total_bytes is None or self.total_bytes > _BYTES_WORTH_ARROW:
+            import pyarrow.json  # noqa: F401 - once before the fork, and not in every worker
         with self.start_executor(work) as executor:
             for part in parts:
                 if (value := found(part)) is None:
