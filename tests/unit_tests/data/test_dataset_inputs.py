@@ -142,6 +142,13 @@ def test_a_late_holdout_has_the_sides_of_an_early_one(data, tmp_path):
         assert whole(f"{folder}/late") == whole(f"{folder}/early")
 
 
+def test_lists_of_one_text_keep_their_sides_of_a_late_holdout(tmp_path):
+    corpus = write(tmp_path / "in.jsonl", jsonl([[text] for text in sentences(30)]))
+    for name, inputs in (("early", corpus), ("late", make(corpus, tmp_path / "data"))):
+        make(inputs, tmp_path / name, holdout=0.5, holdout_output=tmp_path / f"held/{name}")
+    assert whole(f"{tmp_path}/late") == whole(f"{tmp_path}/early")
+
+
 def test_a_subset_folder_grows_with_its_input_and_by_raw_files(data, tmp_path):
     options = {"kind": "output_dir", "keep_fields": ["id"]}
     some = make(data, tmp_path / "some", where=["id<3"], **options)
