@@ -11,9 +11,10 @@ from string import Template
 
 import pytest
 
+from tests.manual import ROOT, examples, with_tiny_model
 from tests.megatron_lm.jobs import MEGATRON, PLAIN_TORCH, SCRIPT, TINY_GPT, run_script
 
-ROOT = Path(__file__).parents[2]
+DOCS = ROOT / "docs"
 MODEL = f"{TINY_GPT} {PLAIN_TORCH} --seq-length 256 --max-position-embeddings 256 --train-iters 2"
 TORCHRUN = re.compile(r"torchrun --nproc-per-node (\d) (-m megatok launch )?pretrain_gpt.py (.*)")
 
@@ -28,9 +29,7 @@ def in_a_clone(tmp_path, monkeypatch):
 
 
 def commands(page):
-    text = (ROOT / "docs" / page).read_text()
-    blocks = re.findall(r"^```sh\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    script = "".join(block for block in blocks if "megatok " in block)
+    script = "".join(block for block in examples(page, "sh") if "megatok " in block)
     return script.replace("\\\n", "").splitlines()
 
 
@@ -52,13 +51,20 @@ def follow(page):
 
 
 def test_the_jobs_of_the_training_page_run_in_order():
-    jobs, _ = follow("training.md")
+    jobs, _ = follow(DOCS / "training.md")
     assert [list(job.losses) for job in jobs] == [[1, 2], [1, 2], [3], [1, 2], [1, 2]]
 
 
 def test_the_walk_through_goes_from_raw_text_to_a_fine_tuned_model():
-    jobs, printed = follow("walkthrough.md")
+    jobs, printed = follow(DOCS / "walkthrough.md")
     assert [list(job.losses) for job in jobs] == [[1, 2], [3, 4], [1, 2]]
     traced = printed["megatok trace"]
     assert re.findall(r"^sample (\d+)", traced, re.MULTILINE) == ["8", "9", "10", "11"]
     assert '"url": "https://example.org/' in traced
+
+
+def test_a_grown_vocabulary_trains_on_its_blend(tmp_path):
+    (job,), _ = follow(with_tiny_model(DOCS / "new-language.md", tmp_path))
+    assert list(job.losses) == [1, 2]
+    assert max(batch["tokens"].max() for batch in job.batches) >= 49_152
+    assert re.search(r"padded_vocab_size \.+ 49408", job.log)
