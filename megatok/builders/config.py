@@ -43,7 +43,7 @@ class TokenizerConfig:
     tokenizer_type: str | None = _option(
         None, "the kind of tokenizer; a saved folder knows its own"
     )
-    tokenizer_model: str | None = _option(None, "a file, folder, Hub name or http(s) URL")
+    tokenizer_model: str | None = _option(None, "a file, folder, Hub name or URL")
     tokenizer_revision: str | None = _option(None, "the branch, tag or commit of a Hub name")
     megatron_compat: Literal["legacy", "core"] | None = _option(
         None, "whose ids to give: legacy is Megatron up to 0.16 (the default), core its successor"

@@ -18,29 +18,36 @@ from megatok.io.files import existing_path, read_text
 from megatok.secrecy import hide_secrets
 
 _VOCABULARY_COMMANDS = {
-    "count-words": "count a corpus's words, to train vocabularies on",
-    "train-bpe": "train a byte-level BPE tokenizer",
-    "extend": "learn more tokens for a BPE vocabulary, such as a new language's",
     "compare": "measure tokenizers on your own text, side by side",
+    "extend": "learn more BPE tokens, such as a new language's",
+    "train-bpe": "train a byte-level BPE tokenizer",
+    "count-words": "count a corpus's words, to train vocabularies on",
     "prune": "cut a vocabulary, and a model, down to what a corpus uses",
     "train-characters": "build a character vocabulary from a corpus",
 }
-COMMANDS = {
-    "preprocess": "turn a corpus into Megatron's .bin and .idx files",
-    "verify": "check a dataset's structure, ids, checksums and tokenizer",
-    "inspect": "show what a dataset holds",
-    "merge": "join datasets into one",
-    "blend": "write the weights and paths for Megatron's --data-args-path",
-    "clean": "delete a folder's withdrawn parts and abandoned work",
-    "trace": "show the documents in a step of a Megatron job",
-    "encode": "show the ids of a text or conversation",
-    "decode": "show the text of ids",
-    "info": "show a tokenizer's sizes, special ids and shards",
-    "save": "write a tokenizer's folder, and check it with stock AutoTokenizer",
-    "launch": "run a stock Megatron-LM script with megatok's tokenizer",
-    **_VOCABULARY_COMMANDS,
-    "synth": "print or write samples of the synthetic tasks",
+_GROUPS = {
+    "make datasets": {
+        "preprocess": "turn a corpus into Megatron's .bin and .idx files",
+        "inspect": "show what a dataset holds",
+        "verify": "check a dataset's structure, ids, checksums and tokenizer",
+        "blend": "write the weights and paths for Megatron's --data-args-path",
+        "merge": "join datasets into one",
+        "clean": "delete a folder's withdrawn parts and abandoned work",
+        "synth": "print or write samples of the synthetic tasks",
+    },
+    "train with Megatron": {
+        "launch": "run a stock Megatron-LM script with megatok's tokenizer",
+        "trace": "show the documents in a step of a Megatron job",
+    },
+    "use a tokenizer": {
+        "save": "write a tokenizer's folder, and check it with AutoTokenizer",
+        "info": "show a tokenizer's sizes, special ids and shards",
+        "encode": "show the ids of a text or conversation",
+        "decode": "show the text of ids",
+    },
+    "make vocabularies": _VOCABULARY_COMMANDS,
 }
+COMMANDS = {name: summary for group in _GROUPS.values() for name, summary in group.items()}
 _TAKE_ANY_TEXT = ("encode", "launch")  # a text, or another program's arguments
 _WORD_OR_COMMENT = re.compile(
     r"""\\\n | \#[^\n]* | (?: \\. | '[^']*' | "(?:\\.|[^"\\])*" | \S )+""", re.VERBOSE | re.DOTALL
@@ -106,17 +113,24 @@ class _Parser(argparse.ArgumentParser):
         super().error(hide_secrets(message))
 
 
+def _overview() -> str:
+    """argparse can list commands only under one title."""
+    lines = ["Tokenizers and preprocessing for Megatron-style training."]
+    for title, group in _GROUPS.items():
+        lines += ["", f"{title}:", *(f"  {name:<18}{summary}" for name, summary in group.items())]
+    return "\n".join(lines)
+
+
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="megatok", description="Tokenizers and preprocessing for Megatron-style training."
+        prog="megatok", description=_overview(), formatter_class=argparse.RawTextHelpFormatter
     )
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(
+        metavar="COMMAND", required=True, help="one of the above; 'COMMAND --help' lists its flags"
+    )
     for name, summary in COMMANDS.items():
         command = commands.add_parser(
-            name,
-            help=summary,
-            description=f"{summary[0].upper()}{summary[1:]}.",
-            allow_abbrev=False,
+            name, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
         )
         if name == chosen:  # the others' imports are not paid for
             package = "commands.vocabulary" if name in _VOCABULARY_COMMANDS else "commands"

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from string import Template
 
+import numpy as np
 import pytest
 
 from tests.manual import ROOT, examples, with_tiny_model
@@ -66,5 +67,5 @@ def test_the_walk_through_goes_from_raw_text_to_a_fine_tuned_model():
 def test_a_grown_vocabulary_trains_on_its_blend(tmp_path):
     (job,), _ = follow(with_tiny_model(DOCS / "new-language.md", tmp_path))
     assert list(job.losses) == [1, 2]
-    assert max(batch["tokens"].max() for batch in job.batches) >= 49_152
+    assert np.max([batch["tokens"] for batch in job.batches]) >= 49_152
     assert re.search(r"padded_vocab_size \.+ 49408", job.log)

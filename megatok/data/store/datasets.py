@@ -2,7 +2,6 @@
 
 import fnmatch
 import glob
-import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +17,6 @@ from megatok.io import storage
 from megatok.io.trees import Tree, has_wildcard
 from megatok.io.urls import without_secrets
 
-logger = logging.getLogger("megatok")
 
 _SEARCHED_DEPTH = 3
 
@@ -157,7 +155,8 @@ def _search(name: str, *, unlike: bool) -> list[Dataset]:
     if not found and not inside and has_wildcard(name):
         found = _among(Tree().matches(name), with_dataset_folders=True)
     if not found and not inside:
-        found = _among(_beside(name, "_*"))
+        beside = _beside(name, "_*")  # folders among these are other outputs
+        found = _among({entry: False for entry, is_folder in beside.items() if not is_folder})
         _check_alike(name, found, unlike=unlike)
     if not found and names.is_part(name):
         raise NoDatasetError(
@@ -200,7 +199,7 @@ def _prefixes(entries: dict[str, bool]) -> list[str]:
 
 
 def _among(entries: dict[str, bool], *, with_dataset_folders: bool = False) -> list[Dataset]:
-    """The datasets that these files make up. Folders that hold more are named in a warning."""
+    """The datasets that these files make up. A folder among them that holds more is refused."""
     entries = {at: kind for at, kind in entries.items() if not storage.split(at)[1].startswith(".")}
     families: dict[str, list[Pair]] = defaultdict(list)
     for prefix in _prefixes(entries):
@@ -208,11 +207,17 @@ def _among(entries: dict[str, bool], *, with_dataset_folders: bool = False) -> l
     found = [Dataset(stem, pairs) for stem, pairs in families.items()]
     for folder in (entry for entry, is_folder in entries.items() if is_folder):
         if folder.endswith(names.WORK_SUFFIX):
-            logger.warning("Leaving out %a: it is the work of a run that has not finished.", folder)
+            raise FileError(
+                f"{folder!a} is the work of a run that has not finished. Run it again, or delete "
+                "it with 'megatok clean', or name the other datasets one by one."
+            )
         elif with_dataset_folders and is_dataset_folder(folder):
             found += _in_dataset_folder(folder, unlike=False)
         elif _holds_datasets(folder, _SEARCHED_DEPTH):
-            logger.warning("Leaving out the datasets in the subfolder %a. Name it too.", folder)
+            raise FileError(
+                f"The datasets in the subfolder {folder!a} would be left out. Name each dataset "
+                "that you want; a glob that ends in *.idx takes a folder's own pairs."
+            )
     return sorted(found, key=lambda dataset: dataset.pairs[0].prefix)
 
 

@@ -76,3 +76,13 @@ def test_a_url_is_not_taken_for_a_local_folder(command, tmp_path, monkeypatch, c
     assert main([*command, "--output", "memory://bucket/out"]) == 1
     assert "Cannot save to the URL memory://bucket/out" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_the_help_lists_each_command_once_under_a_title(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    groups = [each.splitlines() for each in capsys.readouterr().out.split("\n\n")]
+    listed = {title: [line.split()[0] for line in lines] for title, *lines in groups}
+    assert listed["train with Megatron:"] == ["launch", "trace"]
+    names = [name for group in listed.values() for name in group if name in COMMANDS]
+    assert sorted(names) == sorted(COMMANDS)

@@ -223,7 +223,7 @@ class TestBlend:
         assert "different tokenizers" in refusal(f"a=1:{one}", f"b=1:{other}")
         assert "NAME=WEIGHT:DIR" in refusal(f"a=nan:{one}")
         Path(f"{one}.idx").unlink()
-        assert "a_text_document.idx" in refusal(f"a=1:{tmp_path}")
+        assert "a_text_document.idx" in refusal(f"a=1:{tmp_path}/a_*")
         assert not (tmp_path / "blend.txt").exists()
 
     def test_a_shard_named_outright_is_allowed(self, run, make, tmp_path):
@@ -283,10 +283,18 @@ class TestCombining:
     @pytest.mark.parametrize("pattern", ["", "/*"])
     def test_datasets_in_subfolders(self, pattern, combine, make, tmp_path):
         make("parts/a", ["x"]), make("parts/2024\x1b[2J/06/b", ["y"])
-        warning = combine(f"{tmp_path}/parts{pattern}")
-        assert "subfolder" in warning
-        assert "2024\\x1b[2J" in warning
-        assert "\x1b" not in warning
+        error = combine(f"{tmp_path}/parts{pattern}", fails=True)
+        assert "subfolder" in error
+        assert "2024\\x1b[2J" in error
+        assert "\x1b" not in error
+        combine(f"{tmp_path}/parts/*.idx")
+
+    @pytest.mark.parametrize("pattern", ["", "/*"])
+    def test_an_unfinished_run_among_finished_ones(self, pattern, combine, make, tmp_path):
+        make("parts/a", ["x"])
+        (tmp_path / "parts/b.partial").mkdir()
+        assert "has not finished" in combine(f"{tmp_path}/parts{pattern}", fails=True)
+        combine(tmp_path / "parts/a")
 
     def test_a_folder_that_cannot_be_listed_is_an_error(self, combine, make, tmp_path, monkeypatch):
         make("parts/1/a", ["x"]), make("parts/2/b", ["y"])
