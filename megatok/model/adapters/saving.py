@@ -35,7 +35,6 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
     folder = output_path(folder)
     if not adapter_folder.changed_ids(model):
         raise ConfigError("No row of this model is new or trained. Call train_only_rows first.")
-    _warn_of_unsaved(model)
     if (peft_model := peft_model_in(model)) is None:
         adapter_folder.write_folder(model, folder, peft_saved_in=None)
     else:
@@ -50,6 +49,7 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
             saved_in = peft_files.folder_of(name, Path(scratch))
             adapter_folder.write_folder(model, folder, peft_saved_in=saved_in)
     _warn_if_stock_peft_cannot_grow(model, folder)
+    _check_all_is_saved(model, folder)  # last, so that the rows are safe either way
 
 
 def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: bool = False) -> Any:
@@ -91,7 +91,7 @@ def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: boo
     return model
 
 
-def _warn_of_unsaved(model: Model) -> None:
+def _check_all_is_saved(model: Model, folder: Path) -> None:
     if peft_model_in(model) is not None:
         tables = [] if trained_ids(model) else find_tables(model)
         unsaved = [table.name for table in tables if table.values.requires_grad]
@@ -104,11 +104,10 @@ def _warn_of_unsaved(model: Model) -> None:
             and not (name.startswith("trained_") or hasattr(module, f"trained_{name}"))
         ]
     if unsaved:
-        logger.warning(
-            "save_adapter leaves out %d trainable tensors, such as %s. If they were trained, save "
-            "the whole model instead.",
-            len(unsaved),
-            unsaved[0],
+        raise ConfigError(
+            f"{folder} has the rows, but an adapter cannot hold {len(unsaved)} more trainable "
+            f"tensors, such as {unsaved[0]}. If they were trained, save the whole model. If not, "
+            "call model.requires_grad_(False) before train_only_rows."
         )
 
 

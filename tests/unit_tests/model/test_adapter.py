@@ -39,14 +39,13 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("tied", [True, False])
-def test_the_adapter_and_the_new_rows_restore_the_model(tied, lora, tmp_path, caplog):
+def test_the_adapter_and_the_new_rows_restore_the_model(tied, lora, tmp_path):
     model = fine_tuned(tied=tied, lora=lora)
     save_adapter(model, tmp_path)
     restored = load_adapter(tiny_llama(tied=tied), tmp_path).eval()
     assert torch.equal(restored(BATCH).logits, model(BATCH).logits)
     assert (restored.lm_head.weight is restored.get_input_embeddings().weight) == tied
     assert not grow_embeddings(restored, byte_motion())
-    assert "leaves out" not in caplog.text
 
     rows = safetensors.torch.load_file(tmp_path / ROWS)
     assert {len(rows[name]) for name in rows.keys() - {"witnesses"}} == {1 + 14}
@@ -130,10 +129,11 @@ def test_a_later_format_is_refused(folder):
         load_adapter(tiny_llama(), folder)
 
 
-def test_what_would_not_be_saved_is_reported(tmp_path, caplog):
+def test_what_would_not_be_saved_is_an_error(tmp_path):
     model = tiny_llama()
     with pytest.raises(ConfigError, match="train_only_rows"):
         save_adapter(model, tmp_path)
     train_only_rows(model, [1])
-    save_adapter(model, tmp_path)
-    assert "leaves out 10 trainable tensors" in caplog.text
+    with pytest.raises(ConfigError, match="cannot hold 10 more trainable tensors"):
+        save_adapter(model, tmp_path)
+    assert (tmp_path / "megatok_rows.safetensors").exists()
