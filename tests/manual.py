@@ -18,7 +18,7 @@ def commands(page):
 
 
 def with_tiny_model(page, folder):
-    """A copy of `page` for a tiny model with SmolLM2's tokenizer, which needs larger steps."""
+    """A copy of `page` for a tiny model with SmolLM2's tokenizer, which has more to learn."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -34,5 +34,6 @@ def with_tiny_model(page, folder):
     LlamaForCausalLM(config).save_pretrained(model)
     tok.save_pretrained(model)
     copy = folder / page.name
-    copy.write_text(page.read_text().replace(name, str(model)).replace("5e-4", "3e-2"))
+    text = page.read_text().replace(name, str(model))
+    copy.write_text(text.replace("5e-4", "3e-2").replace("max_steps=30", "max_steps=100"))
     return copy

@@ -24,7 +24,7 @@ _MAX_IDS_PER_CHARACTER_RUN = 64
 
 
 class ForeignTokenizer(Tokenizer):
-    """Calls `wrapped` for every id. No engine can stand in, and offsets come from decoding."""
+    """Calls `wrapped` for every id. No engine can run it, and offsets come from decoding."""
 
     backend = "foreign"
     _file_names: ClassVar[Mapping[str, str]] = {"files": "files.msgpack"}

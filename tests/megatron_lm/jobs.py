@@ -1,7 +1,7 @@
 """Running whole Megatron jobs, on real processes.
 
 Where there are GPUs, each rank gets one, and they talk over NCCL. Elsewhere, or with
-CUDA_VISIBLE_DEVICES empty, a stand-in for CUDA keeps the tensors on the CPU.
+CUDA_VISIBLE_DEVICES empty, simulated CUDA keeps the tensors on the CPU.
 
 With MEGATRON_LM set to a checkout, its pretrain_gpt.py takes the place of our pretrain.py.
 """

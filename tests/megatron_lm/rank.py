@@ -20,7 +20,7 @@ if torch.cuda.device_count():  # what --deterministic-mode asks for, so that los
         NCCL_ALGO="Ring", CUBLAS_WORKSPACE_CONFIG=":4096:8", NVTE_ALLOW_NONDETERMINISTIC_ALGO="0"
     )
 else:
-    import tests.megatron_lm.cuda_stand_in
+    import tests.megatron_lm.simulated_cuda
 
 import tests.megatron_lm.plain_torch  # noqa: F401
 

@@ -17,7 +17,6 @@ from megatok.io import storage
 from megatok.io.trees import Tree, has_wildcard
 from megatok.io.urls import without_secrets
 
-
 _SEARCHED_DEPTH = 3
 
 
@@ -211,7 +210,7 @@ def _among(entries: dict[str, bool], *, with_dataset_folders: bool = False) -> l
                 f"{folder!a} is the work of a run that has not finished. Run it again, or delete "
                 "it with 'megatok clean', or name the other datasets one by one."
             )
-        elif with_dataset_folders and is_dataset_folder(folder):
+        if with_dataset_folders and is_dataset_folder(folder):
             found += _in_dataset_folder(folder, unlike=False)
         elif _holds_datasets(folder, _SEARCHED_DEPTH):
             raise FileError(

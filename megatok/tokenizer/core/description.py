@@ -1,4 +1,4 @@
-"""What a tokenizer tells an encoder about itself, so that a faster engine can stand in."""
+"""What a tokenizer tells an encoder about itself, so that a faster engine can run it."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,4 @@
-"""The tokenizers that tokie can stand in for: those of BERT's kind, and of T5's and XLM-R's."""
+"""The tokenizers that tokie can run: those of BERT's kind, and of T5's and XLM-R's."""
 
 import hashlib
 from functools import cache
