@@ -11,6 +11,7 @@ from string import Template
 
 import numpy as np
 import pytest
+from torch.distributed.checkpoint import FileSystemReader
 
 from tests.manual import ROOT, examples, with_tiny_model
 from tests.megatron_lm.jobs import MEGATRON, PLAIN_TORCH, SCRIPT, TINY_GPT, run_script
@@ -68,4 +69,5 @@ def test_a_grown_vocabulary_trains_on_its_blend(tmp_path):
     (job,), _ = follow(with_tiny_model(DOCS / "new-language.md", tmp_path))
     assert list(job.losses) == [1, 2]
     assert np.max([batch["tokens"] for batch in job.batches]) >= 49_152
-    assert re.search(r"padded_vocab_size \.+ 49408", job.log)
+    saved = FileSystemReader("out/megatron/iter_0000002").read_metadata().state_dict_metadata
+    assert saved["embedding.word_embeddings.weight"].size[0] == 49_408  # as the page says
