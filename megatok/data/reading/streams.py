@@ -14,7 +14,7 @@ from isal import igzip
 
 from megatok.errors import FileError
 
-CHUNK_BYTES = 1 << 19
+CHUNK_BYTES = 1 << 18
 HEAD_BYTES = 1 << 16
 LFS_POINTER = b"version https://git-lfs"
 Chunks = Iterator[bytes]

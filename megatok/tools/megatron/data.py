@@ -122,8 +122,8 @@ def _check_fit(dataset: Dataset, manifest: Manifest, tokenizer: Tokenizer, among
 def _content(dataset: Dataset, manifest: Manifest | None) -> str:
     """Raises for a mask, and for ids that have lost theirs."""
     prefix = dataset.pairs[0].prefix
-    dataset.check_not_pairs()
     if dataset.masks:
+        dataset.check_not_pairs()
         return "ids"
     ids = names.ids_prefix(prefix)
     content = manifest.content if manifest else "text"
