@@ -72,12 +72,7 @@ def learned_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, args: Namespace) -
         )
         return None
     if earlier is None:
-        logger.warning(
-            "%s does not name its tokenizer. So this job's is not checked, and tokens that it adds "
-            "get no rows. For both, save the checkpoint's tokenizer as %s/tokenizer.",
-            checkpoint.location,
-            checkpoint.location,
-        )
+        _check_unnamed(checkpoint, tokenizer, args)
         return None
     has_chatted = getattr(checkpoint.args, "sft", False)
     found = list(differences(earlier, tokenizer, has_chatted=has_chatted))
@@ -106,6 +101,15 @@ def differences(earlier: Tokenizer, later: Tokenizer, *, has_chatted: bool) -> I
         yield from _vocabulary_differences(earlier, later) or _encoding_differences(earlier, later)
     if has_chatted or _conversation_tokenizer(earlier):
         yield from _format_differences(earlier, later)
+
+
+def _check_unnamed(checkpoint: Checkpoint, tokenizer: Tokenizer, args: Namespace) -> None:
+    unnamed = f"{checkpoint.location} does not name its tokenizer"
+    remedy = f"Save the checkpoint's tokenizer as {checkpoint.location}/tokenizer."
+    if any(each.vocab_size < tokenizer.vocab_size for each in _layers(tokenizer)):
+        _refuse(f"{unnamed}, so the tokens that this job adds would get no rows. {remedy}", args)
+    else:
+        logger.warning("%s, so this job's is not checked. %s", unnamed, remedy)
 
 
 def _refuse(message: str, args: Namespace) -> None:

@@ -134,6 +134,12 @@ def test_a_checkpoint_that_names_no_tokenizer_is_warned_about(tmp_path, caplog):
     assert "does not name its tokenizer" in caplog.text
 
 
+@pytest.mark.parametrize("options", [MOTION, OPTIONS["bytes"] | {"add_tokens": ["new"]}])
+def test_no_tokens_are_added_to_a_checkpoint_that_names_no_tokenizer(options, tmp_path):
+    with pytest.raises(MismatchError, match="would get no rows"):
+        learned_ids(Checkpoint(str(tmp_path), Namespace()), build_tokenizer(options), JOB)
+
+
 def test_a_checkpoint_cannot_ask_for_remote_code(tmp_path):
     checkpoint = Checkpoint(str(tmp_path), Namespace(**LLAMA2, trust_remote_code=True))
     assert not checkpoint.tokenizer_config().trust_remote_code
