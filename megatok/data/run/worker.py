@@ -19,14 +19,14 @@ from megatok.data.reading.reader import lines_before
 from megatok.data.reading.selection import hold_out, hold_out_texts
 from megatok.data.reading.stored.documents import StoredDocuments
 from megatok.data.reading.stored.files import StoredFile
-from megatok.data.reading.stored.outlines import OUTLINE_FIELD, Outline
+from megatok.data.reading.stored.outlines import Outline
 from megatok.data.run.documents import encode_batch
 from megatok.data.run.job import Job
 from megatok.data.run.parts import Assignment
 from megatok.data.run.schedule import Report, Tally
 from megatok.data.store.folder import DatasetFolder
 from megatok.data.store.manifest import Counts, Input, LineRange, Manifest, library_versions
-from megatok.data.store.sources import SourceRun
+from megatok.data.store.sources import OUTLINE_FIELD, SourceRun
 from megatok.data.store.staging import Spool, Staging
 from megatok.data.store.writer import PairWriter
 from megatok.errors import FileError, RecordError

@@ -33,6 +33,7 @@ else:
     from backports import zstd
 
 FORMAT = 1
+OUTLINE_FIELD = "megatok_outline"  # ours, stored among a document's kept fields
 TABLE_ROW = struct.Struct("<QQ")
 _SKIPPABLE_FRAME, _SKIPPABLE_MAGIC = struct.Struct("<II"), 0x184D2A50
 _FOOTER, _MAGIC = struct.Struct("<QI8s"), b"MTSOURCE"
@@ -179,7 +180,8 @@ class SourcesFile:
         (run,) = self.runs(document, document + 1, lines_before)
         if isinstance(run, int):
             return None
-        fields = run.fields[0] if run.fields else {}
+        stored = run.fields[0] if run.fields else {}
+        fields = {name: value for name, value in stored.items() if name != OUTLINE_FIELD}
         return Source(run.file, run.unit, int(run.numbers[0]), fields, after_byte=run.start)
 
     def runs(

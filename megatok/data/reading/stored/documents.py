@@ -13,10 +13,10 @@ from megatok.data.reading.batches import Batch, Record, Segment, too_long
 from megatok.data.reading.options import Reading
 from megatok.data.reading.stored.decoding import bounds_of, decoder_for
 from megatok.data.reading.stored.files import Form, StoredFile
-from megatok.data.reading.stored.outlines import OUTLINE_FIELD, restored
+from megatok.data.reading.stored.outlines import restored
 from megatok.data.store.indexed import Documents, Sections
 from megatok.data.store.pairs import Pair, check_mask, check_pair
-from megatok.data.store.sources import LineCounter, SourceRun
+from megatok.data.store.sources import OUTLINE_FIELD, LineCounter, SourceRun
 from megatok.errors import RecordError
 
 _DOCUMENTS_AT_ONCE = 1 << 15

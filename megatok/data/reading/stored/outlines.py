@@ -14,8 +14,6 @@ from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.engines.route import SPACE_MARK
 from megatok.tokenizer.engines.texts import Texts
 
-OUTLINE_FIELD = "megatok_outline"
-
 Outline = dict[str, Any]
 """The `length` of a text, or of each in a list, and where `marks` stand, counted through all."""
 
