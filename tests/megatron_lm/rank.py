@@ -5,7 +5,7 @@ import pickle
 import runpy
 import sys
 from contextlib import suppress
-from multiprocessing import get_context
+from multiprocessing import get_context, set_start_method
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -40,6 +40,7 @@ with suppress(ImportError):  # up to 0.20, saving spawns a process that imports 
 def run(command, environment, report):
     """Runs `python COMMAND`, or `megatok COMMAND` if that starts with "launch"."""
     os.environ.update(environment)
+    set_start_method("fork", force=True)  # for a data loader's workers, as under torchrun
     with Path(f"{report}.log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

@@ -60,7 +60,7 @@ def test_another_vocabulary_of_the_same_padded_size_stops_the_job(tmp_path):
     assert "the token of id 0 was '!', and is now '<s>'" in job.error
     assert not job.losses
 
-    job = train(*resume, "--allow-tokenizer-mismatch")
+    job = train(*resume, "--allow-tokenizer-mismatch", "--allow-data-change")
     assert "Going on, as --allow-tokenizer-mismatch says" in job.log
     assert list(job.losses) == [2]
 

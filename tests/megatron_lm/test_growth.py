@@ -149,7 +149,8 @@ def test_only_the_new_rows_learn(flags, ranks, byte_checkpoint, motion, tmp_path
 
 
 def test_without_the_flag_the_old_rows_learn_too(byte_checkpoint, motion, tmp_path):
-    job = train(*motion, "--load", byte_checkpoint, "--save", tmp_path, steps=3)
+    flags = ["--load", byte_checkpoint, "--allow-data-change", "--save", tmp_path]
+    job = train(*motion, *flags, steps=3)
     assert f"The ids {OLD} to {SIZE - 1} are new" in job.log
     assert (weights(tmp_path, 3)[:OLD] != weights(byte_checkpoint, 2)[:OLD]).any(dim=1).all()
 
