@@ -35,6 +35,7 @@ from tests.vocabularies import T5, tokenizer
 
 VOCABULARIES = {"GPT-2": "openai-community/gpt2", "Llama 3": "HuggingFaceTB/SmolLM3-3B"}
 GPT2 = VOCABULARIES["GPT-2"]
+FEW = ["A few.", "A few.", "A few, 124."]  # the last is held out at 0.01: no side may be empty
 WEB_BYTES = 650e6
 MAX_OF_MEGATRONS_TIME, MAX_OF_MEGATRONS_START_UP = 0.5, 0.25
 MAX_OVER_ENGINE, MAX_OVER_ENGINE_AND_PYARROW = 1.6, 1.3
@@ -63,9 +64,9 @@ class Bench:
         self.megatron_python, self.scratch = args.megatron_python, scratch
         self.output = scratch / "out"
         self.misses: list[str] = []
-        self.few = {".jsonl": self.write("few.jsonl", ["A few."] * 3)}
+        self.few = {".jsonl": self.write("few.jsonl", FEW)}
         self.few[".parquet"] = scratch / "few.parquet"
-        pyarrow.parquet.write_table(pyarrow.table({"text": ["A few."] * 3}), self.few[".parquet"])
+        pyarrow.parquet.write_table(pyarrow.table({"text": FEW}), self.few[".parquet"])
 
     def write(self, name: str, texts: Iterable[str]) -> Path:
         records = [{"text": text, "id": "a", "url": "b", "language_score": 1} for text in texts]

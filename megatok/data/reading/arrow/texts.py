@@ -37,7 +37,11 @@ def texts_in_json(content: bytes, reading: Reading) -> dict[str, Texts] | None:
     whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
     try:
         table = pyarrow.json.read_json(
-            pyarrow.BufferReader(content), whole, _parse_options(reading.text_sources)
+            pyarrow.BufferReader(content),
+            whole,
+            _parse_options(reading.text_sources),
+            # Arrow's own pool gives its pages back between calls, and has them cleared again.
+            memory_pool=pyarrow.system_memory_pool(),
         )
     except pyarrow.ArrowInvalid:
         return None
