@@ -106,7 +106,8 @@ def differences(earlier: Tokenizer, later: Tokenizer, *, has_chatted: bool) -> I
 def _check_unnamed(checkpoint: Checkpoint, tokenizer: Tokenizer, args: Namespace) -> None:
     unnamed = f"{checkpoint.location} does not name its tokenizer"
     remedy = f"Save the checkpoint's tokenizer as {checkpoint.location}/tokenizer."
-    if any(each.vocab_size < tokenizer.vocab_size for each in _layers(tokenizer)):
+    sizes = [checkpoint.padded_size, *(each.vocab_size for each in _layers(tokenizer))]
+    if any(size and size < tokenizer.vocab_size for size in sizes):
         _refuse(f"{unnamed}, so the tokens that this job adds would get no rows. {remedy}", args)
     else:
         logger.warning("%s, so this job's is not checked. %s", unnamed, remedy)

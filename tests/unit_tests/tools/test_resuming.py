@@ -140,6 +140,12 @@ def test_no_tokens_are_added_to_a_checkpoint_that_names_no_tokenizer(options, tm
         learned_ids(Checkpoint(str(tmp_path), Namespace()), build_tokenizer(options), JOB)
 
 
+def test_one_that_names_none_and_has_too_few_rows_is_refused(tmp_path):
+    checkpoint = Checkpoint(str(tmp_path), Namespace(padded_vocab_size=256))
+    with pytest.raises(MismatchError, match="would get no rows"):
+        learned_ids(checkpoint, tokenizer("bytes"), JOB)
+
+
 def test_a_checkpoint_cannot_ask_for_remote_code(tmp_path):
     checkpoint = Checkpoint(str(tmp_path), Namespace(**LLAMA2, trust_remote_code=True))
     assert not checkpoint.tokenizer_config().trust_remote_code
