@@ -207,6 +207,13 @@ def test_a_released_checkpoint_resumes_on_its_pair_and_needs_the_flag_on_a_folde
         assert "does not record its parts" in refusal(gpt_config(web.folder), checkpoint)
 
 
+def test_a_stored_record_of_the_data_is_still_read(web, tmp_path):
+    saved = Namespace(**json.loads((FIXTURES / "checkpoint-2" / "arguments.json").read_text()))
+    config = gpt_config(shutil.copytree(FIXTURES / "folders-1" / "web", tmp_path / "stored"))
+    assert samples(Launched(config, resumes=saved).splits) == samples(Launched(config).splits)
+    assert "holds other data" in refusal(gpt_config(web.folder), saved)
+
+
 def test_a_released_folder_that_grows_still_holds_the_jobs_parts(web):
     index = json.loads((web.folder / "index.json").read_text())
     for part in index["parts"]:
