@@ -229,10 +229,11 @@ def test_the_categories_and_nanoseconds_of_polars_are_read(suffix, tmp_path):
     }
 
 
-def test_nanoseconds_need_no_pandas(tmp_path):
+def test_nanoseconds_need_no_pandas(tmp_path, request):
     program = (
         "import sys; sys.modules['pandas'] = None\n"
         "from tests.inputs import texts\n"
         "assert texts(sys.argv[1], where='seen<2024-01-31T12:00') == ['b']"
     )
-    subprocess.run([sys.executable, "-c", program, polars_file(tmp_path, "parquet")], check=True)
+    command = [sys.executable, "-c", program, polars_file(tmp_path, "parquet")]
+    subprocess.run(command, cwd=request.config.rootpath, check=True)
