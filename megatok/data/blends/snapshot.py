@@ -42,6 +42,18 @@ class Snapshot(msgspec.Struct, frozen=True):
         parts = storage.overlapped(listed, range(len(dataset.pairs)), at=dataset.name)
         return cls(dataset.name, storage.split(dataset.pairs[0].prefix)[0], parts)
 
+    @property
+    def documents(self) -> int:
+        return sum(part.ids.documents for part in self.parts)
+
+    @property
+    def sequences(self) -> int:
+        return sum(part.ids.sequences for part in self.parts)
+
+    @property
+    def tokens(self) -> int:
+        return sum(part.ids.tokens for part in self.parts)
+
     def dataset(self) -> Dataset:
         """No file is read until it is needed."""
         pairs, masks = [], []
@@ -90,6 +102,5 @@ class Snapshot(msgspec.Struct, frozen=True):
         )
 
     def _size(self) -> str:
-        documents = sum(part.ids.documents for part in self.parts)
-        tokens = sum(part.ids.tokens for part in self.parts)
-        return f"{tokens:,} tokens in {documents:,} documents (checksum {self.checksum()[:8]})"
+        checksum = self.checksum()[:8]
+        return f"{self.tokens:,} tokens in {self.documents:,} documents (checksum {checksum})"

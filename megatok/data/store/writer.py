@@ -207,7 +207,7 @@ class PairWriter:
         if self.sequences + sequences > indexed.MAX_SEQUENCES:
             raise FileError(
                 f"Megatron cannot sample from over {indexed.MAX_SEQUENCES:,} sequences in one "
-                "file. Use --output-dir, whose parts Megatron blends."
+                "file. Use --output-dir: 'megatok launch' divides a folder that large."
             )
 
 

@@ -86,9 +86,8 @@ def _blend(entries: list[Entry], *, reads_once: bool) -> Blend:
             weights.append(weight)
             continue
         pieces = _divided(entry.snapshot)
-        tokens = [piece.dataset().tokens for piece in pieces]
         paths += map(DataPath.of, pieces)
-        weights += [weight * (each / sum(tokens)) for each in tokens]
+        weights += [weight * (piece.tokens / entry.snapshot.tokens) for piece in pieces]
     if len(paths) > indexed.MAX_DATASETS:
         raise ConfigError(
             f"The data has {len(paths):,} datasets, and Megatron blends at most "
@@ -128,8 +127,7 @@ def _opens_as_stock(kind: Any) -> bool:
 def _check_splits(paths: list[str], spans: list[Any], *, by_sequence: bool) -> None:
     """`--split` divides each dataset by itself, and Megatron never returns from an empty share."""
     for path in (each for each in paths if isinstance(each, DataPath)):
-        dataset = path.snapshot.dataset()
-        size = dataset.sequences if by_sequence else dataset.documents
+        size = path.snapshot.sequences if by_sequence else path.snapshot.documents
         for name, span in zip(SPLITS, spans, strict=True):
             if span and round(span[0] * size) == round(span[1] * size):
                 raise ConfigError(

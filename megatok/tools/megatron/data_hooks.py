@@ -9,6 +9,7 @@ import msgspec
 
 from megatok.builders.collectives import Ranks
 from megatok.errors import MismatchError
+from megatok.io import storage
 from megatok.io.files import parse_json
 from megatok.tokenizer.base import Tokenizer
 from megatok.tools.megatron import blends, low_level, packed
@@ -84,12 +85,10 @@ class DataHooks:
             if isinstance(getattr(dataset, "dataset", None), low_level.LowLevelDataset):
                 dataset.indices = None  # a number for each document, needed only for the index
         train, wanted = splits[0], builder.sizes[0]
-        if train is not None and wanted and len(train) < wanted and Ranks().is_first:
-            logger.warning(
-                "The data runs out after %d of the job's %d samples: Megatron reads several "
-                "datasets without weights only once. Give weights for more epochs.",
-                len(train),
-                wanted,
+        if train is not None and wanted and len(train) < wanted:
+            _warn_on_first_rank(
+                f"The data runs out after {len(train)} of the job's {wanted} samples: Megatron "
+                "reads several datasets without weights only once. Give weights for more epochs."
             )
         return splits
 
@@ -111,7 +110,10 @@ class DataHooks:
             opened = open_blends(given)
             members = [member for blend in opened.values() for member in blend]
             has_masks = check_data(members, self._tokenizer, self._args)
-            entries = {name: list(map(Entry.of, blend)) for name, blend in opened.items()}
+            entries = {
+                name: storage.overlapped(Entry.of, blend, at=blend[0].paths[0])
+                for name, blend in opened.items()
+            }
             return JobData(entries, has_masks)
 
         key = repr(given)
@@ -141,13 +143,13 @@ class DataHooks:
         if grown and allows_change:
             return _as_it_is_now(today, f"The data has new parts: {grown}.")
         if grown:
-            _warn_once(
+            _warn_on_first_rank(
                 "To keep its order, this job reads only the parts that it had at "
                 f"{checkpoint.location}: {grown}. --allow-data-change takes in the new ones."
             )
         for name, value in then.ordered_by.items():
             if value != today.ordered_by[name]:
-                _warn_once(
+                _warn_on_first_rank(
                     f"Since {checkpoint.location}, {name} has gone from {value} to "
                     f"{today.ordered_by[name]}. Megatron may then give the samples another order."
                 )
@@ -155,12 +157,14 @@ class DataHooks:
 
 
 def _as_it_is_now(today: JobData, change: str) -> JobData:
-    _warn_once(f"{change} Going on with the data as it is now, as --allow-data-change says.")
+    _warn_on_first_rank(
+        f"{change} Going on with the data as it is now, as --allow-data-change says."
+    )
     if sum(map(bool, today.split or ())) > 1:
-        _warn_once(
-            "--split now divides the data at other places, so documents that were trained on may "
-            "be validated on, and the reverse. Only data of its own for each split, as from "
-            "'megatok preprocess --holdout', stays apart."
+        _warn_on_first_rank(
+            "Where a dataset has changed, --split now divides the data at other places, so "
+            "documents that were trained on may be validated on, and the reverse. Only data of its "
+            "own for each split, as from 'megatok preprocess --holdout', stays apart."
         )
     return today
 
@@ -197,6 +201,6 @@ def _mid_level(datasets: Any) -> Iterator[Any]:
             yield from _mid_level(member)
 
 
-def _warn_once(message: str) -> None:
+def _warn_on_first_rank(message: str) -> None:
     if Ranks().is_first:
         logger.warning("%s", message)

@@ -23,10 +23,10 @@ def record_loader(
 ) -> None:
     """`consumed` samples of `dataset` are skipped. `sizes` are those asked for, for each split."""
     members = getattr(dataset, "datasets", [dataset])
-    paths = [getattr(member, "dataset_path", None) for member in members]
-    snapshots = {path.checksum: path.snapshot for path in paths if isinstance(path, DataPath)}
+    paths: list[Any] = [getattr(member, "dataset_path", None) for member in members]
     if not all(isinstance(path, DataPath) for path in paths):
         return
+    snapshots = {path.checksum: path.snapshot for path in paths}
     split = members[0].index_split
     cache = _cache_of(dataset)
     if cache is None:

@@ -24,8 +24,8 @@ class DataPath(str):
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> "DataPath":
-        pairs = snapshot.dataset().pairs
-        path = cls(pairs[0].prefix if len(pairs) == 1 else snapshot.name)
+        is_one_pair = len(snapshot.parts) == 1
+        path = cls(snapshot.dataset().pairs[0].prefix if is_one_pair else snapshot.name)
         path.snapshot, path.checksum = snapshot, snapshot.checksum()
         return path
 
