@@ -69,13 +69,13 @@ class _IndexedPart(msgspec.Struct):
     datasets: dict[str, Listing]
 
 
-class _Index(msgspec.Struct, tag_field="megatok", tag="index", kw_only=True):
+class _FolderIndex(msgspec.Struct, tag_field="megatok", tag="index", kw_only=True):
     format: int = FORMAT
     datasets: list[str]
     parts: list[_IndexedPart]
 
 
-_File = TypeVar("_File", Plan, _Index)
+_File = TypeVar("_File", Plan, _FolderIndex)
 
 
 def is_dataset_folder(location: str) -> bool:
@@ -161,7 +161,7 @@ class DatasetFolder:
 
     def read_index(self) -> list[str] | None:
         """The names of the parts that it lists."""
-        index = self._read(INDEX_FILE, _Index)
+        index = self._read(INDEX_FILE, _FolderIndex)
         return [part.name for part in index.parts] if index else None
 
     def write_index(self, plan: Plan) -> dict[str, Manifest]:
@@ -187,7 +187,7 @@ class DatasetFolder:
             self._gather_skipped(first, names)
         else:
             storage.remove(self.skipped_file(first))
-        self._write(INDEX_FILE, _Index(datasets=plan.datasets, parts=parts))
+        self._write(INDEX_FILE, _FolderIndex(datasets=plan.datasets, parts=parts))
         self._remove_stagings(set(names))
         return joined
 
@@ -196,7 +196,7 @@ class DatasetFolder:
 
     def open(self) -> dict[str, list[Pair]]:
         """The pairs of each dataset, in order. Raises if the folder is unfinished."""
-        index, plan = self._read(INDEX_FILE, _Index), self.read_plan()
+        index, plan = self._read(INDEX_FILE, _FolderIndex), self.read_plan()
         if index is None:
             raise FileError(f"{self.location} is unfinished: {self._what_is_missing(plan)}")
         # A store lists a thousand names to a request, so there a lost file shows when it is read.
@@ -212,7 +212,10 @@ class DatasetFolder:
 
     def current_pairs(self) -> set[str]:
         """The names of the pairs that its index lists, or that an unfinished update has planned."""
-        lists: list[Plan | _Index | None] = [self.read_plan(), self._read(INDEX_FILE, _Index)]
+        lists: list[Plan | _FolderIndex | None] = [
+            self.read_plan(),
+            self._read(INDEX_FILE, _FolderIndex),
+        ]
         return {
             prefix_of(part.name, dataset)
             for each in filter(None, lists)
@@ -222,14 +225,14 @@ class DatasetFolder:
 
     def pairs_before(self, name: str) -> list[Pair]:
         """Those that the index lists before the pair of this name, in the same dataset."""
-        index = self._read(INDEX_FILE, _Index)
+        index = self._read(INDEX_FILE, _FolderIndex)
         for pairs in self._pairs_in(index).values() if index else ():
             for number, pair in enumerate(pairs):
                 if storage.split(pair.prefix)[1] == name:
                     return pairs[:number]
         return []
 
-    def _check_present(self, index: _Index) -> None:
+    def _check_present(self, index: _FolderIndex) -> None:
         present = storage.entries(self.parts_folder)
         lost = [file for part in index.parts for file in _lacks(present, part.name, index.datasets)]
         if lost:
@@ -239,7 +242,7 @@ class DatasetFolder:
                 "Copy them again, or run the same 'megatok preprocess' again."
             )
 
-    def _pairs_in(self, index: _Index) -> dict[str, list[Pair]]:
+    def _pairs_in(self, index: _FolderIndex) -> dict[str, list[Pair]]:
         return {
             dataset: [
                 Pair(self.prefix(part.name, dataset), part.datasets.get(dataset))
@@ -274,7 +277,7 @@ class DatasetFolder:
             raise FileError(f"{file} is damaged: {odd[0]!r} cannot be a name. Copy it again.")
         return found
 
-    def _write(self, name: str, content: Plan | _Index) -> None:
+    def _write(self, name: str, content: Plan | _FolderIndex) -> None:
         storage.write(storage.join(self.location, name), msgspec.json.encode(content) + b"\n")
 
     def _taken(self, name: str) -> FileError:

@@ -31,20 +31,20 @@ DEFAULT_CACHE = "cache/{}_indices"
 DESCRIPTION_FILE = re.compile(r"(?P<stem>[0-9a-f]{32}-\w+-(?P<split>\w+))-description\.txt")
 
 
-class Description(NamedTuple):
+class IndexDescription(NamedTuple):
     """A dataset's identifiers as Megatron spells them, and the hash that names its index."""
 
     text: str
     hash: str
 
     @classmethod
-    def of(cls, identifiers: dict[str, Any]) -> "Description":
+    def of(cls, identifiers: dict[str, Any]) -> "IndexDescription":
         text = json.dumps(identifiers, indent=4, default=lambda each: each.unique_identifiers)
         return cls(text, hashlib.md5(text.encode(), usedforsecurity=False).hexdigest())
 
 
 @dataclass(frozen=True)
-class Index:
+class CachedIndex:
     """That of a dataset or of a blend."""
 
     stem: Path
@@ -52,13 +52,13 @@ class Index:
     description: dict[str, Any]
 
     @classmethod
-    def described(cls, cache: Path, description: dict[str, Any]) -> "Index":
+    def described(cls, cache: Path, description: dict[str, Any]) -> "CachedIndex":
         split = description["split" if "datasets" in description else "index_split"]
-        name = f"{Description.of(description).hash}-{description['class']}-{split}"
+        name = f"{IndexDescription.of(description).hash}-{description['class']}-{split}"
         return cls(cache / name, description)
 
     @classmethod
-    def at(cls, stem: Path) -> "Index":
+    def at(cls, stem: Path) -> "CachedIndex":
         file = cls(stem, {}).description_file
         return cls(stem, read_json(file, dict[str, Any]))
 
@@ -79,8 +79,10 @@ class Index:
             array: NDArray[Any] = np.load(file, mmap_mode="r", allow_pickle=False)
         return array
 
-    def members(self) -> list["Index"]:
+    def members(self) -> list["CachedIndex"]:
         """A blend's datasets, or else itself."""
         if not self.is_blend:
             return [self]
-        return [Index.described(self.stem.parent, each) for each in self.description["datasets"]]
+        return [
+            CachedIndex.described(self.stem.parent, each) for each in self.description["datasets"]
+        ]

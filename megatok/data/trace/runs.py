@@ -14,7 +14,7 @@ import msgspec
 import xxhash
 
 from megatok.data.blends.snapshot import Snapshot
-from megatok.data.trace.index_cache import DEFAULT_CACHE, DESCRIPTION_FILE, Index
+from megatok.data.trace.index_cache import DEFAULT_CACHE, DESCRIPTION_FILE, CachedIndex
 from megatok.errors import ConfigError, FileError, library_failure
 from megatok.io.files import read_json, write_atomically
 
@@ -47,8 +47,8 @@ class Found(NamedTuple):
     file: Path
     run: Run
 
-    def open_index(self) -> Index:
-        return Index.at(self.file.with_name(self.run.index))
+    def open_index(self) -> CachedIndex:
+        return CachedIndex.at(self.file.with_name(self.run.index))
 
     def snapshot(self, checksum: str) -> Snapshot:
         file = self.file.with_name((self.run.data or {})[checksum])
@@ -171,7 +171,7 @@ def _read(file: Path) -> Found:
 def _runs_of_indexes(files: list[Path], split: str) -> list[Found]:
     """One for each dataset or blend of this split that is not itself in a blend."""
     indexes = [
-        Index.at(file.with_name(name["stem"]))
+        CachedIndex.at(file.with_name(name["stem"]))
         for file in files
         if (name := DESCRIPTION_FILE.fullmatch(file.name)) and name["split"] == split
     ]
@@ -183,7 +183,7 @@ def _runs_of_indexes(files: list[Path], split: str) -> list[Found]:
     ]
 
 
-def _is_launchs(index: Index) -> bool:
+def _is_launchs(index: CachedIndex) -> bool:
     """It has a checksum in place of a path, so only a run's record can lead to its data."""
     return bool(re.fullmatch("[0-9a-f]{32}", index.members()[0].description["dataset_path"] or ""))
 

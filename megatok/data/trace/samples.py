@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from megatok.data.blends.snapshot import Snapshot
 from megatok.data.store.datasets import Dataset, open_dataset
 from megatok.data.store.reader import IndexedReader
-from megatok.data.trace.index_cache import Index
+from megatok.data.trace.index_cache import CachedIndex
 from megatok.data.trace.runs import Found
 from megatok.errors import ConfigError, FileError, MismatchError, library_failure
 
@@ -105,7 +105,7 @@ def _opened(name: str) -> Dataset:
 class _Samples(ABC):
     """The samples of one dataset."""
 
-    def __init__(self, index: Index, found: Found) -> None:
+    def __init__(self, index: CachedIndex, found: Found) -> None:
         self._index, self._shuffle = index, index.array("shuffle_index")
         self._length: int = index.description["sequence_length"]
         self._data = _DataToday(index.description["dataset_path"], found)
@@ -139,7 +139,7 @@ class _Samples(ABC):
 
 
 class _GPTSamples(_Samples):
-    def __init__(self, index: Index, found: Found) -> None:
+    def __init__(self, index: CachedIndex, found: Found) -> None:
         super().__init__(index, found)
         self._sequences, self._starts = index.array("document_index"), index.array("sample_index")
 
@@ -157,7 +157,7 @@ class _GPTSamples(_Samples):
 
 
 class _PackedSamples(_Samples):
-    def __init__(self, index: Index, found: Found) -> None:
+    def __init__(self, index: CachedIndex, found: Found) -> None:
         super().__init__(index, found)
         self._sequences, self._starts = index.array("sequence_index"), index.array("row_index")
 
@@ -171,7 +171,7 @@ class _PackedSamples(_Samples):
         return tokens <= self._length
 
 
-_Kind = Callable[[Index, Found], _Samples]
+_Kind = Callable[[CachedIndex, Found], _Samples]
 _KINDS: dict[str, _Kind] = {
     "GPTDataset": _GPTSamples,
     "GPTFIMDataset": _GPTSamples,  # it takes the same tokens, and then rearranges some
@@ -179,7 +179,7 @@ _KINDS: dict[str, _Kind] = {
 }
 
 
-def _kind_of(index: Index) -> _Kind:
+def _kind_of(index: CachedIndex) -> _Kind:
     kind = index.description["class"]
     if kind not in _KINDS or not index.description["dataset_path"]:
         raise ConfigError(

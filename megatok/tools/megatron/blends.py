@@ -10,7 +10,7 @@ from megatok.data.store import indexed
 from megatok.errors import ConfigError, FileError
 from megatok.io.urls import is_remote
 from megatok.tools.megatron.data import ALL_SPLITS, SPLITS, Blend
-from megatok.tools.megatron.job_data import Entry, JobData
+from megatok.tools.megatron.job_data import JobData, JobDataset
 from megatok.tools.megatron.low_level import DataPath, stock_kinds
 
 _DEFAULT_FIM_EOD = "<|endoftext|>"
@@ -75,7 +75,7 @@ def explaining_a_missing_cache(config: Any) -> Iterator[None]:
         ) from error
 
 
-def _blend(entries: list[Entry], *, reads_once: bool) -> Blend:
+def _blend(entries: list[JobDataset], *, reads_once: bool) -> Blend:
     """Weights mean nothing where each sample is read once, and Megatron refuses them there."""
     paths: list[str] = []
     weights: list[float] = []

@@ -15,7 +15,7 @@ from megatok.tokenizer.base import Tokenizer
 from megatok.tools.megatron import blends, low_level, packed
 from megatok.tools.megatron.checkpoints import DATA, DATA_SIZE, Checkpoint
 from megatok.tools.megatron.data import Blend, blends_in, check_data, named_blends, open_blends
-from megatok.tools.megatron.job_data import Entry, JobData
+from megatok.tools.megatron.job_data import JobData, JobDataset
 from megatok.tools.megatron.loaders import record_loader
 from megatok.tools.megatron.packed_dataset import MegatronPackedSFTDataset
 
@@ -111,7 +111,7 @@ class DataHooks:
             members = [member for blend in opened.values() for member in blend]
             has_masks = check_data(members, self._tokenizer, self._args)
             entries = {
-                name: storage.overlapped(Entry.of, blend, at=blend[0].paths[0])
+                name: storage.overlapped(JobDataset.of, blend, at=blend[0].paths[0])
                 for name, blend in opened.items()
             }
             return JobData(entries, has_masks)

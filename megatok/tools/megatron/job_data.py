@@ -13,7 +13,7 @@ from megatok.io import storage
 from megatok.io.urls import is_remote, without_secrets
 
 
-class Entry(msgspec.Struct, frozen=True):
+class JobDataset(msgspec.Struct, frozen=True):
     """One dataset of a blend."""
 
     path: str
@@ -26,7 +26,7 @@ class Entry(msgspec.Struct, frozen=True):
     """Whether stock Megatron would read the same dataset at `path`."""
 
     @classmethod
-    def of(cls, member: Member) -> "Entry":
+    def of(cls, member: Member) -> "JobDataset":
         (path, *others), weight, dataset = member
         if dataset is None:
             is_file = not is_remote(path) and storage.exists(path)
@@ -34,13 +34,13 @@ class Entry(msgspec.Struct, frozen=True):
         is_pair = not others and [pair.prefix for pair in dataset.pairs] == [path]
         return cls(dataset.name if others else path, weight, Snapshot.of(dataset), None, is_pair)
 
-    def for_storing(self) -> "Entry":
+    def for_storing(self) -> "JobDataset":
         snapshot = self.snapshot and self.snapshot.for_storing()
         return msgspec.structs.replace(self, path=without_secrets(self.path), snapshot=snapshot)
 
 
 class JobData(msgspec.Struct, frozen=True):
-    blends: dict[str, list[Entry]]
+    blends: dict[str, list[JobDataset]]
     """By the names of `data.SPLITS`, or the one blend `data.ALL_SPLITS` that `--split` divides."""
     has_masks: bool
     split: list[tuple[float, float] | None] | None = None
@@ -48,11 +48,13 @@ class JobData(msgspec.Struct, frozen=True):
     """The job's other settings that decide the order of its samples, by their names for users."""
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[JobDataset]:
         return [entry for blend in self.blends.values() for entry in blend]
 
     def for_storing(self) -> "JobData":
-        blends = {name: list(map(Entry.for_storing, each)) for name, each in self.blends.items()}
+        blends = {
+            name: list(map(JobDataset.for_storing, each)) for name, each in self.blends.items()
+        }
         return msgspec.structs.replace(self, blends=blends)
 
     def within(self, today: "JobData") -> "JobData":
@@ -86,36 +88,36 @@ class JobData(msgspec.Struct, frozen=True):
                 yield f"the weights for {name} were {_weights(then)}, and are now {_weights(now)}"
 
 
-def _found_again(then: Entry, now: Entry) -> Entry:
+def _found_again(then: JobDataset, now: JobDataset) -> JobDataset:
     if then.snapshot and now.snapshot:
         snapshot = then.snapshot.within(now.snapshot)
-        return Entry(now.path, then.weight, snapshot, None, now.is_pair)
+        return JobDataset(now.path, then.weight, snapshot, None, now.is_pair)
     shown = without_secrets(now.path)
     if then.snapshot or now.snapshot or (then.checksum or then.path) != (now.checksum or shown):
         raise MismatchError(f"{shown} holds other data than {then.path} did")
     return msgspec.structs.replace(now, weight=then.weight)
 
 
-def _normalized(blend: list[Entry]) -> list[float]:
+def _normalized(blend: list[JobDataset]) -> list[float]:
     weights = [entry.weight for entry in blend if entry.weight is not None]
     total = math.fsum(weights) or 1
     return [weight / total for weight in weights]
 
 
-def _same_weights(then: list[Entry], now: list[Entry]) -> bool:
+def _same_weights(then: list[JobDataset], now: list[JobDataset]) -> bool:
     old, new = _normalized(then), _normalized(now)
     return len(old) == len(new) and all(map(math.isclose, old, new))
 
 
-def _weights(blend: list[Entry]) -> str:
+def _weights(blend: list[JobDataset]) -> str:
     return _first_few([f"{share:.9g}" for share in _normalized(blend)]) or "not given"
 
 
-def _paths(blend: list[Entry]) -> str:
+def _paths(blend: list[JobDataset]) -> str:
     return f"{len(blend)} dataset(s), {_first_few([without_secrets(e.path) for e in blend])}"
 
 
-def _listed(blends: dict[str, list[Entry]]) -> str:
+def _listed(blends: dict[str, list[JobDataset]]) -> str:
     return " and ".join(blends)
 
 

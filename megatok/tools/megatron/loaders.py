@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from megatok.data.trace.index_cache import DEFAULT_CACHE, Index
+from megatok.data.trace.index_cache import DEFAULT_CACHE, CachedIndex
 from megatok.data.trace.runs import Run, write_run
 from megatok.errors import FileError
 from megatok.tools.megatron.low_level import DataPath
@@ -42,7 +42,7 @@ def record_loader(
     wanted = sizes[split.value]
     run = Run(
         split=split.name,
-        index=Index.described(cache, _identifiers(dataset)).stem.name,
+        index=CachedIndex.described(cache, _identifiers(dataset)).stem.name,
         loader=getattr(args, "dataloader_type", None) or "single",
         index_start=start,
         first_sample=start + consumed,

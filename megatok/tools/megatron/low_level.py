@@ -10,7 +10,7 @@ from megatok.data.blends.snapshot import Snapshot
 from megatok.data.store.datasets import Dataset
 from megatok.data.store.folder import folder_holding
 from megatok.data.store.reader import IndexedReader
-from megatok.data.trace.index_cache import Description
+from megatok.data.trace.index_cache import IndexDescription
 from megatok.io.files import cache_folder
 from megatok.io.urls import is_remote
 from megatok.tools.megatron.patching import Function, wrap, wrap_static
@@ -115,4 +115,6 @@ def _name_after_checksum(initialize: Function, dataset: Any, *a: Any, **kw: Any)
     if isinstance(dataset.dataset_path, DataPath):
         identifiers = dataset.unique_identifiers
         identifiers["dataset_path"] = dataset.dataset_path.checksum
-        dataset.unique_description, dataset.unique_description_hash = Description.of(identifiers)
+        dataset.unique_description, dataset.unique_description_hash = IndexDescription.of(
+            identifiers
+        )

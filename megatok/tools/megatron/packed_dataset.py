@@ -10,7 +10,7 @@ from megatok.builders.collectives import Ranks
 from megatok.data.rows.sft_dataset import PackedSFTDataset
 from megatok.data.store.datasets import Dataset
 from megatok.data.store.reader import IndexedReader
-from megatok.data.trace.index_cache import Description, Index
+from megatok.data.trace.index_cache import CachedIndex, IndexDescription
 from megatok.errors import ConfigError
 from megatok.io.files import write_atomically
 from megatok.tools.megatron.low_level import DataPath
@@ -48,7 +48,7 @@ class MegatronPackedSFTDataset(PackedSFTDataset):
         self._ids, self._cached = dataset, None
         index = None
         if config.path_to_cache:
-            index = Index.described(Path(config.path_to_cache), self.unique_identifiers)
+            index = CachedIndex.described(Path(config.path_to_cache), self.unique_identifiers)
             self._cached = index if index.description_file.exists() else None
         super().__init__(
             dataset_path,
@@ -88,7 +88,7 @@ class MegatronPackedSFTDataset(PackedSFTDataset):
         padded = super()._cu_seqlens(starts)
         return padded if self._pads_cu_seqlens else padded[: len(starts) + 1]
 
-    def _save(self, index: Index) -> None:
+    def _save(self, index: CachedIndex) -> None:
         """The description comes last, since it says that the arrays are there."""
         orders = [np.empty(0, np.int64), *map(self._order_in, range(self._epochs))]
         arrays = {
@@ -100,7 +100,7 @@ class MegatronPackedSFTDataset(PackedSFTDataset):
             with write_atomically(index.array_file(name)) as file:
                 np.save(file, array, allow_pickle=False)
         with write_atomically(index.description_file) as file:
-            file.write(Description.of(index.description).text.encode())
+            file.write(IndexDescription.of(index.description).text.encode())
 
     @staticmethod
     def build_low_level_dataset(dataset_path: DataPath, config: Any) -> IndexedReader:
