@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 import torch
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
@@ -28,7 +29,7 @@ from megatok import build_tokenizer
 from megatok.data import preprocess
 from megatok.tokenizer import SFTTokenizer
 from megatok.tools.megatron import stopping
-from tests.launched_data import Launched, by_stock, gpt_config, samples
+from tests.launched_data import Launched, by_stock, gpt_config
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORPUS = Path(__file__).parents[2] / "examples" / "corpus.jsonl"
@@ -81,7 +82,7 @@ def test_fim_samples_are_the_stock_tokenizers(ours, stock, tmp_path):
     assert all(ours.token_id("<fim_middle>") in sample for sample in found)
 
 
-def test_fim_on_a_folder_finds_the_datas_eod_and_can_be_traced(ours, tmp_path, run):
+def test_fim_on_a_folder_finds_the_datas_eod_resumes_and_can_be_traced(ours, tmp_path, run):
     options = {"tokenizer": ours, "append_eod": True, "workers": 1}
     [whole] = preprocess([CORPUS], tmp_path / "whole", **options).prefixes
     preprocess([CORPUS], output_dir=tmp_path / "cut", part_bytes=900, **options)
@@ -92,9 +93,14 @@ def test_fim_on_a_folder_finds_the_datas_eod_and_can_be_traced(ours, tmp_path, r
         cache = tmp_path / "cache"
         return gpt_config(path, kind=GPTFIMDatasetConfig, tokenizer=ours, cache=cache, **fim)
 
-    expected = samples(by_stock(config(whole, "<|im_end|>"), kind=GPTFIMDataset))
+    stock, expected = by_stock(config(whole, "<|im_end|>"), kind=GPTFIMDataset)[0], []
+    for number in range(len(stock)):
+        stock.np_rng = np.random.RandomState(np.random.PCG64([7, 0, number]))
+        expected.append(stock[number]["tokens"].tolist())
     job = Launched(config(tmp_path / "cut", "<|endoftext|>"), kind=GPTFIMDataset).with_loaders()
-    assert samples(job.splits) == expected
+    for first in (20, 0):  # a resumed job starts in the middle
+        found = [job.train[number]["tokens"].tolist() for number in range(first, len(stock))]
+        assert found == expected[first:]
     traced = json.loads(run("trace", tmp_path / "cache", "--samples", 3, "--json"))
     documents = job.train._query_document_sample_shuffle_indices(3)[1]
     assert [each["document"] for each in traced["documents"]] == documents.tolist()

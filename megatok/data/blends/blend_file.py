@@ -1,6 +1,5 @@
 """Weights for Megatron's blended datasets, spread over each one's parts by their tokens."""
 
-import logging
 import math
 import re
 from collections.abc import Sequence
@@ -15,8 +14,6 @@ from megatok.errors import ConfigError
 from megatok.io import storage
 from megatok.io.urls import without_secrets
 from megatok.tokenizer.base import Tokenizer
-
-logger = logging.getLogger("megatok")
 
 _SPEC = re.compile(r"(?P<name>[^=]+)=(?P<weight>[^:]+):(?P<location>.+)", re.DOTALL)
 
@@ -45,7 +42,12 @@ class Component:
 
 
 def plan_blend(
-    specs: Sequence[str], tokenizer: Tokenizer | None, *, allow_tokenizer_mismatch: bool = False
+    specs: Sequence[str],
+    tokenizer: Tokenizer | None,
+    *,
+    allow_tokenizer_mismatch: bool,
+    allow_repeats: bool,
+    allow_mixed_data: bool,
 ) -> list[Component]:
     """Each spec is NAME=WEIGHT:LOCATION. The weights need not add up to 1."""
     parsed = [_parse(spec) for spec in specs]
@@ -57,8 +59,19 @@ def plan_blend(
     if tokenizer and not allow_tokenizer_mismatch:
         for dataset in datasets:
             check_dataset_fit(dataset, tokenizer, among=len(datasets))
+    if len({dataset.content for dataset in datasets}) > 1:
+        raise ConfigError(
+            "Some of these datasets come with a loss mask and some do not, and one job reads one "
+            "kind. Blend each kind apart."
+        )
     is_settled = allow_tokenizer_mismatch or tokenizer is not None
-    check_together(datasets, allow_tokenizer_mismatch=is_settled, may_append=True)
+    check_together(
+        datasets,
+        allow_tokenizer_mismatch=is_settled,
+        allow_repeats=allow_repeats,
+        allow_mixed_data=allow_mixed_data,
+        may_append=True,
+    )
     return components
 
 
@@ -111,9 +124,8 @@ def _datasets(location: str) -> list[Dataset]:
     for dataset in find_datasets([location], lone_shards=True):
         # A part that was cut short in copying is better found now than when the job starts.
         storage.overlapped(lambda pair: pair.sections, dataset.pairs, at=location)
-        if dataset.content == "mask":
-            logger.warning("Leaving out %a: it is a loss mask without its ids.", dataset.name)
-        elif dataset.tokens:
+        dataset.check_not_half()
+        if dataset.tokens:
             datasets.append(dataset)
     if not datasets:
         raise ConfigError(f"{location} holds no tokens. Leave it out of the blend.")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from megatok.data.reading.data_files import data_files
-from megatok.data.reading.file_names import Splits, without_compression
+from megatok.data.reading.file_names import Splits, stem_and_format, without_compression
 from megatok.data.reading.input_files import STDIN, InputFile, InputTree
 from megatok.data.reading.stored.files import (
     StoredFile,
@@ -79,7 +79,7 @@ def _files_of(given: _GivenInput, *, tree: InputTree, input_format: str) -> list
             f"There is no input file at {without_secrets(name)}. Check the path or pattern."
         )
     if has_wildcard(name):
-        _warn_of_mixed_splits(name, files)
+        _check_glob(without_secrets(name), [str(file) for file in files])
     return files
 
 
@@ -122,8 +122,18 @@ def _warn_of_repeats(files: Sequence[InputFile], identities: dict[str, str]) -> 
         )
 
 
-def _warn_of_mixed_splits(glob: str, files: Sequence[InputFile]) -> None:
-    """A glob is how a user asks for both, but it may take more than was thought."""
-    if clash := next(filter(None, map(Splits().clash, map(str, files))), None):
-        paths = (path for path, _ in clash)
-        logger.warning("%s takes several splits, such as %r and %r.", without_secrets(glob), *paths)
+def _check_glob(glob: str, files: Sequence[str]) -> None:
+    """It may take more than was thought. Among texts and code, train.py is no split."""
+    records = (file for file in files if stem_and_format(file)[1] not in ("text", None))
+    if clash := next(filter(None, map(Splits().clash, records)), None):
+        raise FileError(
+            f"{glob} takes several splits, such as {clash[0][0]!r} and {clash[1][0]!r}. Give a "
+            "glob for each split that you mean, or name the files."
+        )
+    taken = set(files)
+    for file in files:
+        if (plain := without_compression(file)) != file and plain in taken:
+            raise FileError(
+                f"{glob} takes both {plain!r} and its archive {file!r}. End the glob in the "
+                "suffix that you mean, or name the files."
+            )

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import xxhash
-
 from megatok.data.store import names
 from megatok.data.store.folder import DatasetFolder, is_dataset_folder
 from megatok.data.store.manifest import Manifest, read_manifest
+from megatok.data.store.pairs import checked_blocks
 from megatok.data.store.staging import SPOOL_SUFFIX, held
 from megatok.data.store.workspace import MARKER, workspace_for
 from megatok.errors import FileError, RunError
@@ -82,10 +81,12 @@ def _is_as_written(file: str, manifest: Manifest) -> bool:
         return True
     if kind == "skipped":  # a manifest has no checksum of that list, but counts its lines
         return sum(1 for _ in storage.lines(file)) == manifest.counts.skipped
-    digest = xxhash.xxh3_128()
-    for block in storage.blocks(file):
-        digest.update(block)
-    return digest.hexdigest() == manifest.xxh3_128.get(kind)
+    try:
+        for _ in checked_blocks(file, manifest):
+            pass
+    except FileError:
+        return False
+    return True
 
 
 def _stagings(folder: DatasetFolder, *, dry_run: bool) -> Iterator[Outcome]:

@@ -1,36 +1,51 @@
 """Checks on datasets that are to be merged or blended."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import msgspec
 
-from megatok.data.store import names
 from megatok.data.store.datasets import Dataset
-from megatok.data.store.manifest import Policy, TokenizerRecord, differences
+from megatok.data.store.manifest import Manifest, TokenizerRecord, differences
+from megatok.data.store.repeats import check_no_repeats
 from megatok.errors import MismatchError
-from megatok.io import storage
 from megatok.tokenizer.core.fingerprint import IDS_PER_DIGEST
 
 logger = logging.getLogger("megatok")
 
-_SAME_INPUT = "were made from the same input"
-
 
 def check_together(
-    datasets: Sequence[Dataset], *, allow_tokenizer_mismatch: bool, may_append: bool = False
+    datasets: Sequence[Dataset],
+    *,
+    allow_tokenizer_mismatch: bool,
+    allow_repeats: bool,
+    allow_mixed_data: bool,
+    may_append: bool = False,
 ) -> None:
-    """Refuse mixed tokenizers. What else is doubled or mixed may be meant, and gets a warning.
-
-    With `may_append`, one tokenizer may have more ids than another, as in a job.
-    """
+    """With `may_append`, one tokenizer may have more ids than another, as in a job."""
     if len(datasets) < 2:
         return
     if not allow_tokenizer_mismatch:
         _check_one_tokenizer(datasets, may_append=may_append)
-    _warn_of_repeats(datasets)
-    _warn_of_mixed_forms(datasets)
+    if not allow_mixed_data:
+        check_made_alike({each.name: each.manifest for each in datasets})
+    if not allow_repeats:
+        check_no_repeats(datasets)
+
+
+def check_made_alike(manifests: Mapping[str, Manifest | None]) -> None:
+    """Raise unless the documents of these datasets, by name, start, end and are cut alike."""
+    forms: dict[str, str] = {}
+    for name, manifest in manifests.items():
+        if manifest and (form := _form(manifest)):
+            forms.setdefault(form, name)
+    if len(forms) > 1:
+        described = "; ".join(f"{name} has {form}" for form, name in forms.items())
+        raise MismatchError(
+            f"These datasets are not made alike: {described}. Preprocess them with the same "
+            "flags, or add --allow-mixed-data if that is meant."
+        )
 
 
 def _check_one_tokenizer(datasets: Sequence[Dataset], *, may_append: bool) -> None:
@@ -70,52 +85,17 @@ def _comparable(smaller: TokenizerRecord, larger: TokenizerRecord) -> list[Token
     ]
 
 
-def _warn_of_repeats(datasets: Sequence[Dataset]) -> None:
-    first_with: dict[object, Dataset] = {}
-    for dataset in datasets:
-        storage.overlapped(lambda pair: pair.manifest, dataset.pairs, at=dataset.name)
-        for what, mark in _marks(dataset):
-            first = first_with.setdefault(mark, dataset)
-            if first is not dataset and (what != _SAME_INPUT or _run_of(first) != _run_of(dataset)):
-                logger.warning(
-                    "%a and %a %s, so documents may count twice.", first.name, dataset.name, what
-                )
-                break
-
-
-def _warn_of_mixed_forms(datasets: Sequence[Dataset]) -> None:
-    known = [(each, each.manifest.policy) for each in datasets if each.manifest]
-    forms = {_form(each.content, policy): each for each, policy in reversed(known) if policy}
-    if len(forms) > 1:
-        described = [f"{each.name!a} has {form}" for form, each in forms.items()]
-        logger.warning("These datasets are not made alike: %s.", "; ".join(described))
-
-
-def _marks(dataset: Dataset) -> Iterator[tuple[str, object]]:
-    """Things that two datasets would not share if their documents were all different."""
-    for pair in dataset.pairs:
-        yield "are the same files", storage.identity(pair.prefix)
-        if (manifest := pair.manifest) and pair.tokens:
-            key = manifest.policy.key if manifest.policy else None
-            yield from ((_SAME_INPUT, (each, key)) for each in manifest.inputs if each.bytes)
-            yield "hold the same tokens", manifest.xxh3_128.get("bin", pair.prefix)
-
-
-def _run_of(dataset: Dataset) -> str:
-    """Equal among the shards or parts of one run, which share inputs but no documents."""
-    prefix = dataset.pairs[0].prefix
-    folder, _ = storage.split(prefix)
-    return folder if storage.split(folder)[1] == names.PARTS_FOLDER else names.without_shard(prefix)
-
-
-def _form(content: str, policy: Policy) -> str:
-    if content != "text":
-        return "loss masks"
-    traits = ["an eod after each document" if policy.append_eod else "no eod"]
-    if policy.prefix or policy.suffix:
-        traits.append(f"the ids {policy.prefix} before each text and {policy.suffix} after it")
-    if policy.prepend_bos:
-        traits.append("a BOS before each document")
+def _form(manifest: Manifest) -> str | None:
+    """None where it is unknown: records of ids, for one, bring their own BOS and eod."""
+    policy, made_by = manifest.policy, manifest.tokenizer
+    if policy is None or policy.samples:
+        return None
+    before = ["BOS" if each == made_by.bos else f"id {each}" for each in policy.prefix]
+    after = ["eod" if each == made_by.eod else f"id {each}" for each in policy.suffix]
+    before, after = ["BOS"] * policy.prepend_bos + before, after + ["eod"] * policy.append_eod
+    traits = [f"{', '.join(after) or 'no eod'} after each document"]
+    if before:
+        traits.append(f"{', '.join(before)} before it")
     if policy.sentences:
         traits.append("sentences as sequences")
     return " and ".join(traits)

@@ -65,6 +65,13 @@ class Dataset:
                 "too. Preprocess without --preferences to train on the chosen ones."
             )
 
+    def check_not_half(self) -> None:
+        if self.content != "text" and not self.masks:
+            raise FileError(
+                f"{without_secrets(self.name)} is one half of data with a loss mask. Name its ids, "
+                "and keep the files whose name has _mask for _ids beside them."
+            )
+
     @property
     def content(self) -> str:
         """As in a manifest. For files that were copied without one, their names tell."""
@@ -72,8 +79,13 @@ class Dataset:
             return self.manifest.content
         if self.masks:
             return "ids"
+        return "mask" if self.has_ids_beside else "text"
+
+    @property
+    def has_ids_beside(self) -> bool:
+        """Whether it is named as the mask of a pair that is there."""
         ids = names.ids_prefix(self.pairs[0].prefix)
-        return "mask" if ids and _is_pair(ids) else "text"
+        return ids is not None and _is_pair(ids)
 
 
 def open_dataset(name: storage.PathOrUrl) -> Dataset:

@@ -21,6 +21,8 @@ def merge(
     *,
     multimodal: bool = False,
     allow_tokenizer_mismatch: bool = False,
+    allow_repeats: bool = False,
+    allow_mixed_data: bool = False,
     progress: Callable[[Progress], None] | None = None,
 ) -> tuple[list[Dataset], Dataset]:
     """The datasets that were found, and what they were joined into."""
@@ -30,7 +32,12 @@ def merge(
     outputs = _outputs(datasets, prefix)
     for output, pairs in outputs.items():
         _check(pairs, output, multimodal)
-    check_together(datasets, allow_tokenizer_mismatch=allow_tokenizer_mismatch)
+    check_together(
+        datasets,
+        allow_tokenizer_mismatch=allow_tokenizer_mismatch,
+        allow_repeats=allow_repeats,
+        allow_mixed_data=allow_mixed_data,
+    )
 
     done, total = 0, sum(pair.sections.tokens.end for pairs in outputs.values() for pair in pairs)
     with workspace_for(prefix) as workspace:
@@ -84,6 +91,8 @@ def _check(pairs: Sequence[Pair], output: str, multimodal: bool) -> None:
         if pair.sequences and multimodal != (sections.modes is not None):
             remedy = "has no modes. Drop" if multimodal else "has modes, which would be lost. Add"
             raise ConfigError(f"{pair.prefix} {remedy} --multimodal.")
+    if not any(pair.tokens for pair in pairs):
+        raise MismatchError("The inputs hold no tokens. Check what they were made from.")
     if (sequences := sum(pair.sequences for pair in pairs)) > indexed.MAX_SEQUENCES:
         raise ConfigError(
             f"Together these hold {sequences:,} sequences, and Megatron cannot sample from over "

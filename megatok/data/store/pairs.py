@@ -113,14 +113,7 @@ class Pair:
 
     def checked_blocks(self, kind: str) -> Iterator[bytes]:
         """The "bin", "idx" or "sources" file. At its end, raises unless its checksum is right."""
-        file, digest = f"{self.prefix}.{kind}", xxhash.xxh3_128()
-        for block in storage.blocks(file):
-            digest.update(block)
-            yield block
-        if self.manifest and digest.hexdigest() != self.manifest.xxh3_128.get(kind):
-            raise FileError(
-                f"{file} does not match its manifest's checksum. Copy or make it again."
-            )
+        return checked_blocks(f"{self.prefix}.{kind}", self.manifest)
 
     def check_checksum(self, kind: str) -> None:
         if self.manifest:
@@ -132,6 +125,15 @@ class Pair:
             f"{self.prefix} is not the part that its folder's index lists. Copy it again, or "
             "delete its files and run the same 'megatok preprocess' again."
         )
+
+
+def checked_blocks(file: str, manifest: Manifest | None) -> Iterator[bytes]:
+    digest = xxhash.xxh3_128()
+    for block in storage.blocks(file):
+        digest.update(block)
+        yield block
+    if manifest and digest.hexdigest() != manifest.xxh3_128.get(file.rpartition(".")[2]):
+        raise FileError(f"{file} does not match its manifest's checksum. Copy or make it again.")
 
 
 def sampled_checksum(files: Sequence[str]) -> str:

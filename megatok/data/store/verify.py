@@ -1,17 +1,12 @@
 """Checking a finished dataset, in constant memory."""
 
-import logging
-
 import numpy as np
 
 from megatok.data.store.datasets import Dataset
 from megatok.data.store.manifest import Manifest, check_fit
-from megatok.data.store.names import mask_prefix
 from megatok.data.store.pairs import Pair, check_mask
 from megatok.errors import MismatchError
 from megatok.tokenizer.base import Tokenizer
-
-logger = logging.getLogger("megatok")
 
 _CHECKS = (
     "structure",
@@ -45,8 +40,8 @@ def verify(
             check_mask(pair, mask)
             _verify_pair(mask, 2)
         passed.add("loss mask")
-    elif dataset.content == "ids" and (absent := mask_prefix(dataset.name)):
-        logger.warning("These ids cannot be trained on: their loss mask %a is missing.", absent)
+    elif not (dataset.content == "mask" and dataset.has_ids_beside):
+        dataset.check_not_half()
     return sorted(passed, key=_CHECKS.index)
 
 

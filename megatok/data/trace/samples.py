@@ -18,7 +18,7 @@ from megatok.data.trace.runs import Found
 from megatok.errors import ConfigError, FileError, MismatchError, library_failure
 
 SPLITS = ("train", "valid", "test")
-_OPEN_DATASETS = 128  # each holds three file descriptors
+_OPEN_DATASETS = 128  # each maps its index and lists its parts
 
 
 class Excerpt(NamedTuple):

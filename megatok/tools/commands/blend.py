@@ -11,7 +11,7 @@ from megatok.data.blends import blend_file
 from megatok.data.store import indexed
 from megatok.io.files import output_path, write_atomically
 from megatok.io.urls import is_remote
-from megatok.tools.flags.dataset import add_mismatch_flag, optional_tokenizer
+from megatok.tools.flags.dataset import add_combining_flags, combining_options, optional_tokenizer
 from megatok.tools.terminal import print_fields
 
 _UNITS = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="blend.txt",
         help="the file to write (default: blend.txt)",
     )
-    add_mismatch_flag(parser)
+    add_combining_flags(parser)
     add_tokenizer_args(parser)
 
 
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     components = blend_file.plan_blend(
         args.sources,
         optional_tokenizer(args),
-        allow_tokenizer_mismatch=args.allow_tokenizer_mismatch,
+        **combining_options(args),
     )
     content = blend_file.data_args(components)
     with write_atomically(args.output) as file:

@@ -4,7 +4,7 @@ import argparse
 
 from megatok.data.store.merge import merge
 from megatok.data.store.pairs import Pair
-from megatok.tools.flags.dataset import add_mismatch_flag
+from megatok.tools.flags.dataset import add_combining_flags, combining_options
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a path or URL; writes P.bin and P.idx, or P_ids.* and P_mask.* for data with masks",
     )
     parser.add_argument("--multimodal", action="store_true", help="the inputs have sequence modes")
-    add_mismatch_flag(parser)
+    add_combining_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> None:
             args.input,
             args.output_prefix,
             multimodal=args.multimodal,
-            allow_tokenizer_mismatch=args.allow_tokenizer_mismatch,
             progress=progress,
+            **combining_options(args),
         )
     written = [*merged.pairs, *(merged.masks or ())]
     print_fields(

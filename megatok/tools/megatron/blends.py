@@ -9,11 +9,10 @@ from megatok.data.blends.snapshot import Snapshot
 from megatok.data.store import indexed
 from megatok.errors import ConfigError, FileError
 from megatok.io.urls import is_remote
+from megatok.tools.megatron import fim
 from megatok.tools.megatron.data import ALL_SPLITS, SPLITS, Blend
 from megatok.tools.megatron.job_data import JobData, JobDataset
 from megatok.tools.megatron.low_level import DataPath, stock_kinds
-
-_DEFAULT_FIM_EOD = "<|endoftext|>"
 
 
 def configured(config: Any, data: JobData, kind: type, sizes: Sequence[int | None]) -> Any:
@@ -40,7 +39,8 @@ def configured(config: Any, data: JobData, kind: type, sizes: Sequence[int | Non
             )
         config.defer_npy_index_mmap = False  # or each rank would add up all documents' lengths
     if getattr(config, "fim_extra_tokens", None):
-        config.fim_extra_tokens = _with_real_eod(config.fim_extra_tokens, config.tokenizer)
+        config.fim_extra_tokens = fim.with_real_eod(config.fim_extra_tokens, config.tokenizer)
+        fim.seed_each_sample(kind)
     return config
 
 
@@ -135,16 +135,3 @@ def _check_splits(paths: list[str], spans: list[Any], *, by_sequence: bool) -> N
                     "that split a larger share or none, or give each split its own data, as with "
                     "--train-data-path and --valid-data-path."
                 )
-
-
-def _with_real_eod(tokens: dict[str, str], tokenizer: Any) -> dict[str, str]:
-    """FIM finds the ends of documents by the token that a flag spells."""
-    if tokenizer.eod is None or tokenizer.token_id(tokens["eod"]) == tokenizer.eod:
-        return tokens
-    spelling = tokenizer.inv_vocab[tokenizer.eod]
-    if tokens["eod"] != _DEFAULT_FIM_EOD:
-        raise ConfigError(
-            f"--fim-eod-token is {tokens['eod']!r}, but this tokenizer's documents end with "
-            f"{spelling!r}, so FIM would run them together. Drop the flag."
-        )
-    return {**tokens, "eod": spelling}

@@ -9,6 +9,7 @@ from typing import Any
 from megatok.data.blends.fit import check_dataset_fit
 from megatok.data.blends.regrouping import Member, open_blend
 from megatok.data.store import names
+from megatok.data.store.combining import check_made_alike
 from megatok.data.store.datasets import Dataset, open_dataset
 from megatok.data.store.folder import is_dataset_folder
 from megatok.data.store.manifest import Manifest
@@ -89,7 +90,10 @@ def check_data(members: Sequence[Member], tokenizer: Tokenizer | None, args: Nam
             unchecked[0],
             ", ..." if unchecked[1:] else "",
         )
-    return _check_contents(contents, is_sft=is_sft)
+    has_masks = _check_contents(contents, is_sft=is_sft)
+    if not getattr(args, "allow_mixed_data", True):  # only launch has a flag to override this
+        check_made_alike(dict(zip(opened, manifests, strict=True)))
+    return has_masks
 
 
 def _checked_manifest(
@@ -121,13 +125,11 @@ def _check_fit(dataset: Dataset, manifest: Manifest, tokenizer: Tokenizer, among
 
 def _content(dataset: Dataset, manifest: Manifest | None) -> str:
     """Raises for a mask, and for ids that have lost theirs."""
-    prefix = dataset.pairs[0].prefix
     if dataset.masks:
         dataset.check_not_pairs()
         return "ids"
-    ids = names.ids_prefix(prefix)
     content = manifest.content if manifest else "text"
-    if content == "mask" or (not manifest and ids and storage.exists(f"{ids}.idx")):
+    if content == "mask" or (not manifest and dataset.has_ids_beside):
         raise ConfigError(f"{dataset.name} is a loss mask, not tokens. Give the ids beside it.")
     if content == "ids":
         raise ConfigError(

@@ -12,7 +12,7 @@ from megatok.errors import MismatchError
 from megatok.io import storage
 from megatok.io.files import parse_json
 from megatok.tokenizer.base import Tokenizer
-from megatok.tools.megatron import blends, low_level, packed
+from megatok.tools.megatron import blends, low_level, order, packed
 from megatok.tools.megatron.checkpoints import DATA, DATA_SIZE, Checkpoint
 from megatok.tools.megatron.data import Blend, blends_in, check_data, named_blends, open_blends
 from megatok.tools.megatron.job_data import JobData, JobDataset
@@ -63,20 +63,13 @@ class DataHooks:
             return kind, config
         key = repr((given, config.split))
         if key not in self._trained:
-            ordered_by = {
-                "--seed": config.random_seed,
-                "--seq-length": config.sequence_length,
-                "the number of training samples": sizes[0],
-            }
+            settings = order.settings_of(config, sizes[0])
             today = msgspec.structs.replace(
-                self._open(given), split=config.split_matrix, ordered_by=ordered_by
+                self._open(given), split=config.split_matrix, ordered_by=settings
             )
             blends.check_present(today, kind)
-            self._trained[key] = self._as_before(today, build=len(self._trained))
-        data = self._trained[key]
-        if data.has_masks:
-            kind = MegatronPackedSFTDataset
-        return kind, blends.configured(config, data, kind, sizes)
+            self._trained[key] = self._as_before(today, kind, config)
+        return self._reading(self._trained[key], kind, config)
 
     def build(self, build: Any, builder: Any) -> Any:
         with blends.explaining_a_missing_cache(builder.config):
@@ -121,22 +114,27 @@ class DataHooks:
             self._opened[key] = msgspec.convert(Ranks().from_first(checked), JobData)
         return self._opened[key]
 
-    def _as_before(self, today: JobData, *, build: int) -> JobData:
+    def _reading(self, data: JobData, kind: type, config: Any) -> tuple[type, Any]:
+        kind = MegatronPackedSFTDataset if data.has_masks else kind
+        return kind, blends.configured(config, data, kind, self._sizes)
+
+    def _as_before(self, today: JobData, kind: type, config: Any) -> JobData:
         """Megatron skips as many samples as the checkpoint had seen, so their order must hold."""
         checkpoint = self._resumed
         if checkpoint is None:
             return today
         allows_change = getattr(self._args, "allow_data_change", False)
         try:
-            then = _data_of(checkpoint, today, build)
+            then = _data_of(checkpoint, today, len(self._trained), self._args)
             kept = then.within(today)
+            if then.ordered_by != today.ordered_by:
+                self._check_order(then, today, *self._reading(kept, kind, config))
         except MismatchError as error:
             changed = f"This job's data is not read as in {checkpoint.location}: {error}."
             if not allows_change:
                 raise MismatchError(
                     f"{changed} Resuming would repeat some samples and miss others. Go back to "
-                    "what that job ran with, or add --allow-data-change to go on with the data as "
-                    "it is now."
+                    "what that job ran with, or add --allow-data-change to go on all the same."
                 ) from error
             return _as_it_is_now(today, changed)
         grown = "; ".join(kept.growth(today))
@@ -147,13 +145,19 @@ class DataHooks:
                 "To keep its order, this job reads only the parts that it had at "
                 f"{checkpoint.location}: {grown}. --allow-data-change takes in the new ones."
             )
-        for name, value in then.ordered_by.items():
-            if value != today.ordered_by[name]:
-                _warn_on_first_rank(
-                    f"Since {checkpoint.location}, {name} has gone from {value} to "
-                    f"{today.ordered_by[name]}. Megatron may then give the samples another order."
-                )
         return kept
+
+    def _check_order(self, then: JobData, today: JobData, kind: type, config: Any) -> None:
+        def check() -> None:
+            found = order.reorderings(then.ordered_by, today.ordered_by, kind, config, self._args)
+            if worst := min(found, key=lambda each: each.is_harmless, default=None):
+                if not worst.is_harmless:
+                    raise MismatchError(worst.cause)
+                logger.warning(
+                    "Since the checkpoint, %s. Its epochs were mixed before.", worst.cause
+                )
+
+        Ranks().from_first(check)
 
 
 def _as_it_is_now(today: JobData, change: str) -> JobData:
@@ -169,7 +173,7 @@ def _as_it_is_now(today: JobData, change: str) -> JobData:
     return today
 
 
-def _data_of(checkpoint: Checkpoint, today: JobData, build: int) -> JobData:
+def _data_of(checkpoint: Checkpoint, today: JobData, build: int, args: Namespace) -> JobData:
     if stored := getattr(checkpoint.args, DATA, None):
         source = f"the record of the data in {checkpoint.location}"
         builds = parse_json(stored.encode(), _StoredData, newest=_FORMAT, source=source).builds
@@ -188,7 +192,8 @@ def _data_of(checkpoint: Checkpoint, today: JobData, build: int) -> JobData:
             f"it had {earlier[1]:,} texts in {earlier[0]:,} pair(s), and now has {size[1]:,} in "
             f"{size[0]:,}"
         )
-    return today
+    settings = order.unrecorded_settings(checkpoint.args, args, today.ordered_by)
+    return msgspec.structs.replace(today, ordered_by=settings)
 
 
 def _mid_level(datasets: Any) -> Iterator[Any]:

@@ -10,7 +10,8 @@ from megatok.tokenizer.formats import saved_folder
 
 JOB_FLAGS = {
     "--allow-tokenizer-mismatch": "go on if the data or the checkpoint has another tokenizer",
-    "--allow-data-change": "resume with the data as it is now, though the checkpoint had other",
+    "--allow-data-change": "resume although the data, or its order, is not the checkpoint's",
+    "--allow-mixed-data": "go on although datasets differ in eod, BOS or sentence splitting",
     "--train-only-new-rows": (
         "of the embedding and the head, train only the rows of tokens that were added to a "
         "checkpoint's vocabulary"

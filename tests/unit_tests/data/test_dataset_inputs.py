@@ -134,6 +134,25 @@ def test_a_subset_by_length_needs_no_engine_and_no_decoding(data, tmp_path, monk
     assert byte_texts(tmp_path / "long") == long != []
 
 
+def test_a_kept_field_with_the_name_of_a_documents_own_must_be_told_from_it(tmp_path):
+    records = [
+        {"body": "long", "tokens": 1, "text": "x"},
+        {"body": "ab", "tokens": 9, "text": "long"},
+    ]
+    corpus = write_records(tmp_path / "in.jsonl", records)
+    data = make(corpus, tmp_path / "data", json_keys="body", keep_fields=["tokens", "text"])
+    for where, remedy in [("tokens>3", "dataset.tokens or kept.tokens"), ("text==x", "body or")]:
+        with pytest.raises(MegatokError, match=remedy):
+            make(data, tmp_path / "chosen", where=where)
+    for where, text in [
+        ("dataset.tokens>3", "long"),
+        ("kept.tokens>3", "ab"),
+        ("body==long", "long"),
+        ("kept.text==long", "ab"),
+    ]:
+        assert byte_texts(make(data, tmp_path / "chosen", where=where)) == [text]
+
+
 def test_a_late_holdout_has_the_sides_of_an_early_one(data, tmp_path):
     for name, inputs in (("early", tmp_path / "in.jsonl"), ("late", data)):
         held = tmp_path / f"held/{name}"

@@ -14,7 +14,7 @@ from megatok.data import IndexedReader, preprocess
 from megatok.data.store import indexed
 from megatok.errors import ConfigError, FileError, MismatchError
 from megatok.io import storage
-from megatok.tools.megatron.blends import _with_real_eod
+from megatok.tools.megatron.fim import with_real_eod
 from tests.corpora import jsonl, sentences, write
 from tests.launched_data import (  # noqa: F401 - a fixture
     TOK,
@@ -137,6 +137,9 @@ def test_so_it_does_for_bert_and_t5(kind, config, options, tmp_path):
     expected = samples(by_stock(on(whole), (30, 5, 0), kind))
     assert len(expected[0]) >= 30
     assert samples(Launched(on(tmp_path / "cut"), (30, 5, 0), kind).splits) == expected
+    saved = Launched(on(whole), (30, 5, 0), kind).args
+    with pytest.raises(MismatchError, match="samples has gone from 30 to 300"):
+        Launched(on(whole), (300, 5, 0), kind, resumes=saved)
 
 
 @pytest.fixture(scope="module")
@@ -319,11 +322,19 @@ class TestAddedTokens:
             assert len(Launched(config, allow_tokenizer_mismatch=True).train) == 40
 
 
+def test_data_with_and_without_eod_is_refused(web, tmp_path):
+    bare = encode(web[0].with_name("in.jsonl"), tmp_path / "bare", append_eod=False)
+    config = gpt_config(1, web[0], 1, bare)
+    with pytest.raises(MismatchError, match="bare_text_document has no eod"):
+        Launched(config, allow_mixed_data=False)
+    assert len(Launched(config, allow_mixed_data=True).train) == 40
+
+
 def test_fim_ends_documents_at_the_datas_eod():
     spelling = TOK.inv_vocab[TOK.eod]
-    assert _with_real_eod({"eod": "<|endoftext|>"}, TOK) == {"eod": spelling}
+    assert with_real_eod({"eod": "<|endoftext|>"}, TOK) == {"eod": spelling}
     with pytest.raises(ConfigError, match="would run them together"):
-        _with_real_eod({"eod": "a"}, TOK)
+        with_real_eod({"eod": "a"}, TOK)
 
 
 def test_a_class_that_opens_its_own_files_gets_no_folder(web):

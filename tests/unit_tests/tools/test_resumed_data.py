@@ -12,7 +12,9 @@ from megatok.data import ConversationSamples
 from megatok.errors import FileError, MismatchError
 from tests.corpora import jsonl, sentences, write
 from tests.launched_data import (  # noqa: F401 - a fixture
+    LENGTH,
     Launched,
+    blend,
     by_stock,
     gpt_config,
     one_rank,
@@ -110,16 +112,69 @@ def test_the_flag_takes_in_what_was_added(web):
     assert samples(Launched(config, resumes=saved, allow_data_change=True).splits) == today
 
 
-def test_what_moves_the_splits_or_the_order_by_the_users_wish_is_said(web, caplog):
+def test_the_flag_says_that_the_splits_move(web, caplog):
     config = gpt_config(web.folder, split="8,2,0")
     saved = Launched(config).args
     Launched(config, resumes=saved)
     assert caplog.text == ""
-    Launched(config, (400, 0, 0), resumes=saved)
-    assert "the number of training samples has gone from 40 to 400" in caplog.text
     web.add()
     Launched(config, resumes=saved, allow_data_change=True)
     assert "--split now divides the data at other places" in caplog.text
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_another_seed_or_length_is_refused(is_recorded, tmp_path):
+    pair = by_megatron(tmp_path / "a", [[number] * 99 for number in range(9)])
+    flags = {"seed": 7, "seq_length": LENGTH, "train_iters": 10}
+    saved = Launched(gpt_config(pair), **flags).args
+    if not is_recorded:  # as stock Megatron's
+        saved = Namespace(**flags, global_batch_size=4, consumed_train_samples=4)
+    Launched(gpt_config(pair), resumes=saved, **flags)
+    seeded, longer = gpt_config(pair, random_seed=8), gpt_config(pair, sequence_length=8)
+    assert "--seed has gone from 7 to 8" in refusal(seeded, saved, **flags | {"seed": 8})
+    assert "length has gone from 16 to 8" in refusal(longer, saved, **flags | {"seq_length": 8})
+    flags["train_iters"] = 20
+    assert "from 40 to 80, so Megatron shuffles" in refusal(
+        gpt_config(pair), saved, sizes=(80, 0, 0), **flags
+    )
+
+
+def test_a_converted_checkpoint_has_no_order_to_keep(tmp_path):
+    config = gpt_config(by_megatron(tmp_path / "a", [[1] * 99] * 9))
+    converted = Namespace(seed=1, consumed_train_samples=0)
+    assert samples(Launched(config, resumes=converted, seed=7).splits) == samples(by_stock(config))
+
+
+def test_a_longer_or_shorter_job_goes_on_in_silence_only_in_the_same_order(tmp_path, caplog):
+    web, code = (Growing(tmp_path / str(seed), seed).folder for seed in range(2))
+    draw, outcomes = random.Random(0), set()
+    for _ in range(40):
+        words = draw.choice([(web,), (2, web), (3, web, 1, code), (web, code)])
+        config = gpt_config(*words, split=draw.choice(["1,0,0", "7,3,0"]))
+        if draw.random() < 0.3:
+            config = gpt_config(blend_per_split=[blend(*words), None, None])
+        before = draw.randint(5, draw.choice([30, 120]))
+        after = max(before + draw.randint(-10, 30), 1)
+        first, fresh = (Launched(config, (size, 4, 0)) for size in (before, after))
+        shared = min(before, after)
+        is_same = samples(first.train)[:shared] == samples(fresh.train)[:shared]
+        caplog.clear()
+        try:
+            Launched(config, (after, 4, 0), resumes=first.args)
+            outcome = "warned" if "anew" in caplog.text else "silent"
+        except MismatchError:
+            outcome = "refused"
+        assert (outcome == "silent") == is_same
+        outcomes.add(outcome)
+    assert outcomes == {"silent", "warned", "refused"}
+
+
+def test_packed_rows_keep_their_order_at_any_length_but_not_under_a_cyclic_loader(tmp_path):
+    config = gpt_config(Growing(tmp_path, chats=True).folder)
+    first = Launched(config, (5, 0, 0), sft=True)
+    longer = Launched(config, (90, 0, 0), resumes=first.args, sft=True)
+    assert samples(longer.train)[:5] == samples(first.train)[:5]
+    assert "from 5 to 40" in refusal(config, first.args, sft=True, dataloader_type="cyclic")
 
 
 def test_data_that_is_missing_is_not_called_changed(web, run, tmp_path):

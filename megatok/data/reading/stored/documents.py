@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from megatok.data.reading.batches import Batch, Record, Segment, too_long
 from megatok.data.reading.options import Reading
 from megatok.data.reading.stored.decoding import bounds_of, decoder_for
-from megatok.data.reading.stored.files import Form, StoredFile
+from megatok.data.reading.stored.files import OWN_TOKENS, Form, StoredFile
 from megatok.data.reading.stored.outlines import restored
 from megatok.data.store.indexed import Documents, Sections
 from megatok.data.store.pairs import Pair, check_mask, check_pair
 from megatok.data.store.sources import OUTLINE_FIELD, LineCounter, SourceRun
-from megatok.errors import RecordError
+from megatok.errors import ConfigError, RecordError
 
 _DOCUMENTS_AT_ONCE = 1 << 15
 
@@ -35,9 +35,10 @@ class StoredDocuments(Segment):
 
     def parse_into(self, batch: Batch, first: int, reading: Reading) -> None:
         ids = self.halves[0]
-        kept = (each for run in self.sources for each in run.fields or repeat({}, len(run.numbers)))
+        kept = [each for run in self.sources for each in run.fields or repeat({}, len(run.numbers))]
         lengths = np.diff(_token_bounds(ids)).tolist()
         records = [{**fields, "tokens": count} for fields, count in zip(kept, lengths, strict=True)]
+        self._tell_apart(records, kept, reading.inspected_columns)
         if reading.needs_texts or self.form.is_text_inspected(reading.inspected_columns):
             self._add_with_texts(batch, first, records, reading)
         else:
@@ -71,6 +72,21 @@ class StoredDocuments(Segment):
                 fields = [kept | more for kept, more in pairs]
             if first < stop:
                 yield run._replace(numbers=np.asarray(run.numbers)[own], fields=fields)
+
+    def _tell_apart(self, records: list[Record], kept: list[Record], named: Sequence[str]) -> None:
+        """A kept field may have the name of a document's own. Each then needs a longer one."""
+        for name, own in self.form.own_fields.items():
+            if name in named and any(name in fields for fields in kept):
+                raise ConfigError(
+                    f"{name!r} may mean a document's own {name}, or the field of that name which "
+                    f"{self.form.name} has kept. Write {own} or kept.{name}."
+                )
+            if f"kept.{name}" in named:
+                for record, fields in zip(records, kept, strict=True):
+                    record[f"kept.{name}"] = fields.get(name)
+        if OWN_TOKENS in named:
+            for record in records:
+                record[OWN_TOKENS] = record["tokens"]
 
     def _add_with_texts(
         self, batch: Batch, first: int, records: list[Record], reading: Reading

@@ -17,6 +17,7 @@ from megatok.errors import FileError
 from megatok.io import storage
 from megatok.io.urls import without_secrets
 
+OWN_TOKENS = "dataset.tokens"
 _PAIRS_AT_ONCE = 256
 
 
@@ -33,6 +34,12 @@ class Form:
     def text_fields(self) -> list[str]:
         """A record has its text under `text`, and under the key that it was first read from."""
         return list({"text": None, (self.policy and self.policy.key) or "text": None})
+
+    @property
+    def own_fields(self) -> dict[str, str]:
+        """Those that a kept field with other content may be named as, each with another name."""
+        key = self.text_fields[-1]
+        return {"tokens": OWN_TOKENS} | ({} if key == "text" else {"text": key})
 
     def is_text_inspected(self, columns: Sequence[str]) -> bool:
         return any(name in columns for name in self.text_fields)
@@ -109,10 +116,7 @@ def _files_of(dataset: Dataset) -> Iterator[StoredFile]:
 
 def _form_of(dataset: Dataset) -> Form:
     name, manifest = without_secrets(dataset.name), dataset.manifest
-    if dataset.content == "mask" or (dataset.content == "ids" and not dataset.masks):
-        raise FileError(
-            f"{name} is one half of data with a loss mask. Name its ids, beside the mask."
-        )
+    dataset.check_not_half()
     if dataset.pairs[0].sections.modes is not None or (dataset.masks and not manifest):
         raise FileError(f"{name} has modes, or masks and no manifest. Use its first inputs.")
     if manifest is None:

@@ -169,9 +169,13 @@ def test_a_mixture_is_refused_with_the_globs_of_its_parts(first, second, cause, 
     assert len(find_inputs(globs)) == len(first + second)
 
 
-def test_a_glob_takes_several_splits_with_a_warning(tmp_path, caplog):
-    assert names(tmp_path, ["test.jsonl", "train.jsonl"], "*") == ["test.jsonl", "train.jsonl"]
-    assert "several splits" in caplog.text
+def test_a_glob_is_refused_if_it_takes_several_splits_or_a_file_and_its_archive(tmp_path):
+    with pytest.raises(FileError, match="takes several splits"):
+        names(tmp_path, ["test.jsonl", "train.jsonl"], "*")
+    assert len(find_inputs([f"{tmp_path}/test*", f"{tmp_path}/train*"])) == 2
+    assert names(tmp_path, ["eval.py", "train.py"], "*.py") == ["eval.py", "train.py"]
+    with pytest.raises(FileError, match="and its archive"):
+        names(tmp_path, ["train.jsonl.gz"], "train.j*")
 
 
 def test_inputs_that_overlap_are_refused_unless_they_are_named_twice(tmp_path):

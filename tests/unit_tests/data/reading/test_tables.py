@@ -33,15 +33,16 @@ def test_a_saved_dataset_is_read_without_its_caches(tmp_path, caplog):
         texts(tmp_path)
 
 
-def test_saved_splits_are_refused_but_for_a_glob_which_gets_a_warning(tmp_path, caplog):
+def test_saved_splits_are_refused_unless_each_is_named(tmp_path, caplog):
     splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "test")}
     datasets.DatasetDict(splits).save_to_disk(tmp_path)
     assert texts(tmp_path / "train") == ["train"]
     assert not caplog.text
     with pytest.raises(FileError, match="several splits"):
         texts(tmp_path)
-    assert texts(tmp_path / "*" / "*.arrow") == ["test", "train"]
-    assert ["several splits" in message for message in caplog.messages] == [True]
+    with pytest.raises(FileError, match="several splits"):
+        texts(tmp_path / "*" / "*.arrow")
+    assert texts([tmp_path / "test", tmp_path / "train"]) == ["test", "train"]
 
 
 def stored(dataset, folder):

@@ -17,7 +17,16 @@ from megatok.data.store.manifest import check_fit, read_manifest
 from megatok.errors import MismatchError
 from megatok.io.locations import locate
 from tests.corpora import jsonl, pair, write
-from tests.stored_data import BYTES, EOD, by_megatron, encode, overwrite, rows
+from tests.stored_data import (
+    BYTES,
+    EOD,
+    by_megatron,
+    encode,
+    encode_chats,
+    overwrite,
+    rows,
+    write_records,
+)
 from tests.vocabularies import BERT, tokenizer
 
 
@@ -140,7 +149,8 @@ class TestMerge:
         builder.add_document(np.arange(lengths.sum()) % 256, lengths.tolist())
         builder.document_indices = list(range(0, len(lengths) + 1, 2))
         builder.finalize(f"{tmp_path}/a.idx")
-        run("merge", "--input", tmp_path / "a", tmp_path / "a", "--output-prefix", tmp_path / "o")
+        twice = ["--input", tmp_path / "a", tmp_path / "a", "--allow-repeats"]
+        run("merge", *twice, "--output-prefix", tmp_path / "o")
         run("verify", tmp_path / "o", *BYTES)
         merged = IndexedReader(tmp_path / "o")
         assert np.array_equal(merged.lengths, np.tile(lengths, 2))
@@ -161,12 +171,13 @@ class TestMerge:
         def refusal(*parts, output=tmp_path / "o"):
             return run("merge", "--input", *parts, "--output-prefix", output, fails=True)
 
-        ours, damaged = make("a", ["x"]), make("c", ["x"])
+        ours, damaged = make("a", ["x"]), make("c", ["z"])
         overwrite(f"{damaged}.bin", 0, b"y")
         assert "different tokenizers" in refusal(ours, make("b", ["1"], tokenizer("null")))
         assert "int32" in refusal(ours, by_megatron(tmp_path / "m", [[1]], dtype=np.int32))
         assert "checksum" in refusal(ours, damaged)
         assert "among the inputs" in refusal(ours, output=ours)
+        assert "no tokens" in refusal(by_megatron(tmp_path / "empty", []))
         monkeypatch.setattr(indexed, "MAX_SEQUENCES", 1)
         assert "megatok blend" in refusal(ours, ours)
         assert list(tmp_path.glob("o.*")) == []
@@ -230,7 +241,7 @@ class TestBlend:
         shards = [make("web/a", list("abc"), shard=(index, 3)) for index in range(3)]
         run("blend", f"one=1:{shards[1]}", f"two=1:{shards[2]}", "--output", tmp_path / "blend.txt")
         assert (tmp_path / "blend.txt").read_text().split()[1::2] == shards[1:]
-        assert "count twice" not in run.warnings
+        assert run.warnings == ""
         arguments = ["merge", "--input", shards[1], "--output-prefix", tmp_path / "o"]
         assert "Only 1 of the 3 shards" in run(*arguments, fails=True)
 
@@ -246,11 +257,11 @@ class TestBlend:
 def combine(request, run, tmp_path):
     """Merges or blends some names. Gives what went to standard error."""
 
-    def combine(*names, fails=False):
+    def combine(*names, flags=(), fails=False):
         arguments = ["--input", *names, "--output-prefix", tmp_path / "o"]
         if request.param == "blend":
             arguments = [*(f"a=1:{name}" for name in names), "--output", tmp_path / "blend.txt"]
-        run(request.param, *arguments, fails=fails)
+        run(request.param, *arguments, *flags, fails=fails)
         return run.warnings
 
     return combine
@@ -265,20 +276,45 @@ class TestCombining:
     def test_a_dataset_named_twice(self, combine, tmp_path):
         by_megatron(tmp_path / "parts/a", [[1]])
         (tmp_path / "link").symlink_to(tmp_path / "parts")
-        assert "are the same files" in combine(tmp_path / "parts", tmp_path / "parts/*")
-        assert "are the same files" in combine(tmp_path / "parts", tmp_path / "link")
+        for again in (tmp_path / "parts/*", tmp_path / "link"):
+            assert "the same files" in combine(tmp_path / "parts", again, fails=True)
+        assert combine(tmp_path / "parts", again, flags=["--allow-repeats"]) == ""
 
     def test_two_runs_of_the_same_files(self, combine, make, tmp_path):
         make("parts/a", ["x", "y"])
         corpus = tmp_path / "corpora/parts/a.jsonl"
         encode(corpus, output_dir=tmp_path / "again", part_bytes=10)
-        assert "from the same input" in combine(tmp_path / "parts", tmp_path / "again")
+        assert "the same input" in combine(tmp_path / "parts", tmp_path / "again", fails=True)
         make("parts/copy", ["x", "y"])
-        assert "the same tokens" in combine(tmp_path / "parts")
+        assert "the same tokens" in combine(tmp_path / "parts", fails=True)
 
-    def test_data_with_and_without_eod(self, combine, make):
-        warning = combine(make("a", ["x"]), make("b", ["y"], append_eod=False))
-        assert "b_text_document' has no eod" in warning
+    def test_choices_from_one_input(self, combine, tmp_path):
+        records = [{"n": n, "text": f"text {n}", "title": f"title {n}"} for n in range(20)]
+        corpus = write_records(tmp_path / "in.jsonl", records)
+        whole = encode(corpus, tmp_path / "whole")
+        low = encode(corpus, tmp_path / "low", where="n<5")
+        high = encode(corpus, tmp_path / "high", where="n>=5")
+        kept = encode(corpus, tmp_path / "kept", holdout=0.5, holdout_output=tmp_path / "held")
+        short = encode(whole, tmp_path / "short", where="tokens<8")
+        for subset in (low, kept, tmp_path / "held", short):
+            assert "would count twice" in combine(whole, subset, fails=True)
+        assert "would count twice" in combine(low, kept, fails=True)
+        for apart in ((low, high), (kept, tmp_path / "held")):
+            assert "choose from the same input" in combine(*apart)
+        assert combine(whole, encode(corpus, tmp_path / "titles", rename={"title": "text"})) == ""
+
+    @pytest.mark.parametrize(
+        ("options", "form"),
+        [({"append_eod": False}, "no eod"), ({"prepend_bos": True}, "BOS before it")],
+    )
+    def test_data_that_starts_or_ends_otherwise(self, options, form, combine, make):
+        unlike = make("a", ["x"]), make("b", ["y"], **options)
+        assert form in combine(*unlike, fails=True).partition("b_text_document has")[2]
+        assert combine(*unlike, flags=["--allow-mixed-data"]) == ""
+
+    def test_text_beside_conversations(self, combine, make, tmp_path):
+        chats = encode_chats(tmp_path / "chats.jsonl", [("q", "a")], tmp_path / "chats")
+        assert "each kind apart" in combine(make("a", ["x"]), chats, fails=True)
 
     @pytest.mark.parametrize("pattern", ["", "/*"])
     def test_datasets_in_subfolders(self, pattern, combine, make, tmp_path):
@@ -318,6 +354,17 @@ class TestCombining:
         for file in list((tmp_path / "parts").iterdir()):
             shutil.copy(file, str(file).replace("-00000-", "-00001-"))
         assert "holds shard 0/2" in combine(tmp_path / "parts", fails=True)
+
+
+@pytest.mark.parametrize("lost", ["ids", "mask"])
+def test_half_of_data_with_a_mask_is_not_blended_or_called_ok(lost, run, tmp_path):
+    for name in "ab":
+        encode_chats(tmp_path / f"{name}.jsonl", [("q", name)], tmp_path / "chats" / name)
+    for file in tmp_path.glob(f"chats/b_*_{lost}.*"):
+        file.unlink()
+    blend = ["blend", f"a=1:{tmp_path}/chats", "--output", tmp_path / "blend.txt"]
+    assert "one half of data" in run(*blend, fails=True)
+    assert "one half of data" in run("verify", tmp_path / "chats", fails=True)
 
 
 def test_the_files_that_a_shell_expands_stand_for_their_pair_once(run, make, tmp_path):

@@ -109,7 +109,7 @@ def test_lines_are_not_added_up_across_two_versions_of_a_file(tmp_path):
     for name, texts in (("old", ["a" * 15, "b"]), ("new", ["a", "a", "b"])):
         corpus = write_records(tmp_path / "in.jsonl", [{"text": text} for text in texts])
         encode(corpus, tmp_path / name, part_bytes=28)
-    merge([tmp_path / "old", tmp_path / "new"], tmp_path / "both")
+    merge([tmp_path / "old", tmp_path / "new"], tmp_path / "both", allow_repeats=True)
     assert [IndexedReader(tmp_path / name).source(-1).number for name in ("old", "new")] == [2, 3]
     source = IndexedReader(tmp_path / "both").source(-1)
     assert source.after_byte
@@ -119,7 +119,7 @@ def test_lines_are_not_added_up_across_two_versions_of_a_file(tmp_path):
 def test_a_merge_with_older_data_keeps_the_sources_that_there_are(tmp_path):
     old = by_megatron(tmp_path / "old", [[1], [2, 3]])
     new = encode(write_records(tmp_path / "in.jsonl", [{"text": "a"}] * 2), tmp_path / "new")
-    merge([old, new, old], tmp_path / "all")
+    merge([old, new, old], tmp_path / "all", allow_repeats=True)
     sources = map(IndexedReader(tmp_path / "all").source, range(6))
     assert [source and source.number for source in sources] == [None, None, 1, 2, None, None]
     assert IndexedReader(old).source(0) is None
