@@ -16,12 +16,12 @@ from megatok.checks import whole_number
 from megatok.data.rows.pair_texts import PairTexts
 from megatok.data.store.manifest import check_fit
 from megatok.data.store.reader import IndexedReader
-from megatok.errors import ConfigError, import_extra
+from megatok.errors import ConfigError
 from megatok.io.files import output_path, write_atomically
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import IGNORE_INDEX
 
-_LAYOUT = 2  # raise it when the same data is to give other rows
+_LAYOUT = 3  # raise it when the same data is to give other rows
 _BATCH_TOKENS = 1 << 21
 _FILLER = 0  # every model has this id, and not every one our pad
 
@@ -49,7 +49,8 @@ def to_dataset(
         tokenizer: It is checked against the data, and gives pairs the texts that DPOTrainer takes.
         cache_dir: Where the Arrow file goes. By default, into the cache of `datasets`.
     """
-    datasets = import_extra("datasets", extra="datasets")
+    from megatok.data.rows.watchful_ids import default_cache, watched  # it needs `datasets`
+
     reader = IndexedReader(name)
     data = reader.dataset
     if sequence_length is not None:
@@ -65,12 +66,13 @@ def to_dataset(
     ]
     if data.holds_pairs:
         facts += ["pairs", tokenizer and (tokenizer.fingerprint, tokenizer.chat_template)]
-    folder = output_path(cache_dir or Path(datasets.config.HF_DATASETS_CACHE, "megatok"))
+    folder = output_path(cache_dir or default_cache())
     path = folder / hashlib.sha256(repr(facts).encode()).hexdigest()[:32] / "rows.arrow"
     with FileLock(path.with_suffix(".lock")):  # every rank of a job comes here
         if not path.exists():
             _write(_batches(reader, sequence_length, tokenizer), path)
-    return datasets.Dataset.from_file(str(path))
+    made_by = reader.manifest.tokenizer if reader.manifest and data.masks else None
+    return watched(str(path), made_by.stop_ids if made_by else [])
 
 
 def _check(reader: IndexedReader, length: int | None) -> None:
@@ -166,9 +168,8 @@ def _pairs(rows: _Rows, texts: PairTexts | None) -> pa.RecordBatch:
         for place, name in enumerate(("chosen_ids", "rejected_ids"))
     }
     if texts:
-        cuts = rows.lengths.cumsum()[:-1]
-        starts = [int((each != IGNORE_INDEX).argmax()) for each in np.split(rows.labels, cuts)[::2]]
-        columns |= texts.columns(*(each.to_pylist() for each in columns.values()), starts=starts)
+        masks = np.split(rows.labels != IGNORE_INDEX, rows.lengths.cumsum()[:-1])
+        columns |= texts.columns(*(each.to_pylist() for each in columns.values()), masks=masks)
     return pa.record_batch(columns)
 
 

@@ -1,5 +1,8 @@
 """Preference pairs as texts, for TRL's DPOTrainer, which takes no ids and encodes for itself."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from megatok.data.store.reader import IndexedReader
 from megatok.errors import MismatchError
 from megatok.tokenizer.base import Tokenizer
@@ -17,9 +20,15 @@ class PairTexts:
         self._pairs_done = 0
 
     def columns(
-        self, chosen: list[list[int]], rejected: list[list[int]], *, starts: list[int]
+        self, chosen: list[list[int]], rejected: list[list[int]], *, masks: list[NDArray[np.bool_]]
     ) -> dict[str, list[str]]:
-        """For the next pairs, whose answers begin at `starts`."""
+        """For the next pairs, with the masks of both sides in turn."""
+        starts = [int(mask.argmax()) for mask in masks[::2]]
+        for place, mask in enumerate(masks):
+            if not mask[starts[place // 2] :].all():
+                raise self._refusal(
+                    place // 2, "holds a tool's or user's turn, which it would score"
+                )
         prompts = [self._text(ids[:start]) for ids, start in zip(chosen, starts, strict=True)]
         columns = {"prompt": prompts}
         for name, side in (("chosen", chosen), ("rejected", rejected)):

@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megatok.checks import whole_number
+from megatok.data.rows.calling_trainer import teach_stops
+from megatok.data.rows.isolation import check_now
 from megatok.data.rows.packing import pack
-from megatok.data.rows.transformers_rows import guard, model_inputs
+from megatok.data.rows.transformers_rows import model_inputs, prepare_trainers_model
 from megatok.data.store.manifest import check_fit
 from megatok.data.store.reader import IndexedReader
 from megatok.data.store.sources import Source
@@ -91,6 +93,7 @@ class PackedSFTDataset(torch.utils.data.Dataset[MutableMapping[str, "torch.Tenso
         # A stock transformers model lacks a pad that we have added.
         self._pad, self._format = max(tokenizer.pad, 0) if format == "megatron" else 0, format
         self._length, self._multiple, self._seed = sequence_length, multiple, seed
+        self._stop_ids = getattr(tokenizer, "stop_ids", []) if format == "transformers" else []
 
         self._members, self._row_starts = self._packed(documents)
         self.rows_per_epoch = len(self._row_starts) - 1
@@ -100,6 +103,8 @@ class PackedSFTDataset(torch.utils.data.Dataset[MutableMapping[str, "torch.Tenso
         self._orders: dict[int, NDArray[np.int64]] = {}
 
     def __len__(self) -> int:
+        if self._format == "transformers":
+            prepare_trainers_model(self._stop_ids)
         return self._size
 
     def __getitem__(self, index: int) -> MutableMapping[str, "torch.Tensor"]:
@@ -116,6 +121,7 @@ class PackedSFTDataset(torch.utils.data.Dataset[MutableMapping[str, "torch.Tenso
         sizes = np.diff([*starts, length])
         positions = np.arange(length) - np.repeat(starts, sizes)
         if self._format == "transformers":
+            prepare_trainers_model(self._stop_ids)  # a Subset asks for no length
             return model_inputs(*map(torch.from_numpy, (tokens, targets, positions)))
 
         labels, loss_mask = np.full(length, self._pad, np.int64), np.zeros(length, np.float32)
@@ -157,10 +163,10 @@ class PackedSFTDataset(torch.utils.data.Dataset[MutableMapping[str, "torch.Tenso
                     found.append(PackedImage(path, slot.start + start, slot.start + stop))
         return found
 
-    @staticmethod
-    def check_model(model: Any, *, batch_size: int = 1) -> None:
-        """Let a transformers model take rows. MismatchError if it cannot keep samples apart."""
-        guard(model, batch_size=whole_number("batch_size", batch_size, least=1))
+    def check_model(self, model: Any, *, batch_size: int = 1) -> None:
+        """Let a model take rows outside `Trainer`. MismatchError if its samples would mingle."""
+        check_now(model, whole_number("batch_size", batch_size, least=1))
+        teach_stops(model, self._stop_ids)
 
     def _open(self, prefix: str) -> tuple[IndexedReader, IndexedReader]:
         ids = IndexedReader(prefix)

@@ -25,7 +25,7 @@ _START = re.compile(rb'\s*\{\s*"format"\s*:\s*\d+\s*,')
 _START_BYTES, _USUAL_BYTES = 64, 1 << 20
 
 
-class TokenizerRecord(msgspec.Struct, kw_only=True):
+class TokenizerRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Enough about a tokenizer to tell whether another one fits its data."""
 
     tokenizer_type: str | None
@@ -35,6 +35,7 @@ class TokenizerRecord(msgspec.Struct, kw_only=True):
     bos: int | None
     eod: int | None
     vocabulary_digests: list[str]
+    stop_ids: list[int] = []
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "TokenizerRecord":
@@ -46,6 +47,7 @@ class TokenizerRecord(msgspec.Struct, kw_only=True):
             bos=tokenizer.bos,
             eod=tokenizer.eod,
             vocabulary_digests=tokenizer.vocabulary_digests,
+            stop_ids=getattr(tokenizer, "stop_ids", []),
         )
 
 

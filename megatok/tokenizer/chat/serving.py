@@ -33,20 +33,26 @@ def served_template(template: str, *, eos: str | None, system_message: str | Non
 
 
 def add_stop_ids(folder: Path, stop_ids: Sequence[int]) -> None:
-    """Have `generate` stop on them, if a model lies in `folder`."""
+    """Have `generate` stop on them, if a model or a PEFT adapter lies in `folder`."""
     if not stop_ids:
         return
     if path := existing_path(folder / _GENERATION_CONFIG):
         settings = read_json(path, dict[str, Any])
     elif path := existing_path(folder / "config.json"):
         settings = _token_ids(read_json(path, dict[str, Any]))
+    elif existing_path(folder / "adapter_config.json"):
+        settings = {}
     else:
         return
-    known = settings.get("eos_token_id")
-    stops = [*stop_ids, *(known if isinstance(known, list) else [known])]
-    settings["eos_token_id"] = [each for each in dict.fromkeys(stops) if each is not None]
+    settings["eos_token_id"] = with_stops_first(stop_ids, settings.get("eos_token_id"))
     with write_atomically(folder / _GENERATION_CONFIG) as file:
         file.write(json.dumps(settings, indent=2).encode() + b"\n")
+
+
+def with_stops_first(stop_ids: Sequence[int], known: int | list[int] | None) -> list[int]:
+    """A model's `eos_token_id`, which was `known`."""
+    stops = [*stop_ids, *(known if isinstance(known, list) else [known])]
+    return [each for each in dict.fromkeys(stops) if each is not None]
 
 
 def saving_stop_ids(theirs: Any, stop_ids: Sequence[int]) -> Any:

@@ -54,7 +54,17 @@ def _static_step(stock: Function, *a: Any, **kw: Any) -> Any:
 
 
 def _dynamic_step(stock: Function, engine: Any, request: Any, **options: Any) -> Any:
-    for stop in _further_stops(engine.controller.tokenizer, request.sampling_params.termination_id):
-        if [stop] not in (request.stop_word_ids or ()):
-            request.stop_word_ids = [*(request.stop_word_ids or ()), [stop]]
-    return stock(engine, request, **options)
+    """The request's own stop words, and then the further stops, which are kept as eod is."""
+    found = stock(engine, request, **options)
+    words, settings = request.stop_word_ids, request.sampling_params
+    stops = _further_stops(engine.controller.tokenizer, settings.termination_id)
+    has_stopped = found[0] if isinstance(found, tuple) else found
+    latest = request.generated_tokens[-1 - getattr(engine, "num_speculative_tokens", 0) :]
+    if has_stopped or set(stops).isdisjoint(latest):
+        return found
+    request.stop_word_ids, request.sampling_params = [[each] for each in stops], copy.copy(settings)
+    request.sampling_params.detokenize_stop_sequence = True  # or some versions cut it off
+    try:
+        return stock(engine, request, **options)
+    finally:
+        request.stop_word_ids, request.sampling_params = words, settings

@@ -22,7 +22,6 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from megatok.data import ConversationSamples, IndexedReader, PackedSFTDataset, preprocess
-from megatok.data.rows.transformers_rows import Seal
 from megatok.errors import ConfigError, FileError, MismatchError
 from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer
@@ -264,13 +263,25 @@ def _rows(prefix, count):
 def test_trainer_takes_the_rows_as_they_are(prefix, count, with_tokenizer, tmp_path):
     model, rows = _tiny_model("llama", "sdpa", **MODELS["llama"]), _rows(prefix, count)
     expected = _losses_alone(model, [each for row in range(count) for each in rows.records(row)])
-    rows.check_model(model)
     theirs = PLAIN.to_huggingface() if with_tokenizer else None
     loss = _first_loss(model, rows, tmp_path, processing_class=theirs)
     assert loss == pytest.approx(expected.mean().item(), rel=1e-5)
+    assert model.generation_config.eos_token_id == [*PLAIN.stop_ids, 2]
 
 
-def test_a_checked_model_takes_rows_under_lora_and_generates_as_before(prefix, tmp_path):
+def test_trainer_evaluates_a_subset_and_reads_with_workers(prefix, tmp_path):
+    rows, theirs = _rows(prefix, 2), PLAIN.to_huggingface()
+    for workers, held_out in ((0, torch.utils.data.Subset(rows, [0, 1])), (1, rows)):
+        model = _tiny_model("llama", "sdpa", **MODELS["llama"])
+        expected = _losses_alone(model, rows.records(0) + rows.records(1)).mean().item()
+        arguments = transformers.TrainingArguments(
+            tmp_path, use_cpu=True, report_to="none", dataloader_num_workers=workers
+        )
+        found = transformers.Trainer(model, arguments, processing_class=theirs).evaluate(held_out)
+        assert found["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_model_takes_rows_under_lora_and_generates_as_before(prefix, tmp_path):
     import peft
 
     model, rows = _tiny_model("llama", "sdpa", **MODELS["llama"]), _rows(prefix, 2)
@@ -278,23 +289,21 @@ def test_a_checked_model_takes_rows_under_lora_and_generates_as_before(prefix, t
     prompts = {"input_ids": torch.tensor([[0, 0, 7], [7, 8, 9]]), "max_new_tokens": 4}
     prompts["attention_mask"] = prompts["input_ids"].sign()
     generated = model.generate(**prompts)
-    rows.check_model(model)
-    assert torch.equal(model.generate(**prompts), generated)
     adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
     loss = _first_loss(adapted, rows, tmp_path, processing_class=PLAIN.to_huggingface())
     assert loss == pytest.approx(expected, rel=1e-5)
+    with adapted.disable_adapter():
+        assert torch.equal(adapted.generate(**prompts), generated)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bloom", "mamba"])
-def test_a_model_that_was_not_checked_takes_no_rows(model_type, prefix, tmp_path, monkeypatch):
+def test_in_a_loop_of_ones_own_an_unchecked_model_says_what_to_do(model_type, prefix):
     model, rows = _tiny_model(model_type, **MODELS.get(model_type, {})), _rows(prefix, 1)
-    monkeypatch.setattr(Seal, "has_opener", False)
-    for theirs in (None, PLAIN.to_huggingface()):
-        with pytest.raises(MismatchError, match="check_model"):
-            _first_loss(model, rows, tmp_path, processing_class=theirs)
     rows.check_model(_tiny_model("llama", **MODELS["llama"]))  # which vouches for no other
-    with pytest.raises(RuntimeError, match="Boolean value"):
-        _first_loss(model, rows, tmp_path, processing_class=PLAIN.to_huggingface())
+    with pytest.raises(MismatchError, match="check_model"):
+        model(**transformers.default_data_collator(list(rows)))
+    with pytest.raises(ConfigError, match="default_data_collator"):
+        transformers.DataCollatorWithPadding(PLAIN.to_huggingface())(list(rows))
 
 
 def _vision_model():
@@ -307,32 +316,35 @@ def _vision_model():
 
 
 @pytest.mark.parametrize("with_tokenizer", [False, True])
-def test_a_model_that_names_no_use_cache_takes_rows_only_if_checked(
-    with_tokenizer, prefix, tmp_path
-):
+def test_a_model_that_names_no_use_cache_takes_rows_too(with_tokenizer, prefix, tmp_path):
     vision, rows = _vision_model(), _rows(prefix, 2)
     theirs = PLAIN.to_huggingface() if with_tokenizer else None
     for model in (vision, _tiny_model("openai-gpt")):  # the second has no cache at all
-        with pytest.raises((MismatchError, RuntimeError), match=r"check_model|Boolean value"):
-            _first_loss(model, rows, tmp_path, processing_class=theirs)
+        with pytest.raises(MismatchError, match="check_model"):
+            model(**transformers.default_data_collator(list(rows)))
     expected = _losses_alone(vision, rows.records(0) + rows.records(1)).mean().item()
-    rows.check_model(vision)
     loss = _first_loss(vision, rows, tmp_path, processing_class=theirs)
     assert loss == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_collator_that_replaces_the_labels_is_refused(prefix, tmp_path):
+def test_a_collator_that_replaces_the_labels_or_adds_a_mask_is_refused(prefix, tmp_path):
     model, rows = _tiny_model("llama", **MODELS["llama"]), _rows(prefix, 2)
-    rows.check_model(model)
     collator = transformers.DataCollatorForLanguageModeling(PLAIN.to_huggingface(), mlm=False)
     with pytest.raises(MismatchError, match="no data_collator"):
         _first_loss(model, rows, tmp_path, data_collator=collator)
+    batch = transformers.default_data_collator(list(rows))
+    with pytest.raises(MismatchError, match="attention mask or other position_ids"):
+        model(**batch, attention_mask=batch["position_ids"].sign())
 
 
-@pytest.mark.parametrize("model_type", ["bloom", "mamba"])
-def test_a_model_that_cannot_keep_samples_apart_is_refused(model_type):
+@pytest.mark.parametrize("model_type", ["bloom", "mamba", "openai-gpt"])
+def test_a_model_that_cannot_keep_samples_apart_is_refused(model_type, prefix, tmp_path):
+    rows = _rows(prefix, 1)
     with pytest.raises(MismatchError, match="lets a sample see the one before it"):
-        PackedSFTDataset.check_model(_tiny_model(model_type))
+        rows.check_model(_tiny_model(model_type))
+    for theirs in (None, PLAIN.to_huggingface()):
+        with pytest.raises(MismatchError, match="lets a sample see the one before it"):
+            _first_loss(_tiny_model(model_type), rows, tmp_path, processing_class=theirs)
 
 
 def test_attention_that_reads_positions_only_in_batches_of_one_gets_no_larger_batch(prefix):
@@ -351,10 +363,10 @@ def test_attention_that_reads_positions_only_in_batches_of_one_gets_no_larger_ba
 
 def test_rows_do_not_go_into_a_table_that_would_lose_their_positions(prefix):
     rows = _rows(prefix, 2)
-    rows.check_model(_tiny_model("llama", **MODELS["llama"]))
-    for listed in (list(rows), [{key: each.tolist() for key, each in rows[0].items()}]):
-        with pytest.raises(ConfigError, match="to_dataset"):
-            datasets.Dataset.from_list(listed)
+    with pytest.raises(ConfigError, match="to_dataset"):
+        datasets.Dataset.from_list(list(rows))
+    with pytest.raises(ConfigError, match="to_dataset"):
+        datasets.Dataset.from_list([{key: each.tolist() for key, each in rows[0].items()}])
 
 
 def test_rows_for_transformers_hold_no_pad_that_a_stock_model_lacks(tmp_path):

@@ -1,6 +1,7 @@
 """`to_dataset`, through the trainers of transformers and TRL with their defaults."""
 
 import json
+import pickle
 from functools import partial
 
 import datasets
@@ -9,6 +10,7 @@ import pytest
 import torch
 import transformers
 import trl
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from megatok.data import (
     ConversationSamples,
@@ -20,7 +22,7 @@ from megatok.data import (
 )
 from megatok.data.rows import arrow_dataset
 from megatok.errors import ConfigError, MismatchError
-from tests.chat_templates import CHATML, chat, turns
+from tests.chat_templates import CHATML, chat, trl_chat, turns
 from tests.vocabularies import tokenizer
 
 TOK = chat("bytes", CHATML)
@@ -74,14 +76,110 @@ def chats(tmp_path):
     return _stored(tmp_path, [{"messages": each} for each in CHATS], samples=ConversationSamples())
 
 
-@pytest.mark.parametrize("packing", [False, True])
-def test_sft_trainer_gives_each_sample_the_loss_that_it_has_alone(packing, chats, tmp_path):
+def _sft_trainer(model, rows, folder, **options):
+    options = _arguments(trl.SFTConfig, folder, **options)
+    return trl.SFTTrainer(model, options, train_dataset=rows, processing_class=TOK.to_huggingface())
+
+
+PACKED = [{"packing": True, "max_length": 200}, {"padding_free": True, "max_length": None}]
+
+
+@pytest.mark.parametrize("options", [{}, *PACKED])
+def test_sft_trainer_gives_each_sample_the_loss_that_it_has_alone(options, chats, tmp_path):
     model = _model()
-    expected, options = _loss_alone(model), _arguments(trl.SFTConfig, tmp_path, packing=packing)
-    trainer = trl.SFTTrainer(
-        model, options, train_dataset=to_dataset(chats), processing_class=TOK.to_huggingface()
+    expected, trainer = (
+        _loss_alone(model),
+        _sft_trainer(model, to_dataset(chats), tmp_path, **options),
     )
     assert trainer.train().training_loss == expected
+
+
+@pytest.mark.parametrize("options", PACKED)
+@pytest.mark.parametrize("model_type", ["bloom", "mamba", "llama"])
+def test_trl_packs_for_no_model_that_lets_samples_mingle(model_type, options, chats, tmp_path):
+    model = _model(model_type=model_type)
+    if model_type == "llama":  # an attention without a mask function is simply causal
+        transformers.AttentionInterface.register("unmasked", ALL_ATTENTION_FUNCTIONS["sdpa"])
+        model.config._attn_implementation = "unmasked"
+    with pytest.raises(MismatchError, match="no packing or padding_free"):
+        _sft_trainer(model, to_dataset(chats), tmp_path, **options).train()
+
+
+@pytest.fixture
+def long_chats(tmp_path):
+    records = [{"messages": each} for each in (*CHATS, turns("Q", "A" * 1100))]
+    return to_dataset(_stored(tmp_path, records, samples=ConversationSamples()))
+
+
+@pytest.mark.parametrize(
+    "derived",
+    [
+        lambda rows: rows,
+        lambda rows: rows.shuffle(seed=0).filter(lambda row: True),
+        lambda rows: rows.train_test_split(1, shuffle=False)["test"],
+        lambda rows: datasets.concatenate_datasets([rows.take(1), rows]),
+        lambda rows: datasets.interleave_datasets([rows, rows]).with_format("torch"),
+        lambda rows: pickle.loads(pickle.dumps(rows)),
+        lambda rows: rows.to_iterable_dataset(),
+    ],
+)
+def test_sft_trainer_cuts_no_sample_however_the_rows_were_mixed(derived, long_chats, tmp_path):
+    longest = len(long_chats[-1]["input_ids"])
+    with pytest.raises(ConfigError, match=rf"Give SFTConfig\(max_length={longest}\)"):
+        _sft_trainer(_model(), derived(long_chats), tmp_path)
+
+
+def test_nor_when_it_packs_or_evaluates_and_the_advice_works(long_chats, tmp_path):
+    longest = len(long_chats[-1]["input_ids"])
+    kept = _sft_trainer(_model(), long_chats, tmp_path, max_length=longest).train_dataset
+    assert kept.to_dict() == long_chats.to_dict()
+    for packing in (False, True):
+        trainer = _sft_trainer(_model(), long_chats.select([0, 2]), tmp_path, packing=packing)
+        with pytest.raises(ConfigError, match="max_length of 1,024"):
+            trainer.evaluate(long_chats)
+    with pytest.raises(ConfigError, match="'wrapped' cuts rows"):
+        _sft_trainer(_model(), kept.take(2), tmp_path, packing=True, packing_strategy="wrapped")
+
+
+def test_a_collator_gives_the_samples_own_loss_or_is_refused(chats, tmp_path):
+    def loss(collator, model, **options):
+        options = _arguments(transformers.TrainingArguments, tmp_path, **options)
+        return (
+            transformers.Trainer(model, options, collator, to_dataset(chats)).train().training_loss
+        )
+
+    theirs, flattening = TOK.to_huggingface(), transformers.DataCollatorWithFlattening()
+    for collator in (transformers.DataCollatorForSeq2Seq(theirs), flattening):
+        assert loss(collator, _model()) == _loss_alone(_model())
+    with pytest.raises(MismatchError, match="lets a sample see"):
+        loss(flattening, _model(model_type="mamba"))
+    with pytest.raises(ConfigError, match="differ in length"):
+        loss(None, _model())
+    relabelling = transformers.DataCollatorForLanguageModeling(theirs, mlm=False)
+    for removes in (True, False):
+        with pytest.raises(ConfigError, match="DataCollatorForSeq2Seq"):
+            loss(relabelling, _model(), remove_unused_columns=removes)
+
+
+def test_the_rows_mix_with_plain_ones_and_are_saved_as_such(chats, tmp_path):
+    rows = to_dataset(chats)
+    rows.save_to_disk(tmp_path / "saved")
+    plain = datasets.load_from_disk(tmp_path / "saved")
+    assert type(plain.features["input_ids"].feature) is datasets.Value
+    for mixed in ([rows, plain], [plain, rows]):
+        assert list(datasets.concatenate_datasets(mixed)) == list(rows) * 2
+
+
+def test_a_trained_model_names_its_stops_whatever_is_saved_last(tmp_path):
+    tok, model = trl_chat("gptoss"), _model()
+    name = _stored(tmp_path, [{"messages": CHATS[0]}], tok, samples=ConversationSamples())
+    model.resize_token_embeddings(tok.vocab_size, mean_resizing=False)
+    options = _arguments(transformers.TrainingArguments, tmp_path)
+    transformers.Trainer(model, options, train_dataset=to_dataset(name)).train()
+    tok.save_pretrained(tmp_path / "tuned")
+    model.save_pretrained(tmp_path / "tuned")
+    stops = transformers.GenerationConfig.from_pretrained(tmp_path / "tuned").eos_token_id
+    assert stops == [tok.token_id("<|return|>"), tok.token_id("<|call|>"), 2]
 
 
 @pytest.mark.parametrize(("model_type", "with_tokenizer"), [("llama", False), ("bloom", True)])
@@ -171,6 +269,21 @@ def test_a_pairs_ids_are_trls_own_and_the_dpo_loss_falls(tmp_path):
     assert losses[-1] < losses[0] / 2
 
 
+def test_no_trainer_cuts_or_leaves_out_a_pair(tmp_path):
+    records = [*PAIRS, PAIRS[0] | {"rejected": "N" * 1100}]
+    name, theirs = _stored(tmp_path, records, samples=PreferenceSamples()), TOK.to_huggingface()
+    given = {"train_dataset": to_dataset(name, tokenizer=TOK), "processing_class": theirs}
+    with pytest.raises(ConfigError, match=r"DPOConfig\(max_length=11"):
+        trl.DPOTrainer(_model(), _model(), _arguments(trl.DPOConfig, tmp_path), **given)
+    given["train_dataset"] = to_dataset(name)
+    scorer = _model(transformers.AutoModelForSequenceClassification, num_labels=1)
+    with pytest.raises(ConfigError, match=r"RewardConfig\(max_length=11"):
+        trl.RewardTrainer(scorer, _arguments(trl.RewardConfig, tmp_path), **given)
+    uncut = _arguments(trl.DPOConfig, tmp_path, max_length=None)
+    with pytest.raises(ConfigError, match="tokenizer="):
+        trl.DPOTrainer(_model(), _model(), uncut, **given)
+
+
 def test_reward_trainer_takes_the_ids(tmp_path):
     name = _stored(tmp_path, PAIRS, samples=PreferenceSamples())
     model = _model(
@@ -193,11 +306,16 @@ def test_reward_trainer_takes_the_ids(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rejected", "fault"), [("a<|im_end|>b", "would get other ids"), ("N" * 99, "lacks its end")]
+    ("rejected", "fault"),
+    [
+        ("a<|im_end|>b", "would get other ids"),
+        ("N" * 99, "lacks its end"),
+        (turns("", "a", "b", "c")[1:], "holds a tool's or user's turn"),
+    ],
 )
 def test_a_pair_that_dpo_trainer_would_change_is_named(rejected, fault, tmp_path):
     records = [*PAIRS, PAIRS[0] | {"rejected": rejected}]
-    name = _stored(tmp_path, records, samples=PreferenceSamples(max_length=60))
+    name = _stored(tmp_path, records, samples=PreferenceSamples(max_length=90))
     assert len(to_dataset(name)) == 5
     with pytest.raises(MismatchError, match=f"line 5 {fault}"):
         to_dataset(name, tokenizer=TOK)

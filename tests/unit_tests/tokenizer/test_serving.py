@@ -161,6 +161,27 @@ def test_what_trainer_saves_stops_on_every_trained_end(given_as, tmp_path):
     assert _served(stock, turns("Q")) == tok.tokenize(turns("Q"))
 
 
+def test_an_adapters_folder_holds_the_stops_for_generate(tmp_path):
+    import peft
+
+    tok = trl_chat("gptoss")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=tok.vocab_size, num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM")).save_pretrained(tmp_path)
+    tok.save_pretrained(tmp_path)
+    stops = transformers.GenerationConfig.from_pretrained(tmp_path)
+    assert stops.eos_token_id == [tok.token_id("<|return|>"), tok.token_id("<|call|>")]
+    for loader in (transformers.AutoModelForCausalLM, peft.AutoPeftModelForCausalLM):
+        assert loader.from_pretrained(tmp_path).generation_config.eos_token_id == 2  # the base's
+        model = loader.from_pretrained(tmp_path, generation_config=stops)
+        bias = [[[stops.eos_token_id[1]], 99.0]]
+        assert (
+            model.generate(torch.tensor([[7]]), max_new_tokens=3, sequence_bias=bias).numel() == 2
+        )
+
+
 def test_megatrons_servers_stop_on_every_trained_end(monkeypatch):
     from megatron.core.inference.engines.dynamic_engine import DynamicInferenceEngine as Engine
     from megatron.core.inference.text_generation_controllers.text_generation_controller import (
@@ -194,6 +215,28 @@ def test_megatrons_servers_stop_on_every_trained_end(monkeypatch):
             sampling_params=options, stop_word_ids=None, generated_tokens=[token_id]
         )
         assert getattr(Engine, check)(engine, request) == stops
+
+
+def test_an_engine_that_trims_stop_words_keeps_a_trained_end():
+    def trimming(engine, request):  # as Megatron-LM's at d98e8a64
+        has_stopped = request.generated_tokens[-1:] in (request.stop_word_ids or ())
+        trims = has_stopped and not request.sampling_params.detokenize_stop_sequence
+        request.generated_tokens = request.generated_tokens[: -1 if trims else None]
+        return has_stopped, int(trims)
+
+    ends = SimpleNamespace(eod=8, stop_ids=[8, 9])
+    engine = SimpleNamespace(controller=SimpleNamespace(tokenizer=ends))
+    options = SimpleNamespace(termination_id=8, detokenize_stop_sequence=False)
+    for last, result, kept in (
+        (9, (True, 0), [1, 9]),
+        (5, (True, 1), [1]),
+        (2, (False, 0), [1, 2]),
+    ):
+        request = SimpleNamespace(
+            sampling_params=options, stop_word_ids=[[5]], generated_tokens=[1, last]
+        )
+        assert stopping._dynamic_step(trimming, engine, request) == result
+        assert (request.generated_tokens, request.stop_word_ids) == (kept, [[5]])
 
 
 def test_a_prompt_takes_tools_and_options_and_may_continue_a_turn():
