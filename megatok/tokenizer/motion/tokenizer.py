@@ -1,10 +1,9 @@
 """The codes of a VQ-VAE, for motion or anything else, as tokens of a language model."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -27,8 +26,6 @@ from megatok.tokenizer.motion.spelling import (
     sizes_of_levels,
     spell,
 )
-
-logger = logging.getLogger("megatok")
 
 
 class MotionTokenizer(ExtendedTokenizer):
@@ -53,6 +50,7 @@ class MotionTokenizer(ExtendedTokenizer):
     """
 
     backend = "motion"
+    _is_restored = False
 
     def __init__(
         self,
@@ -74,6 +72,7 @@ class MotionTokenizer(ExtendedTokenizer):
         self.participants = tuple(map(str, participants or ()))
         self._chosen_markers = list(markers or ())
 
+        is_reopened = not isinstance(base, Tokenizer)
         base = as_tokenizer(base)
         _check_base(base, names)
         ordinary = [token for token in tokens if token != RAW_PAD]
@@ -89,7 +88,10 @@ class MotionTokenizer(ExtendedTokenizer):
         self.special_ids -= frozenset(map(self.markers.__getitem__, ordinary))
 
         own, inner = Codebook(names, sizes, self.markers), _motion_tokenizer_below(base)
-        self.codebooks: dict[str, Codebook] = _joined(inner.codebooks if inner else {}, own)
+        earlier = inner.codebooks if inner else {}
+        if not self._is_restored:  # one that was stored keeps its ids
+            _check_spelling_is_free(earlier, own, may_repeat=is_reopened or bool(participants))
+        self.codebooks: dict[str, Codebook] = _joined(earlier, own)
         self.motion_tokens: frozenset[str] = frozenset(ordinary).union(
             inner.motion_tokens if inner else ()
         )
@@ -233,6 +235,13 @@ class MotionTokenizer(ExtendedTokenizer):
             arguments["markers"] = self._chosen_markers
         return arguments
 
+    @classmethod
+    def _restore(cls, arguments: dict[str, Any], *, trust_remote_code: bool) -> Self:
+        restored = cls.__new__(cls)
+        restored._is_restored = True
+        cls.__init__(restored, **arguments)
+        return restored
+
 
 def motion_tokenizer_in(tokenizer: Any) -> MotionTokenizer:
     """`tokenizer`, or the MotionTokenizer that it appends more tokens to."""
@@ -288,21 +297,29 @@ def _check_base(base: Tokenizer, names: Spelling) -> None:
                 )
 
 
+def _check_spelling_is_free(
+    earlier: dict[str, Codebook], new: Codebook, *, may_repeat: bool
+) -> None:
+    """`may_repeat` allows the very same codebook, named again to open it or to add participants."""
+    for name, old in earlier.items():
+        is_same = (old.spelling, old.level_sizes) == (new.spelling, new.level_sizes)
+        if old.spelling.pattern == new.spelling.pattern and not (is_same and may_repeat):
+            raise ConfigError(
+                f"The base already has the codebook {name}, of {sum(old.level_sizes):,} codes "
+                f"spelled {old.spelling.pattern}, and a second one would share their ids. Give it "
+                "a spelling of its own, such as <audio_{}>, or use the base as it is."
+            )
+
+
 def _joined(earlier: dict[str, Codebook], new: Codebook) -> dict[str, Codebook]:
     """All codebooks by their spellings. `new` takes the place of one that is spelled alike."""
-    kept = {}
-    for name, old in earlier.items():
-        if old.spelling.pattern == new.spelling.pattern:
-            logger.warning(
-                "The base already has codes spelled %s, so the two codebooks share ids. To add a "
-                "second one, give it a spelling of its own, such as <audio_{}>.",
-                old.spelling.pattern,
-            )
-        elif {old.begin, old.end} & {new.begin, new.end}:
+    kept = {
+        name: old for name, old in earlier.items() if old.spelling.pattern != new.spelling.pattern
+    }
+    for name, old in kept.items():
+        if {old.begin, old.end} & {new.begin, new.end}:
             raise ConfigError(
                 f"The codebooks {name} and {new.spelling.name} share a marker, so their spans "
                 "could not be told apart. Give the second one other markers."
             )
-        else:
-            kept[name] = old
     return kept | {new.spelling.name: new}

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -141,12 +142,31 @@ def test_examples_of_an_earlier_codebook_stay_as_they_were():
         tok.motion_example("t2m", codes=[[0, 0]], text="a <motion_1>")
 
 
-@pytest.mark.parametrize("spelling", ["default", "<motion_{}>"])
-def test_a_second_codebook_of_the_same_spelling_is_reported(spelling, caplog):
-    tok = MotionTokenizer(byte_motion(), codebook_size=4, spelling=spelling)
-    assert "share ids" in caplog.text
-    assert "a spelling of its own, such as <audio_{}>" in caplog.text
-    assert tok.layout.codebooks == {spelling: (MOTION_CODES[:4],)}
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"codebook_size": 8},
+        {"codebook_size": 4, "participants": ["a"]},
+        {"codebook_size": 4, "levels": 2},
+        {"codebook_size": 8, "spelling": "<motion_{}>"},
+    ],
+)
+def test_a_second_codebook_of_the_same_spelling_is_refused(options):
+    with pytest.raises(ConfigError, match=r"a spelling of its own, such as <audio_\{\}>"):
+        MotionTokenizer(byte_motion(), **options)
+
+
+def test_the_same_codebook_may_be_named_to_open_its_folder_or_to_add_participants(tmp_path):
+    byte_motion().save_pretrained(tmp_path)
+    assert MotionTokenizer(tmp_path, codebook_size=8).vocab == byte_motion().vocab
+    more = MotionTokenizer(byte_motion(), codebook_size=8, participants=["a"])
+    assert more.vocab == byte_motion(motion_participants=["a"]).vocab
+
+
+def test_a_stored_tokenizer_whose_codebooks_share_ids_still_opens():
+    tok = build_tokenizer({"tokenizer_model": Path(__file__).parents[2] / "fixtures/shared-codes"})
+    for each in (tok, pickle.loads(pickle.dumps(tok))):
+        assert each.layout.codebooks == {"default": (MOTION_CODES[:4],)}
 
 
 def test_flags_add_a_codebook_to_a_saved_tokenizer(tmp_path, capsys):
