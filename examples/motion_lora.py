@@ -4,7 +4,7 @@
 
 It writes the clips, preprocesses them, and trains LoRA and the new rows with `Trainer`, which it
 interrupts halfway and resumes. Stock transformers and PEFT then load the result and generate.
-The codes are random stand-ins for a VQ-VAE's, so this shows recall of the training set.
+The codes are random, not a VQ-VAE's, so this shows recall of the training set.
 """
 
 import argparse
@@ -52,7 +52,7 @@ def read_samples(prefix: str) -> list[dict[str, list[int]]]:
 
 
 class Interruption(hf.TrainerCallback):
-    """Stands in for Ctrl-C, or for a job's time limit, soon after the first checkpoint."""
+    """Acts as Ctrl-C, or as a job's time limit, soon after the first checkpoint."""
 
     def on_step_end(self, args, state, control, **_):
         if state.global_step > args.save_steps:

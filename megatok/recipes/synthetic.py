@@ -200,9 +200,8 @@ def generate_seq_and_mask(
     p: float = 0.2,
     *,
     force_answer: bool = False,
-    rng: Generator | None = None,
 ) -> tuple[list[str], list[str], list[int]]:
-    """One sample's input tokens, label tokens and mask. `np.random.seed` rules unless `rng`."""
+    """One sample's input tokens, label tokens and mask. They follow `np.random.seed`."""
     tokenizer, kind = _as_tokenizer(tokenizer), task_named(task)
     batches = Batches(
         task=kind(tokenizer.symbolic, p, force_answer),
@@ -212,7 +211,7 @@ def generate_seq_and_mask(
         sequence_length=whole_number("length", length) + (2 if kind.marked else 0),
         batch_size=1,
     )
-    sample = tokenizer._present(batches.draw(_generator(rng)), strings=True)
+    sample = tokenizer._present(batches.draw(_generator()), strings=True)
     return sample["input"][0], sample["output"][0], sample["mask"][0].tolist()
 
 
@@ -246,11 +245,11 @@ def _draw(
     )
     tokens = [*tokenizer.vocab_tokens[:words], *tokenizer.number_tokens[:numbers]]
     sample = Ragged(np.array([whole_number("length", length)]))
-    return [tokens[each] for each in kind(symbols, p).draw(_generator(None), sample)]
+    return [tokens[each] for each in kind(symbols, p).draw(_generator(), sample)]
 
 
-def _generator(rng: Generator | None) -> Generator:
-    return rng or np.random.default_rng(np.random.randint(1 << 32, size=4, dtype=np.uint32))
+def _generator() -> Generator:
+    return np.random.default_rng(np.random.randint(1 << 32, size=4, dtype=np.uint32))
 
 
 class _Epochs:

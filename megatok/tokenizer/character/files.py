@@ -115,6 +115,8 @@ def read_with_settings(path: Path) -> Options:
         extras = [_Token(token, each) for token, each in described["vocab"].items()]
         options = described | options
         _give_ids(options["vocab"], extras, found)
+    if (found := beside("merges.txt")) and _has_merges(found):
+        raise FileError(f"{path} has merges beside it. Load it as a GPT2BPETokenizer.")
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         if found := beside(name):
             _apply_config(options, found)
@@ -137,6 +139,10 @@ def warn_of_unreachable(tokens: Iterable[str], source: Path) -> None:
             len(long),
             long[0][:60],
         )
+
+
+def _has_merges(path: Path) -> bool:
+    return any(line and not line.startswith("#version") for line in read_text(path).splitlines())
 
 
 def _vocabulary_in(folder: Path) -> Path:

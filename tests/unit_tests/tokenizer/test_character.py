@@ -332,3 +332,12 @@ def test_a_hub_name_loads_from_the_cache(tmp_path):
     environment = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert printed.strip() == tok.fingerprint
+
+
+def test_the_vocabulary_of_a_bpe_tokenizer_is_not_read_as_characters(tmp_path):
+    (tmp_path / "vocab.json").write_text('{"a": 0, "b": 1, "ab": 2}')
+    (tmp_path / "merges.txt").write_text("#version: 0.2\n")
+    assert CharacterTokenizer.from_pretrained(tmp_path).tokenize("ab") == [0, 1]
+    (tmp_path / "merges.txt").write_text("#version: 0.2\na b\n")
+    with pytest.raises(MegatokError, match="has merges beside it"):
+        CharacterTokenizer.from_pretrained(tmp_path)
