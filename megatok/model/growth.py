@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from megatok.errors import ConfigError
-from megatok.model.resizing import checked_change, enlarge, resize
+from megatok.model.adapters.wrapping import follow_into_adapters
+from megatok.model.origin import added_ids, growth_of, note_added_ids, note_growth
+from megatok.model.resizing import checked_change, enlarge
 from megatok.model.spare_rows import NewIds, find_new_ids
 from megatok.model.starts import named_starts, plan_starts, write_starts
-from megatok.model.tables import Model, find_tables, peft_model_in, transformers_model_in
+from megatok.model.tables import Model, find_tables, peft_model_in
 from megatok.model.trainable_rows import altered_ids, rows_released
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer
@@ -17,19 +18,6 @@ from megatok.tokenizer.extension import extended_ids
 from megatok.tokenizer.loading import as_tokenizer
 
 logger = logging.getLogger("megatok")
-
-_ADDED_IDS = "megatok_added_ids"  # saved in config.json
-_GROWTH = "_megatok_growth"
-
-
-@dataclass(frozen=True)
-class Growth:
-    """How a transformers model in memory differs from the base that an adapter will name."""
-
-    base_rows: int
-    rows: int
-    tokenizer: Any
-    """The one that it grew for. None if that is not known."""
 
 
 def grow_embeddings(
@@ -66,6 +54,7 @@ def grow_embeddings(
         with rows_released(model), checked_change(model, kept):
             enlarge(model, size, known=new.start)
             write_starts(find_tables(model), own, known=new.start, seed=seed)
+        follow_into_adapters(model)
     if doubtful:
         logger.warning(
             "%d new ids, from %d on, have rows already that may have been trained, and those are "
@@ -111,46 +100,3 @@ def _size_before_additions(tok: Tokenizer) -> int | None:
     while isinstance(base, ExtendedTokenizer) and type(base) is not ExtendedTokenizer:
         base = base.base
     return base.vocab_size if base.vocab_size < tok.vocab_size else None
-
-
-def unpadded_size(model: Model) -> int:
-    """The number of rows, less those that `grow_embeddings` has added as padding."""
-    growth, added = growth_of(model), added_ids(model)
-    if growth is None:
-        return find_tables(model)[0].size
-    return max(growth.base_rows, added.stop if added else 0)
-
-
-def drop_padding(model: Model) -> None:
-    """Cut a transformers model's tables to their `unpadded_size`."""
-    growth, size = growth_of(model), unpadded_size(model)
-    if growth and size < growth.rows:
-        with rows_released(model):
-            resize(model, size)
-        note_growth(model, base_rows=growth.base_rows, tokenizer=growth.tokenizer)
-
-
-def growth_of(model: Model) -> Growth | None:
-    """None unless it was we who last sized this transformers model."""
-    growth: Growth | None = getattr(transformers_model_in(model), _GROWTH, None)
-    return growth if growth and growth.rows == find_tables(model)[0].size else None
-
-
-def note_growth(model: Model, *, base_rows: int, tokenizer: Any) -> None:
-    if (inner := transformers_model_in(model)) is not None:
-        setattr(inner, _GROWTH, Growth(base_rows, find_tables(model)[0].size, tokenizer))
-
-
-def added_ids(model: Model) -> range | None:
-    """The ids to which `grow_embeddings` has given rows."""
-    noted = getattr(_notebook(model), _ADDED_IDS, None)
-    return None if noted is None else range(*noted)
-
-
-def note_added_ids(model: Model, ids: range) -> None:
-    setattr(_notebook(model), _ADDED_IDS, [ids.start, ids.stop])
-
-
-def _notebook(model: Model) -> object:
-    inner = transformers_model_in(model)
-    return find_tables(model)[0].holders[0] if inner is None else inner.config

@@ -8,8 +8,7 @@ import torch
 from megatok.errors import ConfigError
 from megatok.model.adapters.checkpoints import train_only_rows
 from megatok.model.config_ids import remapped_settings
-from megatok.model.growth import added_ids, note_added_ids
-from megatok.model.origin import note_rewrite
+from megatok.model.origin import added_ids, note_added_ids, note_rewrite
 from megatok.model.resizing import checked_change, resize
 from megatok.model.tables import find_tables, peft_model_in
 from megatok.tokenizer.pruned.id_map import UNMAPPED, IdMap, as_table

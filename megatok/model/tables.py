@@ -158,10 +158,11 @@ def transformers_model_in(model: Model) -> Any:
 
 def peft_model_in(model: Model) -> Any:
     """The PeftModel, below any wrappers. None if there is none."""
-    for module in modules_of(model):
-        if any(kind.__name__ == "PeftModel" for kind in type(module).__mro__):  # peft is optional
-            return module
-    return None
+    return next(filter(is_peft_model, modules_of(model)), None)
+
+
+def is_peft_model(module: nn.Module) -> bool:
+    return any(kind.__name__ == "PeftModel" for kind in type(module).__mro__)  # peft is optional
 
 
 def _embedding_and_head(model: Model) -> tuple[nn.Module | None, nn.Module | None]:

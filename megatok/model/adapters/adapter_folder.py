@@ -17,8 +17,7 @@ from megatok.io.files import parse_json, write_atomically
 from megatok.model import trainable_rows
 from megatok.model.adapters import peft_files
 from megatok.model.adapters.switching import adapter_rows
-from megatok.model.growth import added_ids, growth_of
-from megatok.model.origin import rewrites
+from megatok.model.origin import added_ids, growth_of, rewrites
 from megatok.model.tables import (
     USUAL_TABLES,
     Model,
@@ -28,6 +27,7 @@ from megatok.model.tables import (
 )
 from megatok.model.trainable_rows import (
     altered_ids,
+    has_trained_rows,
     note_altered,
     trained_ids,
     update_tables,
@@ -84,10 +84,20 @@ def changed_ids(model: Model) -> list[int]:
 def embedding_option(model: Model) -> bool | str:
     """PEFT's `save_embedding_layers`. It stores whole tables if it finds that they were resized.
 
-    That is needed only if someone else has resized them, as we then do not know the new rows.
+    That is needed only if someone else has resized them, as we then do not know the new rows, or
+    if all their rows are being trained.
     """
+    if _trains_whole_tables(model) and peft_files.layers_are_plain(model):
+        return True
     is_ours = growth_of(model) is not None or transformers_model_in(model) is None
     return False if is_ours else "auto"
+
+
+def _trains_whole_tables(model: Model) -> bool:
+    """Whether it does so beside an adapter, as with PEFT's `modules_to_save`."""
+    return peft_model_in(model) is not None and any(
+        table.values.requires_grad and not has_trained_rows(table) for table in find_tables(model)
+    )
 
 
 def rows_path(model: Model, folder: Path) -> Path:
@@ -98,7 +108,7 @@ def rows_path(model: Model, folder: Path) -> Path:
     )
 
 
-def write_folder(model: Model, folder: Path, *, peft_saved_in: Path | None) -> None:
+def write_folder(model: Model, folder: Path, *, peft_saved_in: Path | None, compact: bool) -> None:
     """Under tensor parallelism every rank must call it, and the first one writes.
 
     `peft_saved_in` is where PEFT has just saved the model's adapter, if it has one.
@@ -106,9 +116,9 @@ def write_folder(model: Model, folder: Path, *, peft_saved_in: Path | None) -> N
     tables, ids = find_tables(model), changed_ids(model)
     update_tables(model)
     if peft_saved_in is None:
-        files, checked = peft_files.adapter_of_rows(model, ids), {}
+        files, checked = peft_files.adapter_of_rows(model, ids, compact=compact), {}
     else:
-        files = checked = peft_files.adapter_with_rows(model, ids, peft_saved_in)
+        files = checked = peft_files.adapter_with_rows(model, ids, peft_saved_in, compact=compact)
     files = files | {rows_path(model, folder).name: _rows_file(model, checked)}
 
     group = tables[0].group
@@ -146,6 +156,8 @@ def read_rows(model: Model, folder: Path) -> SavedRows:
 def _rows_file(model: Model, adapter: dict[str, bytes]) -> bytes:
     tables, ids, added = find_tables(model), changed_ids(model), added_ids(model)
     candidates = range(added.start if added else tables[0].size)[: len(ids) + _WITNESSES]
+    if _trains_whole_tables(model):
+        candidates = range(0)
     header = Header(
         format=FORMAT,
         table_size=tables[0].size,

@@ -1,4 +1,4 @@
-"""`train_only_rows`, and keeping its rows in a PeftModel's checkpoints.
+"""`train_only_rows`, and keeping new and trained rows in a PeftModel's checkpoints.
 
 A whole model's state dict holds the rows anyway. A PeftModel saves its adapter alone, so some of
 its methods are extended: those with which `Trainer` writes a checkpoint and resumes from one, the
@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from megatok.errors import ConfigError, MismatchError
 from megatok.model.adapters import adapter_folder, peft_files
 from megatok.model.adapters.switching import (
@@ -21,10 +23,23 @@ from megatok.model.adapters.switching import (
     is_adapted_layer,
     rows_of,
 )
-from megatok.model.growth import added_ids, drop_padding, unpadded_size
-from megatok.model.origin import note_rewrite
+from megatok.model.origin import (
+    added_ids,
+    growth_of,
+    named_as_its_base,
+    note_growth,
+    note_rewrite,
+    unpadded_size,
+)
+from megatok.model.resizing import resize
 from megatok.model.tables import Model, find_tables, modules_of, peft_model_in
-from megatok.model.trainable_rows import attach_rows, has_trained_rows, release_rows, trained_ids
+from megatok.model.trainable_rows import (
+    attach_rows,
+    has_trained_rows,
+    release_rows,
+    rows_released,
+    trained_ids,
+)
 from megatok.tokenizer.core.decoding import as_id_list
 
 logger = logging.getLogger("megatok")
@@ -63,13 +78,19 @@ def join_adapter(peft_model: Any, ids: list[int], *, frozen: bool = False) -> No
     rows.hand_to(peft_model.active_adapter)
     rows.set_aside(ids)
     attach_rows(peft_model, ids, other_rows=rows.other_rows, frozen=frozen)
-    peft_model.save_pretrained = partial(_save_pretrained, peft_model)
-    peft_model.load_adapter = partial(_load_adapter, peft_model)
+    extend_methods(peft_model, peft_model.base_model)
     peft_model.add_adapter = partial(_add_adapter, peft_model)
-    if hasattr(tuner := peft_model.base_model, "merge_and_unload"):  # prompt learning has none
-        tuner.merge_and_unload = partial(_merge_and_unload, peft_model)
+    if hasattr(tuner := peft_model.base_model, "merge_and_unload"):
         tuner.merge_adapter = partial(_merge_adapter, peft_model)
         tuner.unload = partial(_unload, peft_model)
+
+
+def extend_methods(peft_model: Any, tuner: Any) -> None:
+    """Those that matter also if the new rows are not trained. `tuner` is its `base_model`."""
+    peft_model.save_pretrained = partial(_save_pretrained, peft_model)
+    peft_model.load_adapter = partial(_load_adapter, peft_model)
+    if hasattr(tuner, "merge_and_unload"):  # prompt learning has none
+        tuner.merge_and_unload = partial(_merge_and_unload, peft_model)
 
 
 def _add_adapter(model: Any, adapter_name: str, *args: Any, **options: Any) -> None:
@@ -83,9 +104,20 @@ def _add_adapter(model: Any, adapter_name: str, *args: Any, **options: Any) -> N
 def _merge_and_unload(model: Any, *args: Any, **options: Any) -> Any:
     adapter_rows(model).hand_to(model.active_adapter)
     train_only_rows(model, None)
+    _untie_if_adapted(model)
     merged = type(model.base_model).merge_and_unload(model.base_model, *args, **options)
     note_rewrite(merged)
     return merged
+
+
+def _untie_if_adapted(model: Any) -> None:
+    """PEFT would merge what the embedding has learned into a tied head too, and the reverse."""
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    if any(map(is_adapted_layer, layers)):
+        embedding, head = (getattr(layer, "base_layer", layer) for layer in layers)
+        if head is not None and head.weight is embedding.weight:
+            head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
+            model.config.tie_word_embeddings = False
 
 
 def _merge_adapter(model: Any, *args: Any, **options: Any) -> Any:
@@ -106,17 +138,19 @@ def _unload(model: Any) -> Any:
 
 
 def _size_as_stock_peft_does(model: Model, *, highest_id: int) -> None:
-    size, rows = unpadded_size(model), find_tables(model)[0].size
-    if size == rows:
+    growth, size = growth_of(model), unpadded_size(model)
+    if growth is None or size >= growth.rows:
         return
     if highest_id < size and peft_files.layers_are_plain(model):
-        drop_padding(model)
+        with rows_released(model):
+            resize(model, size)
+        note_growth(model, base_rows=growth.base_rows, tokenizer=growth.tokenizer)
     else:
         logger.warning(
             "This model keeps its %d rows of padding, since they are being trained. Stock PEFT "
             "will not load its checkpoints; load_adapter will. To avoid that, give "
             "grow_embeddings pad=False.",
-            rows - size,
+            growth.rows - size,
         )
 
 
@@ -129,22 +163,32 @@ def _save_pretrained(
     is_main_process: bool = True,
     **options: Any,
 ) -> None:
+    if peft_files.has_trainable_tokens(model):
+        is_up_to_peft = True
+    else:  # a trainer that shards the tables hands over a state dict, with the whole ones
+        is_up_to_peft = options.get("state_dict") is not None and not _is_joined(model)
+    compact = save_embedding_layers is False
     if save_embedding_layers == "auto":
-        save_embedding_layers = adapter_folder.embedding_option(model)
-    type(model).save_pretrained(
-        model,
-        save_directory,
-        safe_serialization=True,  # whatever was asked: we read no pickle
-        selected_adapters=selected_adapters,
-        save_embedding_layers=save_embedding_layers,
-        is_main_process=is_main_process,
-        **options,
-    )
-    if is_main_process:
+        save_embedding_layers = is_up_to_peft or adapter_folder.embedding_option(model)
+    with named_as_its_base(model):
+        type(model).save_pretrained(
+            model,
+            save_directory,
+            safe_serialization=True,  # whatever was asked: we read no pickle
+            selected_adapters=selected_adapters,
+            save_embedding_layers=save_embedding_layers,
+            is_main_process=is_main_process,
+            **options,
+        )
+    if is_main_process and not is_up_to_peft and adapter_folder.changed_ids(model):
         for name in model.peft_config if selected_adapters is None else selected_adapters:
             folder = peft_files.folder_of(name, Path(save_directory))
             with rows_of(model, name):
-                adapter_folder.write_folder(model, folder, peft_saved_in=folder)
+                adapter_folder.write_folder(model, folder, peft_saved_in=folder, compact=compact)
+
+
+def _is_joined(peft_model: Any) -> bool:
+    return has_trained_rows(find_tables(peft_model)[0])
 
 
 def _load_adapter(
@@ -153,8 +197,11 @@ def _load_adapter(
     load = partial(type(model).load_adapter, model, model_id, adapter_name, *args, **options)
     folder = Path(model_id, options.get("subfolder") or "")
     is_further = adapter_name not in model.peft_config
+    if peft_files.has_trainable_tokens(model):
+        with peft_files.tables_below_tokens_padded(model):
+            return load()
     if not adapter_folder.rows_path(model, folder).exists():
-        if is_further:  # it brings no rows of ours
+        if is_further or not _is_joined(model):  # it brings no rows of ours
             return load()
         with rows_of(model, adapter_name), peft_files.whole_tables_cut_to_size(model) as found:
             result = load()
@@ -164,6 +211,8 @@ def _load_adapter(
 
     rows = adapter_folder.read_rows(model, folder)
     _check_same_rows(model, rows.header, folder, resumes=not is_further)
+    if not (_is_joined(model) or any(table.values.requires_grad for table in find_tables(model))):
+        join_adapter(model, rows.header.ids, frozen=True)
     if is_further:  # PEFT would wrap the tables for its trainable tokens
         config = peft_files.config_without_rows(model, str(folder))
         config.inference_mode = not options.get("is_trainable", False)

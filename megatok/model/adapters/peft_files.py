@@ -2,6 +2,10 @@
 
 Where it can, an adapter lists them as PEFT's trainable tokens. Otherwise it holds whole tables.
 Stock PEFT grows a base to the size of the tokenizer in the adapter's folder, and never pads it.
+
+It draws those rows at random, and they show wherever the trainable tokens are off: under
+`disable_adapter()`, and in the reference of TRL's trainers. No file can set a part of a table, so
+unless an adapter is to be compact, it also holds the whole table that lies below its tokens.
 """
 
 import json
@@ -15,6 +19,8 @@ import torch
 from torch import Tensor, nn
 
 from megatok.errors import import_extra
+from megatok.model.adapters.switching import adapter_rows
+from megatok.model.origin import added_ids, unpadded_size
 from megatok.model.tables import (
     USUAL_TABLES,
     Model,
@@ -27,7 +33,8 @@ from megatok.model.trainable_rows import read_rows
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _ROWS = "trainable_tokens_delta"  # despite the name, the rows themselves
-_ROWS_IN_LORA = f"token_adapter.{_ROWS}"
+_BELOW_ROWS = "base_layer.weight"
+_IN_LORA = "token_adapter"
 
 
 def folder_of(adapter_name: str, save_directory: Path) -> Path:
@@ -35,7 +42,9 @@ def folder_of(adapter_name: str, save_directory: Path) -> Path:
     return save_directory if adapter_name == "default" else save_directory / adapter_name
 
 
-def adapter_with_rows(model: Model, ids: list[int], saved_in: Path) -> dict[str, bytes]:
+def adapter_with_rows(
+    model: Model, ids: list[int], saved_in: Path, *, compact: bool
+) -> dict[str, bytes]:
     """The two files that PEFT has written into `saved_in`, with the rows of `ids` added."""
     peft_model, tables = peft_model_in(model), find_tables(model)
     config = json.loads((saved_in / CONFIG).read_bytes())
@@ -51,13 +60,14 @@ def adapter_with_rows(model: Model, ids: list[int], saved_in: Path) -> dict[str,
     for table in tables:
         names = [f"{keys[holder]}.{table.attribute}" for holder in table.holders]
         if table in as_tokens.values():
-            tensors[f"{keys[_token_layer(model, table)]}.{_ROWS_IN_LORA}"] = _rows(table, ids)
+            path = f"{keys[_token_layer(model, table)]}.{_IN_LORA}"
+            tensors |= _as_tokens(model, table, ids, path, compact=compact)
         elif not any(name in tensors or ".modules_to_save." in name for name in names):
             tensors[names[0]] = table.values.detach().cpu()
     return _files(config, tensors)
 
 
-def adapter_of_rows(model: Model, ids: list[int]) -> dict[str, bytes]:
+def adapter_of_rows(model: Model, ids: list[int], *, compact: bool) -> dict[str, bytes]:
     """For a model without PEFT: an adapter of trainable tokens alone, if there can be one."""
     inner = transformers_model_in(model)
     if inner is None or not (as_tokens := _token_tables(model)):
@@ -74,11 +84,12 @@ def adapter_of_rows(model: Model, ids: list[int]) -> dict[str, bytes]:
         "token_indices": ids,
     }
     paths = _paths(inner)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for table in find_tables(model):
         for path in (f"base_model.model.{paths[holder]}".rstrip(".") for holder in table.holders):
             if table in as_tokens.values():
-                tensors[f"{path}.{_ROWS}"] = _rows(table, ids)
+                is_first = path.endswith(paths[_token_layer(model, table)])  # the rest are tied
+                tensors |= _as_tokens(model, table, ids, path, compact=compact or not is_first)
             else:
                 tensors[f"{path}.{table.attribute}"] = table.values.detach().to("cpu", copy=True)
     return _files(config, tensors)
@@ -89,6 +100,11 @@ def layers_are_plain(model: Model) -> bool:
     inner = transformers_model_in(model)
     layers = {inner.get_input_embeddings(), inner.get_output_embeddings()} - {None}
     return layers <= {holder for table in find_tables(model) for holder in table.holders}
+
+
+def has_trainable_tokens(model: nn.Module) -> bool:
+    """Whether PEFT itself trains some rows. It then computes the table with each use."""
+    return any(_ROWS in module._modules for module in model.modules())
 
 
 def base_tables(model: Model) -> list[Table]:
@@ -116,7 +132,8 @@ def rows_passed_over(model: Model) -> Iterator[None]:
 
     def pass_over(_: nn.Module, state_dict: dict[str, Tensor], prefix: str, *__: Any) -> None:
         for name in layers:
-            state_dict.pop(f"{prefix}{name}.{_ROWS_IN_LORA}", None)
+            for part in (_ROWS, _BELOW_ROWS):
+                state_dict.pop(f"{prefix}{name}.{_IN_LORA}.{part}", None)
 
     with _before_loading(model, pass_over):
         yield
@@ -140,6 +157,17 @@ def whole_tables_cut_to_size(model: Model) -> Iterator[list[str]]:
 
     with _before_loading(model, cut):
         yield found
+
+
+def tables_below_tokens_padded(model: nn.Module) -> Any:
+    """A block in which PEFT loads trainable tokens into a model that has kept its padding."""
+
+    def pad(inner: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        for name, own in inner.named_parameters(prefix.rstrip("."), remove_duplicate=False):
+            if name.endswith(_BELOW_ROWS) and (saved := state_dict.get(name)) is not None:
+                state_dict[name] = torch.cat([saved.to(own), own.data[len(saved) :]])
+
+    return _before_loading(model, pad)
 
 
 def _before_loading(model: Model, hook: Any) -> Any:
@@ -174,8 +202,18 @@ def _paths(root: nn.Module) -> dict[nn.Module, str]:
     return {module: path for path, module in root.named_modules()}
 
 
-def _rows(table: Table, ids: list[int]) -> Tensor:
-    return read_rows(table, torch.tensor(ids)).cpu()
+def _as_tokens(
+    model: Model, table: Table, ids: list[int], path: str, *, compact: bool
+) -> dict[str, Tensor]:
+    """The tensors of PEFT's layer for trainable tokens, which is at `path`."""
+    tensors = {f"{path}.{_ROWS}": read_rows(table, torch.tensor(ids)).cpu()}
+    if not compact and (new := added_ids(model)):
+        size = max(unpadded_size(model), ids[-1] + 1)
+        below = tensors[f"{path}.{_BELOW_ROWS}"] = table.rows[:size].to("cpu", copy=True)
+        old = torch.tensor([each for each in ids if each not in new], dtype=torch.int64)
+        if (peft_model := peft_model_in(model)) is not None:
+            below[old] = adapter_rows(peft_model).of_base(table, old).to(below)
+    return tensors
 
 
 def _files(config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, bytes]:

@@ -11,7 +11,8 @@ from megatok.io.files import output_path
 from megatok.model.adapters import adapter_folder, peft_files
 from megatok.model.adapters.checkpoints import join_adapter, train_only_rows
 from megatok.model.adapters.switching import rows_of
-from megatok.model.growth import growth_of, note_added_ids, note_growth
+from megatok.model.adapters.wrapping import follow_into_adapters
+from megatok.model.origin import growth_of, named_as_its_base, note_added_ids, note_growth
 from megatok.model.resizing import enlarge
 from megatok.model.tables import (
     USUAL_TABLES,
@@ -21,35 +22,43 @@ from megatok.model.tables import (
     peft_model_in,
     transformers_model_in,
 )
-from megatok.model.trainable_rows import rows_released, trained_ids
+from megatok.model.trainable_rows import rows_released
 
 logger = logging.getLogger("megatok")
 
 
-def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
+def save_adapter(model: Model, folder: str | os.PathLike[str], *, compact: bool = False) -> None:
     """Write the PEFT adapter, if any, and the rows from `grow_embeddings` and `train_only_rows`.
 
     The tokenizer that `grow_embeddings` was given is saved too. Under tensor parallelism every rank
     must call this, and the first one writes.
+
+    Args:
+        compact: Leave out the whole tables, which stock PEFT needs to train the adapter further.
     """
     folder = output_path(folder)
     if not adapter_folder.changed_ids(model):
         raise ConfigError("No row of this model is new or trained. Call train_only_rows first.")
     if (peft_model := peft_model_in(model)) is None:
-        adapter_folder.write_folder(model, folder, peft_saved_in=None)
+        adapter_folder.write_folder(model, folder, peft_saved_in=None, compact=compact)
     else:
         name = peft_model.active_adapter
-        with tempfile.TemporaryDirectory() as scratch, rows_of(peft_model, name):
-            type(peft_model).save_pretrained(  # PEFT's own, which train_only_rows has extended
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            rows_of(peft_model, name),
+            named_as_its_base(model),
+        ):
+            type(peft_model).save_pretrained(  # PEFT's own, without our extension
                 peft_model,
                 scratch,
                 selected_adapters=[name],
                 save_embedding_layers=adapter_folder.embedding_option(model),
             )
             saved_in = peft_files.folder_of(name, Path(scratch))
-            adapter_folder.write_folder(model, folder, peft_saved_in=saved_in)
+            adapter_folder.write_folder(model, folder, peft_saved_in=saved_in, compact=compact)
     _warn_if_stock_peft_cannot_grow(model, folder)
-    _check_all_is_saved(model, folder)  # last, so that the rows are safe either way
+    if peft_model is None:
+        _check_all_is_saved(model, folder)  # last, so that the rows are safe either way
 
 
 def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: bool = False) -> Any:
@@ -86,23 +95,20 @@ def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: boo
         rows.write_into(model, of_base=True)  # the adapter may have held whole, trained tables
         join_adapter(model, header.ids, frozen=True)
     rows.write_into(model)
+    follow_into_adapters(model)
     if trainable:
         train_only_rows(model, header.trained_ids)
     return model
 
 
 def _check_all_is_saved(model: Model, folder: Path) -> None:
-    if peft_model_in(model) is not None:
-        tables = [] if trained_ids(model) else find_tables(model)
-        unsaved = [table.name for table in tables if table.values.requires_grad]
-    else:
-        unsaved = [
-            f"{type(module).__name__}.{name}"
-            for module in modules_of(model)
-            for name, parameter in module.named_parameters(recurse=False)
-            if parameter.requires_grad
-            and not (name.startswith("trained_") or hasattr(module, f"trained_{name}"))
-        ]
+    unsaved = [
+        f"{type(module).__name__}.{name}"
+        for module in modules_of(model)
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.requires_grad
+        and not (name.startswith("trained_") or hasattr(module, f"trained_{name}"))
+    ]
     if unsaved:
         raise ConfigError(
             f"{folder} has the rows, but an adapter cannot hold {len(unsaved)} more trainable "

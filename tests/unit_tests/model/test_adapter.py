@@ -41,7 +41,7 @@ def folder(tmp_path):
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_adapter_and_the_new_rows_restore_the_model(tied, lora, tmp_path):
     model = fine_tuned(tied=tied, lora=lora)
-    save_adapter(model, tmp_path)
+    save_adapter(model, tmp_path, compact=True)
     restored = load_adapter(tiny_llama(tied=tied), tmp_path).eval()
     assert torch.equal(restored(BATCH).logits, model(BATCH).logits)
     assert (restored.lm_head.weight is restored.get_input_embeddings().weight) == tied

@@ -65,6 +65,8 @@ def by_steps(base, config=None, **growth):
 def trainer(model, folder, kind=hf.Trainer, arguments=hf.TrainingArguments, data=None, **options):
     options = {"max_steps": 4, "save_steps": 2, "learning_rate": 0.05, "use_cpu": True} | options
     args = arguments(folder, report_to=[], disable_tqdm=True, **options)
+    if kind is not hf.Trainer:
+        kind = partial(kind, processing_class=byte_motion().to_huggingface())
     return kind(model, args=args, train_dataset=data or [{"input_ids": IDS, "labels": IDS}])
 
 
@@ -91,12 +93,13 @@ def test_a_checkpoint_resumes_and_loads_in_stock_peft(rows, tied, set_up, tmp_pa
     trainer(resumed, tmp_path / "resumed").train(str(tmp_path / "whole/checkpoint-2"))
     assert loss(resumed) == loss(whole)
 
-    save_adapter(whole, tmp_path / "adapter")
-    for folder in (tmp_path / "whole/checkpoint-4", tmp_path / "adapter"):
+    save_adapter(whole, tmp_path / "adapter", compact=True)
+    whole.save_pretrained(tmp_path / "small", save_embedding_layers=False)
+    for folder in (tmp_path / "whole/checkpoint-4", tmp_path / "adapter", tmp_path / "small"):
         assert loss(whole) == loss_in_stock_peft(folder)
         assert loss(whole) == loss(load_adapter(loaded(base), folder))
         tensors = safetensors.torch.load_file(folder / "adapter_model.safetensors")
-        assert max(map(len, tensors.values())) < BYTES
+        assert (max(map(len, tensors.values())) < BYTES) == (folder.name != "checkpoint-4")
     assert not [record for record in caplog.records if record.name == "megatok"]
 
 
@@ -248,8 +251,8 @@ def test_a_checkpoint_that_peft_wrote_alone_gives_its_padded_tables_or_a_warning
     padded = loaded(base)
     grow_embeddings(padded, byte_motion(), seed=1)
     padded = with_lora(padded)
-    padded.save_pretrained(tmp_path / "with")
-    padded.save_pretrained(tmp_path / "without", save_embedding_layers=False)
+    peft.PeftModel.save_pretrained(padded, tmp_path / "with")
+    peft.PeftModel.save_pretrained(padded, tmp_path / "without", save_embedding_layers=False)
 
     model = by_steps(base)
     model.load_adapter(tmp_path / "with", "default")

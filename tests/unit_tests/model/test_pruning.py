@@ -6,7 +6,7 @@ import transformers as hf
 
 from megatok.errors import ConfigError
 from megatok.model import prune_model
-from megatok.model.growth import added_ids, note_added_ids
+from megatok.model.origin import added_ids, note_added_ids
 from megatok.tokenizer import PrunedTokenizer
 from tests.pruning import MAP, word_tokenizer
 
