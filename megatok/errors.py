@@ -1,7 +1,7 @@
 """The errors that megatok raises. Each message says what was found and what to do."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 
@@ -72,6 +72,11 @@ def first_line(error: BaseException) -> str:
     """A library's error as one sentence, to quote in ours."""
     line = hide_secrets(str(error)).strip().partition("\n")[0][:300] or type(error).__name__
     return line.rstrip(".") + "."
+
+
+def first_few(items: Sequence[str], most: int = 5) -> str:
+    """A list that may be long, to quote in a message."""
+    return ", ".join(items[:most]) + (", ..." if len(items) > most else "")
 
 
 def import_extra(module: str, *, extra: str) -> ModuleType:

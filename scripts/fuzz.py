@@ -127,8 +127,11 @@ def dataset_seeds(folder: Path, *, suffix: str) -> Iterator[Seed]:
         is_whole = succeeds("verify", prefix, *flags)
         succeeds("inspect", prefix)
         succeeds("inspect", prefix, *flags)
-        succeeds("blend", f"a=1:{prefix}", f"b=1:{other}", "--output", folder / "blend.txt")
-        if succeeds("merge", "--input", prefix, other, "--output-prefix", folder / "merged"):
+        blend = ["blend", f"a=1:{prefix}", f"b=1:{other}", "--output", folder / "blend.txt"]
+        succeeds(*blend)
+        succeeds(*blend, "--allow-repeats")
+        merge = ["merge", "--input", prefix, other, "--output-prefix", folder / "merged"]
+        if succeeds(*merge, "--allow-repeats"):
             assert not is_whole or succeeds("verify", folder / "merged")
         reader = IndexedReader(prefix)
         rows = [row for n in range(len(reader.document_index) - 1) for row in reader.document(n)]

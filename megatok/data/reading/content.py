@@ -12,10 +12,7 @@ from megatok.data.reading import streams
 from megatok.data.reading.batches import Segment
 from megatok.data.reading.file_names import COMPRESSED_SUFFIXES, stem_and_format
 from megatok.data.reading.input_files import InputFile, Share
-from megatok.data.reading.json_records import (
-    cut_lines,
-    cut_values,
-)
+from megatok.data.reading.json_records import cut_lines, cut_values
 from megatok.data.reading.options import Reading
 from megatok.data.reading.spreadsheets import cut_rows
 from megatok.data.reading.tar_files import members

@@ -25,7 +25,7 @@ from megatok.data.store.pairs import Listing, Pair
 from megatok.data.store.sources import LineCounter
 from megatok.data.store.staging import Staging, held, writing_to
 from megatok.data.store.writer import skipped_lines
-from megatok.errors import FileError, MismatchError
+from megatok.errors import FileError, MismatchError, first_few
 from megatok.io import storage
 from megatok.io.files import parse_json
 from megatok.io.urls import is_remote
@@ -238,7 +238,7 @@ class DatasetFolder:
         if lost:
             raise FileError(
                 f"{self.location} lacks {len(lost)} file(s) that its index lists: "
-                f"{_first_few([f'{PARTS_FOLDER}/{file}' for file in lost])}. "
+                f"{first_few([f'{PARTS_FOLDER}/{file}' for file in lost])}. "
                 "Copy them again, or run the same 'megatok preprocess' again."
             )
 
@@ -292,7 +292,7 @@ class DatasetFolder:
             return f"it has no {INDEX_FILE} for its parts. Run the same 'megatok preprocess' again."
         described = [f"{part.name} ({_described(part.inputs)})" for part in missing]
         return (
-            f"it lacks {len(missing)} of its {len(plan.parts)} parts: {_first_few(described)}. "
+            f"it lacks {len(missing)} of its {len(plan.parts)} parts: {first_few(described)}. "
             "Run the same 'megatok preprocess' again, or those of its shards that did not finish."
         )
 
@@ -337,7 +337,3 @@ def _described(inputs: Sequence[PartInput]) -> str:
     start = f" from byte {first.start:,}" if first.start else ""
     more = f" and {len(inputs) - 1} more" if len(inputs) > 1 else ""
     return first.location + start + more
-
-
-def _first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

@@ -156,7 +156,7 @@ def run(args: argparse.Namespace) -> None:
         manifests = [*summary.manifests, *summary.held_out_manifests]
         for prefix, manifest in zip(prefixes, manifests, strict=True):
             if not manifest.counts.tokens:
-                logger.warning("%a has no tokens, and Megatron cannot open such a dataset.", prefix)
+                logger.warning("%a has no tokens, so Megatron cannot open it by itself.", prefix)
     print_fields([*_output_rows(summary), *_run_rows(summary)])
 
 

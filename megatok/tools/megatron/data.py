@@ -13,7 +13,7 @@ from megatok.data.store.combining import check_made_alike
 from megatok.data.store.datasets import Dataset, open_dataset
 from megatok.data.store.folder import is_dataset_folder
 from megatok.data.store.manifest import Manifest
-from megatok.errors import ConfigError, FileError, MegatokError, MismatchError
+from megatok.errors import ConfigError, FileError, MegatokError, MismatchError, first_few
 from megatok.io import storage
 from megatok.tokenizer.base import Tokenizer
 
@@ -84,11 +84,10 @@ def check_data(members: Sequence[Member], tokenizer: Tokenizer | None, args: Nam
             unchecked.append(path)
     if unchecked:
         logger.warning(
-            "%d of %d data paths have no manifest here, so their tokenizer is not checked: %s%s",
+            "%d of %d data paths have no manifest here, so their tokenizer is not checked: %s",
             len(unchecked),
             len(opened),
-            unchecked[0],
-            ", ..." if unchecked[1:] else "",
+            first_few(unchecked, 1),
         )
     has_masks = _check_contents(contents, is_sft=is_sft)
     if not getattr(args, "allow_mixed_data", True):  # only launch has a flag to override this

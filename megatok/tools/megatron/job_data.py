@@ -8,9 +8,11 @@ import msgspec
 from megatok.data.blends.regrouping import Member
 from megatok.data.blends.snapshot import Snapshot
 from megatok.data.store.pairs import sampled_checksum
-from megatok.errors import MismatchError
+from megatok.errors import MismatchError, first_few
 from megatok.io import storage
 from megatok.io.urls import is_remote, without_secrets
+
+_SHOWN = 8
 
 
 class JobDataset(msgspec.Struct, frozen=True):
@@ -110,11 +112,11 @@ def _same_weights(then: list[JobDataset], now: list[JobDataset]) -> bool:
 
 
 def _weights(blend: list[JobDataset]) -> str:
-    return _first_few([f"{share:.9g}" for share in _normalized(blend)]) or "not given"
+    return first_few([f"{share:.9g}" for share in _normalized(blend)], _SHOWN) or "not given"
 
 
 def _paths(blend: list[JobDataset]) -> str:
-    return f"{len(blend)} dataset(s), {_first_few([without_secrets(e.path) for e in blend])}"
+    return f"{len(blend)} dataset(s), {first_few([without_secrets(e.path) for e in blend], _SHOWN)}"
 
 
 def _listed(blends: dict[str, list[JobDataset]]) -> str:
@@ -123,7 +125,3 @@ def _listed(blends: dict[str, list[JobDataset]]) -> str:
 
 def _shares(split: list[tuple[float, float] | None] | None) -> str:
     return ",".join(f"{span[1] - span[0]:.6g}" if span else "0" for span in split or ())
-
-
-def _first_few(items: list[str]) -> str:
-    return ", ".join(items[:8]) + (", ..." if items[8:] else "")

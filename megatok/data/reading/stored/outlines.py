@@ -29,9 +29,8 @@ def outlines_of(column: TextColumn, *, with_marks: bool) -> dict[int, Outline]:
     """For the few records that need one, by their place in the column."""
     texts, counts, is_list = column
     ends = np.cumsum(counts)
-    needs_one = (
-        counts < 2
-    )  # such a list would come back as a text, and change its side of a holdout
+    # A shorter list would come back as a text, and change its side of a holdout.
+    needs_one = counts < 2
     needs_one[ends.searchsorted(np.flatnonzero(texts.sizes == 0), "right")] = True
     needs_one &= is_list
     if with_marks:

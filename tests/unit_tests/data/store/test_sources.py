@@ -6,10 +6,12 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from megatok.data import IndexedReader
+from megatok.data.store.manifest import read_manifest
 from megatok.data.store.merge import merge
 from megatok.data.store.sources import SourceRun, encode_block
 from megatok.errors import FileError
@@ -93,6 +95,15 @@ def test_a_part_opened_alone_counts_lines_from_the_top_of_the_file(how, corpus, 
     pairs = IndexedReader(STORED[how](folder, tmp_path / "out")).dataset.pairs
     assert len(pairs) > 2
     assert [each for pair in pairs for each in documents_in(pair.prefix)] == documents
+
+
+def test_the_manifests_of_many_parts_are_read_once_for_all_sources(tmp_path, monkeypatch):
+    corpus = write_records(tmp_path / "in.jsonl", [{"text": f"{n:05}"} for n in range(40)])
+    encode(corpus, output_dir=tmp_path / "web", part_bytes=36)
+    reader, read = IndexedReader(tmp_path / "web"), Mock(wraps=read_manifest)
+    monkeypatch.setattr("megatok.data.store.pairs.read_manifest", read)
+    assert [reader.source(n).number for n in reversed(range(40))] == [*range(40, 0, -1)]
+    assert read.call_count == len(reader.dataset.pairs) == 20
 
 
 def test_a_shard_without_its_neighbours_says_from_where_it_counts(tmp_path):
