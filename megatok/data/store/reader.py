@@ -163,8 +163,10 @@ class IndexedReader:
         return lines
 
     def _backwards_from(self, part: int) -> Iterator[Pair]:
-        yield from self.dataset.pairs[part::-1]
-        yield from reversed(pairs_before(self.dataset.pairs[part]))
+        own = self.dataset.pairs[part::-1]
+        yield from own
+        given = {pair.prefix for pair in own}
+        yield from (pair for pair in reversed(pairs_before(own[0])) if pair.prefix not in given)
 
 
 def _locate(firsts: Sequence[int], number: int) -> tuple[int, int]:
