@@ -34,7 +34,6 @@ rows = PackedSFTDataset(
 )
 
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
-rows.check_model(model)
 options = TrainingArguments(
     args.output,
     max_steps=args.steps,

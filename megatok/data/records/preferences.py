@@ -9,17 +9,12 @@ import numpy as np
 from megatok.data.reading.batches import Record
 from megatok.data.records.base import RecordSamples
 from megatok.data.records.conversations import CUT, ConversationSamples, RenderedRecord, content_of
-from megatok.data.records.shapes import (
-    CHOSEN_ONLY,
-    ConversationRecord,
-    read_conversation,
-    untrained,
-)
+from megatok.data.records.shapes import CHOSEN_ONLY, ConversationRecord, read_conversation
 from megatok.data.store.names import PREFERENCES
 from megatok.errors import ConfigError, RecordError
 from megatok.tokenizer.chat.conversational import ConversationTokenizer
 from megatok.tokenizer.core.codec import Codec
-from megatok.tokenizer.templates.messages import Message
+from megatok.tokenizer.templates.messages import Message, untrained
 from megatok.tokenizer.templates.probes import TAG
 from megatok.tokenizer.templates.sample import Sample
 

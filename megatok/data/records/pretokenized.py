@@ -102,10 +102,8 @@ def _read(record: Record) -> tuple[NDArray[np.int64], NDArray[np.bool_] | None]:
         is_real = np.ones(len(ids), bool)
     if labels is not None and np.any(is_real & masks[-1] & (labels != ids)):
         raise RecordError("its 'labels' are neither its ids nor -100. Give them unshifted")
-    positions, lengths = (
-        _integers(record, "position_ids", len(ids)),
-        _integers(record, "seq_lengths"),
-    )
+    positions = _integers(record, "position_ids", len(ids))
+    lengths = _integers(record, "seq_lengths")
     restarts = positions is not None and np.any(np.diff(positions[is_real]) != 1)
     if restarts or (lengths is not None and len(lengths) > 1):
         raise RecordError("it is several samples packed into one row. Give them unpacked")

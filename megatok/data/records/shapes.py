@@ -13,12 +13,11 @@ from megatok.data.records.tools import restored_calls, take_tools
 from megatok.data.records.turns import dialogue_or_text, messages_in, turns_of, turns_or_text
 from megatok.errors import RecordError
 from megatok.tokenizer.templates.calls import wrapped_tool
-from megatok.tokenizer.templates.messages import Message
+from megatok.tokenizer.templates.messages import Message, untrained
 
 CHOSEN_ONLY = "preference pairs, of which the chosen answer is used"
 UNDESIRABLE = "records with the label false, which are not trained"
 SYSTEM_PROMPT_IGNORED = "records whose system turn replaces their system_prompt"
-AUDIO_IGNORED = "records whose audio is ignored"
 
 _TURNS_FIELDS = ("messages", "conversations", "conversation")
 _QUESTION_FIELDS = ("prompt", "instruction", "question", "query", "problem")
@@ -84,7 +83,10 @@ def read_conversation(record: Record, *, rejected: bool = False) -> Conversation
     if any(media.values()):
         messages = with_placeholders(messages, media, notes)
     if take(fields, "audios", "audio"):
-        notes[AUDIO_IGNORED] = 1
+        raise RecordError(
+            "The record has audio, which its answers would be trained without. Leave it out. If "
+            "its text stands alone, give the field another name with --rename."
+        )
     options = parsed(fields.pop("chat_template_kwargs", None)) or {}
     if not isinstance(options, dict):
         raise RecordError(
@@ -93,10 +95,6 @@ def read_conversation(record: Record, *, rejected: bool = False) -> Conversation
     image_tokens = fields.pop("image_tokens", None)
     others = {key: record[key] for key in record if not _is_empty(fields.get(key.lower()))}
     return ConversationRecord(messages, tools, present(options), media, image_tokens, others, notes)
-
-
-def untrained(messages: list[Message]) -> list[Message]:
-    return [each | {"train": False} if each["role"] == "assistant" else each for each in messages]
 
 
 _Halves = tuple[list[Message], list[Message]]

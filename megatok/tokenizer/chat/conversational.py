@@ -25,11 +25,7 @@ from megatok.tokenizer.loading import as_tokenizer
 from megatok.tokenizer.templates import media, probes
 from megatok.tokenizer.templates.encoder import ConversationEncoder, turn_frame
 from megatok.tokenizer.templates.messages import Message, checked_messages
-from megatok.tokenizer.templates.prompt_formats import (
-    IMAGE,
-    format_named,
-    with_processor_markup,
-)
+from megatok.tokenizer.templates.prompt_formats import IMAGE, format_named, with_processor_markup
 from megatok.tokenizer.templates.renderers import FIXED_DATE, RESERVED_OPTIONS, JinjaRenderer
 from megatok.tokenizer.templates.sample import Sample
 from megatok.tokenizer.templates.tool_styles import TOOL_FIELDS
@@ -193,10 +189,8 @@ class ConversationTokenizer(ExtendedTokenizer):
             image_tokens: The positions that each image or video takes, or a number for each.
             with_mask: Without it nothing is trained, and the template need not show its spans.
         """
-        messages, options = (
-            checked_messages(conversation),
-            self.checked_options(template_options, tools),
-        )
+        messages = checked_messages(conversation)
+        options = self.checked_options(template_options, tools)
         encoder = self.encoder_for(messages, options, image_tokens)
         transcript = encoder.render(
             messages,
@@ -372,11 +366,8 @@ class ConversationTokenizer(ExtendedTokenizer):
             )
         files = super().huggingface_files()
         config = json.loads(files["tokenizer_config.json"])
-        eos, stop = (
-            config.get("eos_token"),
-            self.inv_vocab[self.stop_ids[0]] if self.stop_ids else None,
-        )
-        config["eos_token"] = stop or eos
+        eos = config.get("eos_token")
+        config["eos_token"] = self.inv_vocab[self.stop_ids[0]] if self.stop_ids else eos
         served = partial(
             served_template,
             eos=None if config["eos_token"] == eos else eos,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -16,18 +17,22 @@ from megatok.tokenizer.templates.messages import (
     SYSTEM_ROLES,
     TOOL_ROLES,
     Message,
+    Parts,
     checked_messages,
+    untrained,
 )
-from megatok.tokenizer.templates.tool_styles import ANSWER, QUESTION, example_call
+from megatok.tokenizer.templates.tool_styles import ANSWER, ANSWERED, ASKED, example_call
 
 _UNKNOWN_TOOL = "zyrvkwaz"  # a name that no conversation holds
+_NUMBER = re.compile(r"\d+")
 
 
 class Rollout:
     """`ids` only ever grows, and `mask` is true for just those that were sampled.
 
     What was sampled is never decoded and rendered again. To learn what follows it, the new turns
-    are rendered after a short made-up exchange, so a step costs the same at any length.
+    are rendered after a short made-up exchange, so a step costs the same at any length. Only a
+    template that numbers its turns, calls or images is given an outline of all earlier ones.
     """
 
     def __init__(
@@ -40,6 +45,8 @@ class Rollout:
         self._encoder, self._options, self._stop_ids = encoder, options, stop_ids
         # Templates read switches, such as /no_think, from the system turn.
         self._system = [each for each in messages[:1] if each["role"] in SYSTEM_ROLES]
+        self._outline, self._calls = untrained(messages), 0
+        self._is_numbered: dict[frozenset[str], bool] = {}
         self.ids: list[int] = encoder.encode(encoder.prompt(messages, options)).ids.tolist()
         self.mask = [False] * len(self.ids)
         self._turn_start = len(self.ids)
@@ -73,14 +80,20 @@ class Rollout:
                 "The rollout ends with a generation prompt, which cannot be taken back. Call "
                 "add_sampled first, or give all these turns in one call."
             )
-        transcript = self._after_sampled(messages)
+        step, opening = _step(messages, self._calls), [*self._system, ASKED]
+        transcript = self._after_sampled(opening, step)
         if _UNKNOWN_TOOL in transcript.text:
-            transcript = self._after_sampled(self._with_names(messages, sampled))
+            step = _step(self._with_names(messages, sampled), self._calls)
+            transcript = self._after_sampled(opening, step)
+        if self._numbers(opening, step, transcript.text):
+            transcript = self._after_sampled(self._outline, step)
         ids, is_closing, _, _ = self._encoder.encode(transcript, Place.LATER)
         added = ids[self._already_said(sampled, ids[is_closing].tolist()) :].tolist()
         self.ids += added
         self.mask += [False] * len(added)
         self._turn_start = len(self.ids)
+        self._outline += untrained(step)
+        self._calls += len(step[0].get("tool_calls", ()))
 
     def record(self) -> dict[str, Any]:
         """What `preprocess` takes: a copy of the ids and the mask."""
@@ -104,17 +117,25 @@ class Rollout:
         has_stopped = any(each in self._stop_ids or each == tokenizer.eod for each in before)
         return has_stopped and not tokenizer.detokenize(sampled[-1:]).isspace()
 
-    def _after_sampled(self, messages: list[Message]) -> Transcript:
-        """The end of an assistant's turn, marked as trained, then `messages` and the prompt."""
-        results = takewhile(_is_result, messages)
-        calls = [_call_for(result, number) for number, result in enumerate(results, 1)]
-        said = {"role": "assistant", **({"tool_calls": calls} if calls else {"content": ANSWER})}
-        later = [
-            each | {"train": False} if each["role"] == "assistant" else each for each in messages
-        ]
-        conversation = [*self._system, {"role": "user", "content": QUESTION}, said, *later]
-        whole = self._encoder.render(conversation, self._options, prompt=True, masks=True)
-        if not calls:
+    def _numbers(self, opening: list[Message], step: list[Message], text: str) -> bool:
+        """Whether such a step gets other numbers the second time. Each kind is tried once."""
+        contents = (each["content"] for each in step if isinstance(each.get("content"), Parts))
+        kind = frozenset(each["role"] for each in step).union(*(each.kinds for each in contents))
+        if kind not in self._is_numbered:
+            anonymous = [
+                {k: v for k, v in each.items() if k != "tool_call_id"} for each in step[1:]
+            ]
+            earlier = _step(anonymous, self._calls + len(step))
+            again = text
+            with suppress(TokenizationError):  # DeepSeek R1's gives a second turn of calls no mask
+                again = self._after_sampled(opening + untrained(earlier), step).text
+            self._is_numbered[kind] = _NUMBER.findall(again) != _NUMBER.findall(text)
+        return self._is_numbered[kind]
+
+    def _after_sampled(self, before: list[Message], step: list[Message]) -> Transcript:
+        """The end of the step's first turn, marked as trained, then its others and the prompt."""
+        whole = self._encoder.render(before + step, self._options, prompt=True, masks=True)
+        if "tool_calls" not in step[0]:
             start, end = whole.trained[0][0], whole.trained[-1][1]
             return whole.after(whole.text.rindex(ANSWER, start, end) + len(ANSWER))
         for span in whole.trained:  # how a call is closed is the model's to say, up to its stop
@@ -160,6 +181,13 @@ class Rollout:
 
 def _is_result(message: Message) -> bool:
     return message["role"] in TOOL_ROLES
+
+
+def _step(messages: list[Message], earlier_calls: int) -> list[Message]:
+    """`messages`, after a made-up turn of the assistant's that they can follow."""
+    results = enumerate(takewhile(_is_result, messages), earlier_calls + 1)
+    calls = [_call_for(result, number) for number, result in results]
+    return [{"role": "assistant", "tool_calls": calls} if calls else ANSWERED, *untrained(messages)]
 
 
 def _call_for(result: Message, number: int) -> dict[str, Any]:

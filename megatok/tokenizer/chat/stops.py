@@ -10,15 +10,13 @@ from megatok.tokenizer.templates.encoder import ConversationEncoder
 from megatok.tokenizer.templates.messages import Message
 from megatok.tokenizer.templates.tool_styles import (
     ANSWER,
+    ANSWERED,
+    ASKED,
     NAME,
-    QUESTION,
     TOOL_OPTIONS,
     VALUE,
     example_call,
 )
-
-_ASKED: Message = {"role": "user", "content": QUESTION}
-_ANSWERED: Message = {"role": "assistant", "content": ANSWER}
 
 
 def stop_tokens(encoder: ConversationEncoder, for_tools: ConversationEncoder) -> list[str]:
@@ -27,11 +25,11 @@ def stop_tokens(encoder: ConversationEncoder, for_tools: ConversationEncoder) ->
     A token that also stands inside a turn is none. gpt-oss ends an earlier answer with the one
     that follows its reasoning.
     """
-    last_answer = _trained_markers(encoder, [_ASKED, _ANSWERED], {}, ANSWER)
-    earlier_answer = _trained_markers(encoder, [_ASKED, _ANSWERED, _ASKED], {}, ANSWER)
-    reasoned = _trained_markers(encoder, [_ASKED, _ANSWERED | probes.REASONING], {}, ANSWER)
+    last_answer = _trained_markers(encoder, [ASKED, ANSWERED], {}, ANSWER)
+    earlier_answer = _trained_markers(encoder, [ASKED, ANSWERED, ASKED], {}, ANSWER)
+    reasoned = _trained_markers(encoder, [ASKED, ANSWERED | probes.REASONING], {}, ANSWER)
     one_call, two_calls = (
-        _trained_markers(for_tools, [_ASKED, _calling(count)], TOOL_OPTIONS, VALUE)
+        _trained_markers(for_tools, [ASKED, _calling(count)], TOOL_OPTIONS, VALUE)
         for count in (1, 2)
     )
     examples = (last_answer, earlier_answer, reasoned, one_call, two_calls)

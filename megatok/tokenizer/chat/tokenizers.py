@@ -12,10 +12,7 @@ from megatok.tokenizer.chat.conversational import ConversationTokenizer, Special
 from megatok.tokenizer.core.description import Description
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding, Place
-from megatok.tokenizer.templates.prompt_formats import (
-    IMAGE,
-    IMAGE_TAGS,
-)
+from megatok.tokenizer.templates.prompt_formats import IMAGE, IMAGE_TAGS
 
 
 class SFTTokenizer(ConversationTokenizer):

@@ -18,7 +18,7 @@ from megatok.tokenizer.templates.messages import (
 )
 from megatok.tokenizer.templates.probes import unsure, with_blocks
 from megatok.tokenizer.templates.renderers import Renderer, Rendering
-from megatok.tokenizer.templates.tool_styles import ANSWER, TOOL_OPTIONS, tool_style
+from megatok.tokenizer.templates.tool_styles import ANSWER, ANSWERED, TOOL_OPTIONS, tool_style
 
 REASONING_STRIPPED = "turns whose reasoning the template strips"
 SYSTEM_DROPPED = "system turns that the template drops"
@@ -122,7 +122,7 @@ def check_answers_whole(
 def _writes_tools_in_place(renderer: Renderer, calls: int) -> bool:
     """Whether an example with that many calls in a turn loses nothing. It saves a rendering."""
     example = tool_style(renderer).example(calls=calls, text=ANSWER)
-    messages = [*example, {"role": "assistant", "content": ANSWER}] * 2
+    messages = [*example, ANSWERED] * 2
     nothing = control_spellings(frozenset())
     labelled = [_labelled(each, index, nothing, False) for index, each in enumerate(messages)]
     try:

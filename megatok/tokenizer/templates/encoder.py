@@ -398,10 +398,8 @@ def apply_chat_template(
     prompt = options.pop("add_generation_prompt", False)
     for name in filter(options.get, _UNSUPPORTED_ARGUMENTS):
         raise ConfigError(f"megatok's apply_chat_template does not take {name}. Leave it out.")
-    messages, continued = (
-        checked_messages(conversation),
-        options.pop("continue_final_message", False),
-    )
+    messages = checked_messages(conversation)
+    continued = options.pop("continue_final_message", False)
     if continued and prompt:
         raise ConfigError("continue_final_message excludes add_generation_prompt. Drop one.")
     if continued:

@@ -76,6 +76,10 @@ def _with_train_flag(message: Message) -> Message:
     return {k: v for k, v in message.items() if k not in _TRAIN_FLAGS} | {"train": said.pop()}
 
 
+def untrained(messages: Sequence[Message]) -> list[Message]:
+    return [each | {"train": False} if each["role"] == "assistant" else each for each in messages]
+
+
 def text_of(message: Message) -> Any:
     """Its content, with typed parts as the string that says the same."""
     content = message.get("content") or ""

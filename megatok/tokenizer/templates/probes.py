@@ -18,6 +18,8 @@ from megatok.tokenizer.templates.messages import (
 from megatok.tokenizer.templates.renderers import Renderer, Rendering
 from megatok.tokenizer.templates.tool_styles import (
     ANSWER,
+    ANSWERED,
+    ASKED,
     QUESTION,
     RESULT,
     TOOL_OPTIONS,
@@ -40,8 +42,6 @@ def _turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-_ASKED = [_turn("user", QUESTION)]
-_ANSWERED = [_turn("assistant", ANSWER)]
 _AGAIN = [_turn("user", _NEXT_QUESTION), _turn("assistant", _LAST_ANSWER)]
 
 
@@ -90,7 +90,7 @@ def with_blocks(
 
 @lru_cache(maxsize=16)
 def _loops_show_turns(renderer: Renderer) -> bool:
-    probe = renderer.render([*_ASKED, *_ANSWERED, *_AGAIN], {})
+    probe = renderer.render([ASKED, ANSWERED, *_AGAIN], {})
     first, last = _block(probe, 1), _block(probe, 3)
     return ANSWER in first and _LAST_ANSWER in last and _NEXT_QUESTION not in first + last
 
@@ -124,7 +124,7 @@ def _inner_result_tags(renderer: Renderer) -> tuple[str, str] | None:
     example = tool_style(renderer).example()
     try:
         called = _block(renderer.render(example[:2], TOOL_OPTIONS), 1)
-        answered = _block(renderer.render([*example, *_ANSWERED], TOOL_OPTIONS), 1)
+        answered = _block(renderer.render([*example, ANSWERED], TOOL_OPTIONS), 1)
     except TokenizationError:
         return None
     opening, closing = TAG.findall(called)[-1:], TAG.findall(answered.partition(RESULT)[2])[-1:]
@@ -159,12 +159,12 @@ def headers(renderer: Renderer, after_role: str | None, switches: Switches) -> t
     """The ways in which an assistant's block may begin before its words, longest first."""
     options = dict(switches) | (TOOL_OPTIONS if after_role in TOOL_ROLES else {})
     lead = _lead_in(renderer, after_role)
-    alone = _probe(renderer, [*lead, *_ANSWERED], options)
-    followed = _probe(renderer, [*lead, *_ANSWERED, *_AGAIN], options)
+    alone = _probe(renderer, [*lead, ANSWERED], options)
+    followed = _probe(renderer, [*lead, ANSWERED, *_AGAIN], options)
     # What only some turns have, such as an empty reasoning block, is the assistant's to say.
     starts = (_block(probe, len(lead)).partition(ANSWER)[0] for probe in (alone, followed))
     fixed = _shared_start(*starts)
-    prompt = _generation_prompt(renderer, lead or _ASKED, options)
+    prompt = _generation_prompt(renderer, lead or [ASKED], options)
     if prompt and prompt in fixed:
         header = fixed[: fixed.rindex(prompt) + len(prompt)]
     else:
@@ -184,7 +184,7 @@ def _headers_before_reasoning(
     found = set()
     for fields in (REASONING, in_content):
         with suppress(TokenizationError):
-            probe = _probe(renderer, [*lead, _ANSWERED[0] | fields], options)
+            probe = _probe(renderer, [*lead, ANSWERED | fields], options)
             start, is_written, _ = _block(probe, len(lead)).partition(_THOUGHT)
             if is_written:
                 found.add(_shared_start(header, start))
@@ -194,13 +194,13 @@ def _headers_before_reasoning(
 @lru_cache(maxsize=256)
 def question_prompt(renderer: Renderer, switches: Switches) -> str:
     """The generation prompt after a user's turn."""
-    return _generation_prompt(renderer, _ASKED, dict(switches))
+    return _generation_prompt(renderer, [ASKED], dict(switches))
 
 
 @lru_cache(maxsize=256)
 def last_answer_follows_prompt(renderer: Renderer, switches: Switches) -> bool:
-    prompted = renderer.render(_ASKED, dict(switches), prompt=True).text
-    return renderer.render([*_ASKED, *_ANSWERED], dict(switches)).text.startswith(prompted)
+    prompted = renderer.render([ASKED], dict(switches), prompt=True).text
+    return renderer.render([ASKED, ANSWERED], dict(switches)).text.startswith(prompted)
 
 
 def _shared_start(one: str, other: str) -> str:
@@ -217,12 +217,12 @@ def _lead_in(renderer: Renderer, role: str | None) -> list[Message]:
         return tool_style(renderer).example(role)
     if role in SYSTEM_ROLES:
         return [_turn(role, QUESTION)]
-    return [*_ASKED, _turn(role, RESULT)] if role == "assistant" else _ASKED
+    return [ASKED, _turn(role, RESULT)] if role == "assistant" else [ASKED]
 
 
 def _generation_prompt(renderer: Renderer, lead: list[Message], options: Mapping[str, Any]) -> str:
     prompted = renderer.render(lead, options, prompt=True).text
-    answered = _probe(renderer, [*lead, *_ANSWERED], options)
+    answered = _probe(renderer, [*lead, ANSWERED], options)
     block_start = answered.blocks[len(lead)][0]
     for before in (answered.text[:block_start], renderer.render(lead, options).text):
         if prompted.startswith(before):
@@ -236,7 +236,7 @@ def _generation_prompt(renderer: Renderer, lead: list[Message], options: Mapping
 @lru_cache(maxsize=256)
 def ending(renderer: Renderer, switches: Switches) -> Ending:
     options = dict(switches)
-    probe = _probe(renderer, [*_ASKED, *_ANSWERED, *_AGAIN], options)
+    probe = _probe(renderer, [ASKED, ANSWERED, *_AGAIN], options)
     text, (_, first_end), (_, last_end) = probe.text, probe.blocks[1], probe.blocks[3]
     closing = _block(probe, 1).partition(ANSWER)[2]
     last_closing = _block(probe, 3).partition(_LAST_ANSWER)[2]
@@ -268,8 +268,8 @@ def role_markers(renderer: Renderer) -> dict[str, str]:
     if ending(renderer, ()).trained.strip():
         return {}
     conversations = {
-        "user": [*_ASKED, *_ANSWERED, _turn("user", RESULT)],
-        "system": [*_ASKED, *_ANSWERED, _turn("system", RESULT)],
+        "user": [ASKED, ANSWERED, _turn("user", RESULT)],
+        "system": [ASKED, ANSWERED, _turn("system", RESULT)],
         "tool": tool_style(renderer).example(),
     }
     markers = {}

@@ -13,7 +13,13 @@ from itertools import count, product
 from typing import Any, Literal, NamedTuple
 
 from megatok.errors import TokenizationError
-from megatok.tokenizer.templates.calls import Call, calls_in, with_function, wrapped_tool
+from megatok.tokenizer.templates.calls import (
+    Call,
+    calls_in,
+    function_of,
+    with_function,
+    wrapped_tool,
+)
 from megatok.tokenizer.templates.messages import SYSTEM_ROLES, TOOL_ROLES, Message, Parts
 from megatok.tokenizer.templates.renderers import Renderer
 
@@ -31,7 +37,8 @@ NAME, _OTHER_NAME, VALUE = "zirv", "zerv", "Zarv"
 _ARGUMENTS = {"kwoz": VALUE}
 _SCHEMA = {"type": "object", "properties": {"kwoz": {"type": "string", "description": "-"}}}
 _FUNCTION = {"name": NAME, "description": "-", "parameters": {**_SCHEMA, "required": ["kwoz"]}}
-_ASKED = {"role": "user", "content": QUESTION}
+ASKED: Message = {"role": "user", "content": QUESTION}
+ANSWERED: Message = {"role": "assistant", "content": ANSWER}
 TOOL_OPTIONS = {"tools": [wrapped_tool(_FUNCTION)]}
 
 
@@ -144,12 +151,12 @@ class ToolStyle:
 
     def _call_text(self, style: CallStyle, arguments: Any) -> str:
         call = _in_style(_call(NAME, 1, arguments), style)
-        return self._text([_ASKED, {"role": "assistant", **style.blank, "tool_calls": [call]}])
+        return self._text([ASKED, {"role": "assistant", **style.blank, "tool_calls": [call]}])
 
     @cached_property
     def _writes_function_calls(self) -> bool:
         turn = {"role": "assistant", "content": "", "function_calls": VALUE}
-        return VALUE in self._text([_ASKED, turn])
+        return VALUE in self._text([ASKED, turn])
 
     @cached_property
     def _result_roles(self) -> list[str]:
@@ -162,7 +169,7 @@ class ToolStyle:
 
     @cached_property
     def _writes_developer(self) -> bool:
-        return RESULT in self._text([{"role": "developer", "content": RESULT}, _ASKED], {})
+        return RESULT in self._text([{"role": "developer", "content": RESULT}, ASKED], {})
 
     @cached_property
     def _takes_object_results(self) -> bool:
@@ -192,19 +199,19 @@ class ToolStyle:
 
     @cached_property
     def writes_tools(self) -> bool:
-        return NAME in self._text([_ASKED])
+        return NAME in self._text([ASKED])
 
     @cached_property
     def _system_fields(self) -> set[str]:
         """Which of `TOOL_FIELDS` it reads in a system turn."""
         turn = {"role": "system", "content": RESULT}
         return {
-            each for each in TOOL_FIELDS if NAME in self._text([turn | {each: NAME}, _ASKED], {})
+            each for each in TOOL_FIELDS if NAME in self._text([turn | {each: NAME}, ASKED], {})
         }
 
     @cached_property
     def _takes_bare_tools(self) -> bool:
-        return not self.writes_tools or NAME in self._text([_ASKED], {"tools": [_FUNCTION]})
+        return not self.writes_tools or NAME in self._text([ASKED], {"tools": [_FUNCTION]})
 
     def _text(self, messages: list[Message], options: Mapping[str, Any] = TOOL_OPTIONS) -> str:
         try:
@@ -264,7 +271,7 @@ def _link(messages: list[Message]) -> int:
         elif message["role"] in TOOL_ROLES:
             answered = next(waiting, None)
             if answered and "tool_call_id" not in message:
-                name = (answered.get("function") or answered)["name"]
+                name = function_of(answered)["name"]
                 if message.setdefault("name", name) != name:
                     raise TokenizationError(
                         f"A result of {message['name']!r:.40} stands where that of {name!r:.40} "
@@ -295,4 +302,4 @@ def _example(role: str, *, calls: int = 1, text: str = "") -> list[Message]:
         {"role": role, "content": RESULT, "name": name, "tool_call_id": _call_id(number)}
         for number, name in names
     ]
-    return [dict(_ASKED), {"role": "assistant", "content": text, "tool_calls": made}, *results]
+    return [dict(ASKED), {"role": "assistant", "content": text, "tool_calls": made}, *results]

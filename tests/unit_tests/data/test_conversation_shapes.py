@@ -345,7 +345,6 @@ NULL_CALL = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"
         ({"messages": turns("Q", "A", system="S"), "system_prompt": "T"}, "system turn replaces"),
         ({"messages": [Q, A | {"content": {"a": 1}}]}, "content is a JSON value"),
         ({"messages": [Q, NULL_CALL]}, "a null argument"),
-        ({"messages": [Q, A], "audios": ["a.wav"]}, "audio is ignored"),
     ],
 )
 def test_what_is_ignored_or_guessed_is_said(record, note):
@@ -376,6 +375,7 @@ def test_a_field_that_the_template_reads_is_not_named(reading):
         ({"messages": [Q, A | {"function_calls": "open('x').read()"}]}, "Turn 2: The tool_calls"),
         ({"messages": [Q, A | {"function_call": {"name": "f", "arguments": "{"}}]}, "not JSON"),
         ({"messages": [Q, A], "tools": {"name": "add"}}, "Give a list"),
+        ({"messages": [Q, A], "audios": ["a.wav"]}, "has audio"),
     ],
 )
 def test_an_unclear_record_is_refused(record, message):

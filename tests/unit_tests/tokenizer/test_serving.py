@@ -291,6 +291,20 @@ def test_a_rollout_keeps_the_reasoning_and_the_split_that_a_model_sampled():
     assert rollout.ids == tok.tokenize(turns("Q")) + sampled + tok.tokenize(turns("R"))
 
 
+def test_a_template_that_numbers_its_turns_counts_on_in_a_rollout():
+    numbered = CHATML.replace(
+        "m.content", "(loop.index ~ '. ' if m.role == 'user' else '') + m.content"
+    )
+    tok = SFTTokenizer(tokenizer("bytes"), chat_template=numbered, special_tokens=MARKERS[CHATML])
+    conversation = turns(*"QARBSCT")
+    rollout = tok.rollout(conversation[:3])
+    for answer in (3, 5):
+        rollout.add_sampled([*conversation[answer]["content"].encode(), *tok.stop_ids])
+        rollout.add_messages([conversation[answer + 1]])
+    assert "7. T" in tok.detokenize(rollout.ids)
+    assert rollout.ids == tok.tokenize(conversation)
+
+
 def test_a_rollout_refuses_what_it_cannot_append():
     tok = trl_chat("gptoss")
     rollout = tok.rollout(turns("Q"), tools=TOOLS)
