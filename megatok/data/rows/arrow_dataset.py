@@ -71,8 +71,8 @@ def to_dataset(
     with FileLock(path.with_suffix(".lock")):  # every rank of a job comes here
         if not path.exists():
             _write(_batches(reader, sequence_length, tokenizer), path)
-    made_by = reader.manifest.tokenizer if reader.manifest and data.masks else None
-    return watched(str(path), made_by.stop_ids if made_by else [])
+    made_by = tokenizer or (reader.manifest and reader.manifest.tokenizer)
+    return watched(str(path), getattr(made_by, "stop_ids", []) if data.masks else [])
 
 
 def _check(reader: IndexedReader, length: int | None) -> None:

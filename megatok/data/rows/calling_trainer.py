@@ -18,6 +18,7 @@ class Training(NamedTuple):
     model: Any
     args: Any
     data_collator: Any
+    processing_class: Any
     train_dataset: Any
     eval_dataset: Any
 

@@ -69,7 +69,7 @@ def _check_calling_trainer() -> None:
             _check_labels_are_kept(training)
             if _is_trls(training.args):
                 _check_nothing_is_cut(training, ids.longest if is_stream else _longest(dataset))
-                _check_pairs_have_texts(training, dataset)
+                _check_pair_texts(training, dataset)
             elif dataset is training.train_dataset and not is_stream:
                 _check_rows_stack(training, dataset)
             _keep_samples_apart(training)
@@ -113,10 +113,22 @@ def _check_nothing_is_cut(training: Training, longest: int) -> None:
         )
 
 
-def _check_pairs_have_texts(training: Training, dataset: Any) -> None:
+def _check_pair_texts(training: Training, dataset: Any) -> None:
+    """DPOTrainer encodes them, by default with the model's tokenizer. One text shows which."""
     is_dpo = any(kind.__name__ == "DPOTrainer" for kind in type(training.trainer).__mro__)
-    if is_dpo and not {"chosen", "prompt_ids"} & dataset.info.features.keys():
+    if not is_dpo or "prompt_ids" in dataset.info.features:  # it has encoded them by now
+        return
+    if "chosen" not in dataset.info.features:
         raise ConfigError("DPOTrainer takes only texts. Give it to_dataset(name, tokenizer=...).")
+    if isinstance(dataset, datasets.Dataset):
+        (pair,) = dataset.data.table.slice(0, 1).to_pylist()
+        theirs = getattr(training.processing_class, "tokenizer", training.processing_class)
+        ids = theirs(pair["prompt"] + pair["chosen"], verbose=False).input_ids
+        if ids != pair["chosen_ids"][: len(ids)] or ids[-1] != theirs.eos_token_id:
+            raise ConfigError(
+                "DPOTrainer's tokenizer gives these pairs other ids, or another end. Give it "
+                "processing_class=tok.to_huggingface(), of the tokenizer that made them."
+            )
 
 
 def _check_labels_are_kept(training: Training) -> None:

@@ -269,7 +269,7 @@ def test_a_pairs_ids_are_trls_own_and_the_dpo_loss_falls(tmp_path):
     assert losses[-1] < losses[0] / 2
 
 
-def test_no_trainer_cuts_or_leaves_out_a_pair(tmp_path):
+def test_no_trainer_cuts_changes_or_leaves_out_a_pair(tmp_path):
     records = [*PAIRS, PAIRS[0] | {"rejected": "N" * 1100}]
     name, theirs = _stored(tmp_path, records, samples=PreferenceSamples()), TOK.to_huggingface()
     given = {"train_dataset": to_dataset(name, tokenizer=TOK), "processing_class": theirs}
@@ -281,6 +281,9 @@ def test_no_trainer_cuts_or_leaves_out_a_pair(tmp_path):
         trl.RewardTrainer(scorer, _arguments(trl.RewardConfig, tmp_path), **given)
     uncut = _arguments(trl.DPOConfig, tmp_path, max_length=None)
     with pytest.raises(ConfigError, match="tokenizer="):
+        trl.DPOTrainer(_model(), _model(), uncut, **given)
+    given["train_dataset"], theirs.eos_token = to_dataset(name, tokenizer=TOK), "<eod>"
+    with pytest.raises(ConfigError, match="another end"):
         trl.DPOTrainer(_model(), _model(), uncut, **given)
 
 
