@@ -37,7 +37,7 @@ def _built(tokenizer: str) -> Any:
 def megatok_merge(tokenizer: str, inputs: list[str], output: str) -> None:
     from megatok.data.store.merge import merge
 
-    merge(inputs, f"{output}/o")
+    merge(inputs, f"{output}/o", allow_repeats=True)
 
 
 def datatrove(tokenizer: str, inputs: list[str], output: str) -> None:
