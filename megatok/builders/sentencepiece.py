@@ -23,7 +23,8 @@ def build_llama2(config: TokenizerConfig) -> Tokenizer:
 def build_with_specials(config: TokenizerConfig) -> Tokenizer:
     if not compat_of(config).sentencepiece_appends_specials:
         return build_plain(config)
-    base = _load(config, parse_special=False)
+    # Megatron parses the tokens that it appends, with BOS, EOS and pad, but not the model's others.
+    base = _load(config, parse_special=config.parses_special(auto=False))
     roles = {role: f"<{role.upper()}>" for role in ("cls", "sep", "eod", "mask")}
     for role in ("pad", "bos", "eos"):
         own = base.roles.named().get(role)

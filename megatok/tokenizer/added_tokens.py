@@ -43,11 +43,6 @@ class AddedTokens(ExtendedTokenizer):
         self.prefix = _replaced(base.prefix, base.bos, self.bos)
         self.suffix = _replaced(base.suffix, base.eos, self.eos)
 
-    @property
-    def special_tokens_in_text(self) -> str:
-        own = super().special_tokens_in_text
-        return own if own == self.base.special_tokens_in_text else "auto"
-
     def _arguments(self) -> dict[str, Any]:
         arguments = super()._arguments() | {"additional": self._own_additional}
         del arguments["reopen"]

@@ -4,7 +4,6 @@ import os
 import pkgutil
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from megatok.errors import ConfigError, ExportError, FileError, MismatchError, T
 from megatok.tokenizer.core import fingerprint
 from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.core.layout import Padding
-from megatok.tokenizer.formats import saved_folder, stock_check, transformers_folder
+from megatok.tokenizer.formats import saved_folder, stock_check, stock_files, transformers_folder
 from megatok.tokenizer.megatron_view import MegatronMembers
 
 if TYPE_CHECKING:
@@ -109,7 +108,7 @@ class Tokenizer(MegatronMembers):
         }
 
     def huggingface_files(self) -> dict[str, bytes]:
-        """The files from which stock AutoTokenizer gets the same ids. ExportError if none do."""
+        """This tokenizer as Hugging Face's files, to build on. ExportError if it has none."""
         raise ExportError(f"A {type(self).__name__} has no form as a tokenizer.json.")
 
     def warnings(self) -> list[str]:
@@ -238,16 +237,28 @@ class Tokenizer(MegatronMembers):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a self-contained folder that `build_tokenizer` restores."""
-        written = self.write_folder(folder)
-        stock_check.warn_of_differences(self, written, self.apply_chat_template)
+        self.write_folder(folder)
 
     def write_folder(self, folder: str | os.PathLike[str]) -> Path:
-        """`save_pretrained` without its check."""
-        return saved_folder.write(self.to_files(for_other_tools=True), folder)
+        """The same, returning its path."""
+        files = self.to_files(for_other_tools=True)
+        stock_check.check_beside_model(self, files, folder)
+        return saved_folder.write(files, folder)
 
     def to_huggingface(self) -> Any:
         """A transformers tokenizer with the same ids, for `Trainer` and its collators."""
-        return transformers_folder.for_training(self.huggingface_files())
+        return transformers_folder.for_training(self.autotokenizer_files())
+
+    def autotokenizer_files(self) -> dict[str, bytes]:
+        """The files from which stock AutoTokenizer gets the same ids. ExportError if none do."""
+        files, for_prompts = self.huggingface_files(), self._writes_control_tokens()
+        return stock_files.settled(files, self.special_ids, for_prompts=for_prompts)
+
+    def _writes_control_tokens(self) -> bool:
+        """Whether a prompt may spell one."""
+        templates = [self.chat_template or "", *(self.context.named_templates or {}).values()]
+        written = "".join(templates)
+        return any(name in written for name in (*self.control_tokens(), "bos_token", "eos_token"))
 
     def to_files(self, *, for_other_tools: bool = False) -> dict[str, bytes]:
         """Everything that `loading.from_files` needs, by file name.
@@ -257,8 +268,11 @@ class Tokenizer(MegatronMembers):
         files: dict[str, bytes] = {}
         node = self._flatten("", files)
         if for_other_tools:
-            with suppress(ExportError):
-                files = saved_folder.signed(self.huggingface_files()) | files
+            try:
+                theirs = self.autotokenizer_files()
+            except ExportError as error:
+                theirs = stock_files.refusal(str(error))
+            files = saved_folder.signed(theirs) | files
         files = saved_folder.with_index(files, node, self.fingerprint, self.context.megatron_compat)
         return saved_folder.megatron_metadata() | files if for_other_tools else files
 

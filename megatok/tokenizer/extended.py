@@ -1,6 +1,5 @@
 """The one way to add tokens: a wrapper that appends ids to any base and moves none."""
 
-import logging
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,9 +16,8 @@ from megatok.tokenizer.core.layout import Layout, as_ranges
 from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import Encoding, Place
 from megatok.tokenizer.formats import tokenizer_json
-from megatok.tokenizer.formats.tokenizer_json import Definition
-
-logger = logging.getLogger("megatok")
+from megatok.tokenizer.formats.stock_files import KEPT_AS_TEXT
+from megatok.tokenizer.formats.tokenizer_json import ROLES, Definition
 
 
 class ExtendedTokenizer(Wrapper):
@@ -133,6 +131,11 @@ class ExtendedTokenizer(Wrapper):
         found = self.markers.get(spelling)
         return self.base.token_id(spelling) if found is None else found
 
+    @property
+    def special_tokens_in_text(self) -> str:
+        own = super().special_tokens_in_text
+        return own if own == self.base.special_tokens_in_text else "auto"
+
     def all_markers(self) -> dict[str, int]:
         return {**self.base.all_markers(), **self.markers}
 
@@ -171,7 +174,7 @@ class ExtendedTokenizer(Wrapper):
 
         # Hugging Face has one switch for all special tokens. To have it keep some as text, the
         # others are written as ordinary tokens. A token with a role cannot be: it is special.
-        with_role = added.keys() & self.roles.named().values()
+        with_role = added.keys() & {getattr(self.roles, role) for role in ROLES}
         splits = config["split_special_tokens"] = bool(literal) and with_role <= literal
         if self.markers_restart_text and not splits:
             # Megatron's SentencePiece parses only its own. The others, such as <unk>, stay pieces
@@ -179,11 +182,7 @@ class ExtendedTokenizer(Wrapper):
             added = {each: token for each, token in added.items() if each not in literal}
             config["unk_token"] = None
         elif literal and not splits:
-            logger.warning(
-                "Stock AutoTokenizer will give other ids where a text spells %s: it parses all "
-                "special tokens or none. With --special-tokens-in-text parse the two agree.",
-                " or ".join(added[each]["content"] for each in sorted(literal)[:3]),
-            )
+            config[KEPT_AS_TEXT] = [added[each]["content"] for each in sorted(literal)]
         for each, token in added.items():
             token["special"] = each in (literal if splits else self.special_ids)
 

@@ -192,7 +192,7 @@ def _as_definition(
     if extension.CONFIG_KEY in loaded.init_kwargs:
         config[extension.CONFIG_KEY] = loaded.init_kwargs[extension.CONFIG_KEY]
     tokenizer = HuggingFaceTokenizer(
-        definition=tokenizer_json.encode(definition),
+        definition=tokenizer_json.encode(tokenizer_json.mended(definition)),
         roles=roles,
         parse_special=parse_special,
         config=config,

@@ -17,6 +17,7 @@ from megatok.tokenizer.formats.tokenizer_json import Definition
 from megatok.tokenizer.huggingface import BYTE_TOKEN, HuggingFaceTokenizer
 from megatok.tokenizer.pruned.renumbering import merges_of
 from megatok.vocabulary.merges import Words
+from megatok.vocabulary.rebuilding import editable_form
 from megatok.vocabulary.words.counts import WordCounts
 from megatok.vocabulary.words.splitting import Splitting
 
@@ -32,8 +33,7 @@ class BaseModel:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         try:
-            files = tokenizer.huggingface_files()
-            self.definition, self.settings = tokenizer_json.standard_form(files)
+            self.definition, self.settings = editable_form(tokenizer)
         except ExportError as error:
             raise ConfigError(f"Cannot extend {tokenizer!r}. {error}") from error
         self.splitting = Splitting.of(self.definition)

@@ -12,12 +12,11 @@ from typing import NamedTuple
 from megatok.errors import ConfigError, ExportError
 from megatok.tokenizer import extension
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.tokenizer_json import Definition
 from megatok.tokenizer.huggingface import BYTE_TOKEN
 from megatok.tokenizer.pruned.id_map import UNMAPPED
 from megatok.tokenizer.pruned.renumbering import inserted_ids, merges_of, renumbered
-from megatok.vocabulary.rebuilding import rebuilt
+from megatok.vocabulary.rebuilding import editable_form, rebuilt
 from megatok.vocabulary.template_tokens import template_tokens
 
 
@@ -40,18 +39,17 @@ class Pruner:
         min_count: int | None = None,
         keep: Iterable[int] = (),
     ) -> None:
+        remedy = "To map its ids instead, use PrunedTokenizer."
         try:
-            form = tokenizer_json.standard_form(base.huggingface_files())
-        except ExportError:
-            form = None
-        if form is None or form[0]["model"].get("type") not in _ALPHABETS:
+            self._definition, self._settings = editable_form(base)
+        except ExportError as error:
+            raise ConfigError(f"Cannot prune {base!r}. {error} {remedy}") from error
+        if self._definition["model"].get("type") not in _ALPHABETS:
             raise ConfigError(
-                f"Cannot prune {base!r}: it has no BPE, unigram or WordPiece tokenizer.json. Give "
-                "the model's Hugging Face folder or name, or map its ids with PrunedTokenizer."
+                f"Cannot prune {base!r}: it is no BPE, unigram or WordPiece. {remedy}"
             )
         self._base, self._min_count = base, min_count or 0
         self._size = base.vocab_size if target_size is None else target_size
-        self._definition, self._settings = form
         self._settings.pop(extension.CONFIG_KEY, None)  # its ids move
         model = self._definition["model"]
         self._ids = _model_ids(model)

@@ -3,10 +3,20 @@
 from collections.abc import Callable
 
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.formats import tokenizer_json
+from megatok.tokenizer.chat.conversational import ConversationTokenizer
+from megatok.tokenizer.formats import stock_files, tokenizer_json
 from megatok.tokenizer.formats.tokenizer_json import Definition
 from megatok.tokenizer.huggingface import HuggingFaceTokenizer
 from megatok.tokenizer.motion.tokenizer import with_codebooks_of
+
+
+def editable_form(tokenizer: Tokenizer) -> tuple[Definition, Definition]:
+    """The definition and settings for `rebuilt`. ExportError if they would give other ids."""
+    definition, settings = tokenizer_json.standard_form(tokenizer.huggingface_files())
+    if isinstance(tokenizer, ConversationTokenizer):  # it keeps content as text over any base
+        settings.pop(stock_files.KEPT_AS_TEXT, None)
+    stock_files.check_parsing(settings)
+    return definition, settings
 
 
 def rebuilt(

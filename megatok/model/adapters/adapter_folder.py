@@ -185,7 +185,7 @@ def _save_tokenizer(model: Model, folder: Path, *, is_checkpoint: bool) -> None:
     # Trainer may save its own tokenizer over these files, and our index would call them damaged.
     if is_checkpoint and isinstance(tokenizer, Tokenizer) and not is_saved_folder(folder):
         with suppress(ExportError):
-            saved_folder.write(tokenizer.huggingface_files(), folder)
+            saved_folder.write(tokenizer.autotokenizer_files(), folder)
             return
     try:
         tokenizer.save_pretrained(folder)

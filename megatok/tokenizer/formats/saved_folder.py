@@ -139,16 +139,15 @@ def write(files: dict[str, bytes], folder: str | os.PathLike[str]) -> Path:
     """Write `files` into `folder`, and return its path."""
     folder = output_path(folder)
     # AutoTokenizer would also read what the tokenizer that this one replaces has left here.
-    if _CONFIG in files or is_saved_folder(folder):
-        stale = [folder / name for name in (_DEFINITION, _CONFIG, *_CONFIG_ADDITIONS)]
-        # Files of templates hide the templates in a config.
-        if template := json.loads(files.get(_CONFIG, b"{}")).get("chat_template"):
-            stale += [folder / _TEMPLATE, *folder.glob(f"{_NAMED_TEMPLATES}/*.jinja")]
-            if isinstance(template, str) and existing_path(folder / _TEMPLATE):
-                files = {_TEMPLATE: template.encode()} | files  # a processor reads only this
-        for path in set(stale) - {folder / name for name in files}:
-            with suppress(OSError):  # a folder that cannot be changed fails below
-                path.unlink()
+    stale = [folder / name for name in (_DEFINITION, *_CONFIG_ADDITIONS)]
+    # Files of templates hide the templates in a config.
+    if template := json.loads(files[_CONFIG]).get("chat_template"):
+        stale += [folder / _TEMPLATE, *folder.glob(f"{_NAMED_TEMPLATES}/*.jinja")]
+        if isinstance(template, str) and existing_path(folder / _TEMPLATE):
+            files = {_TEMPLATE: template.encode()} | files  # a processor reads only this
+    for path in set(stale) - {folder / name for name in files}:
+        with suppress(OSError):  # a folder that cannot be changed fails below
+            path.unlink()
     for name, content in files.items():
         with write_atomically(folder / name) as file:
             file.write(content)

@@ -1,19 +1,19 @@
 """Whether stock AutoTokenizer gets a tokenizer's ids and text from its saved folder."""
 
-import logging
+import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatok.errors import ExportError, MegatokError
-from megatok.io.files import existing_path
+from megatok.io.files import existing_path, output_path, read_bytes
 from megatok.tokenizer.core.codec import Codec
+from megatok.tokenizer.formats import saved_folder
 from megatok.tokenizer.formats.published_rules import load_published
-from megatok.tokenizer.formats.saved_folder import huggingface_config
+from megatok.tokenizer.formats.tokenizer_json import PLAIN_CLASS
 from megatok.tokenizer.formats.transformers_folder import load_exported
-
-logger = logging.getLogger("megatok")
 
 Prompt = Callable[..., Any]
 """A tokenizer's `apply_chat_template`."""
@@ -33,6 +33,7 @@ _CONVERSATION = [
     {"role": "user", "content": "Why?"},
 ]
 _SAMPLES = 24
+_CLASSES_THAT_FOLLOW_THE_FILE = (PLAIN_CLASS, "TokenizersBackend")
 
 
 @dataclass(frozen=True)
@@ -70,17 +71,11 @@ def compare(tokenizer: Codec, folder: Path, prompt: Prompt) -> Comparison:
     differences = [each for each in (*texts, *prompts) if each]
 
     notes = []
-    settings = huggingface_config(folder)
-    written = settings.get("tokenizer_class", "")
-    if differences and type(stock).__name__ not in (written, "TokenizersBackend"):
+    differing = " ".join(each.text for each in differences)
+    if stock.chat_template and any(name in differing for name in tokenizer.control_tokens()):
         notes.append(
-            f"Because of the config.json there, AutoTokenizer takes it for a "
-            f"{type(stock).__name__}. Keep the tokenizer in a folder of its own."
-        )
-    if any(prompts) and stock.split_special_tokens:
-        notes.append(
-            "The chat template writes special tokens, which AutoTokenizer reads as plain text, as "
-            "it must in documents. For serving, build with --special-tokens-in-text parse."
+            "For the sake of the chat template, AutoTokenizer parses every special token that a "
+            "text spells."
         )
     ordinary = {each for each, token in stock.added_tokens_decoder.items() if not token.special}
     if names := [name for name, each in tokenizer.control_tokens().items() if each in ordinary]:
@@ -91,7 +86,8 @@ def compare(tokenizer: Codec, folder: Path, prompt: Prompt) -> Comparison:
         )
     misreadings = list(_misreadings(tokenizer, stock, encoded))
     probes = len(texts) + len(prompts)
-    return Comparison("auto_map" in settings, probes, differences, misreadings, notes)
+    has_code = "auto_map" in saved_folder.huggingface_config(folder)
+    return Comparison(has_code, probes, differences, misreadings, notes)
 
 
 def published_differences(tokenizer: Codec, path: Path) -> list[Difference]:
@@ -106,23 +102,30 @@ def published_differences(tokenizer: Codec, path: Path) -> list[Difference]:
     return [each for each in found if each.ids != each.stock_ids]
 
 
-def warn_of_differences(tokenizer: Codec, folder: Path, prompt: Prompt) -> None:
-    """Compare only where there is cause to, since importing transformers takes seconds."""
-    settings = huggingface_config(folder)
-    splits_prompts = settings.get("split_special_tokens") and settings.get("chat_template")
-    if not (splits_prompts or existing_path(folder / "config.json")):
+def check_beside_model(
+    tokenizer: Codec, files: dict[str, bytes], folder: str | os.PathLike[str]
+) -> None:
+    """Refuse a folder in which a model's config would make AutoTokenizer give other ids."""
+    config = existing_path(output_path(folder) / "config.json")
+    if config is None:
         return
-    try:
-        comparison = compare(tokenizer, folder, prompt)
-    except ExportError:  # whoever tries to load it is told
-        return
-    if comparison.differences:
-        logger.warning(
-            "From %s, stock AutoTokenizer gets other ids for %.60r. %s",
-            folder,
-            comparison.differences[0].text,
-            " ".join(comparison.notes),
-        )
+    with tempfile.TemporaryDirectory() as trial:
+        path = saved_folder.write(files | {config.name: read_bytes(config)}, trial)
+        try:
+            beside = load_exported(path)
+        except ExportError:  # whoever tries to load it is told
+            return
+        if type(beside).__name__ in _CLASSES_THAT_FOLLOW_THE_FILE:
+            return
+        (path / config.name).unlink()
+        alone = load_exported(path)
+    for text, _ in _encoded_texts(tokenizer):
+        if _stock_ids(beside, text) != _stock_ids(alone, text):
+            raise ExportError(
+                f"Because of {config}, AutoTokenizer would take this tokenizer for a "
+                f"{type(beside).__name__}, and give other ids for {text!r:.60}. Save it in a "
+                "folder of its own."
+            )
 
 
 def _encoded_texts(tokenizer: Codec) -> Iterator[tuple[str, list[int]]]:
@@ -158,8 +161,12 @@ def _encoded_prompt(prompt: Prompt) -> list[tuple[str, list[int]]]:
 
 
 def _probe(stock: Any, text: str, ids: list[int], **options: Any) -> Difference | None:
-    try:
-        stock_ids = stock(text, verbose=False, **options).input_ids
-    except Exception:  # tokenizers raises no narrower class
-        stock_ids = None
+    stock_ids = _stock_ids(stock, text, **options)
     return None if stock_ids == ids else Difference(text, ids, stock_ids)
+
+
+def _stock_ids(stock: Any, text: str, **options: Any) -> list[int] | None:
+    try:
+        return list(stock(text, verbose=False, **options).input_ids)
+    except Exception:  # tokenizers raises no narrower class
+        return None

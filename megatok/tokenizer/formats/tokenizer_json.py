@@ -13,7 +13,7 @@ from megatok.tokenizer.formats.unigram_scores import with_exact_digits
 Definition = dict[str, Any]
 
 ROLES = ("bos", "eos", "unk", "cls", "sep", "mask", "pad")
-_PLAIN_CLASS = "PreTrainedTokenizerFast"
+PLAIN_CLASS = "PreTrainedTokenizerFast"
 _IRRELEVANT_TO_IDS = ("trim_offsets", "str_rep")
 _AS_TEXT = "\ufdd0text\ufdd0"  # Unicode keeps this code point for a program's own use
 _UNMARK = {"type": "Replace", "pattern": {"String": _AS_TEXT}, "content": ""}
@@ -203,7 +203,7 @@ def folder_files(
     """The two files for AutoTokenizer. `config` adds to, and overrides, what is derived here."""
     derived: Definition = {
         # A model's own class would rebuild the definition by its own rules.
-        "tokenizer_class": _PLAIN_CLASS,
+        "tokenizer_class": PLAIN_CLASS,
         "clean_up_tokenization_spaces": False,
         "split_special_tokens": not tokenizer.parse_special,
     }
@@ -230,7 +230,7 @@ def folder_files(
 def standard_config(files: Mapping[str, bytes]) -> Definition:
     """The config among `huggingface_files`, which must need no code but the libraries' own."""
     config: Definition = msgspec.json.decode(files["tokenizer_config.json"])
-    is_plain = "auto_map" not in config and config.get("tokenizer_class") == _PLAIN_CLASS
+    is_plain = "auto_map" not in config and config.get("tokenizer_class") == PLAIN_CLASS
     if not is_plain or "tokenizer.json" not in files:
         raise ExportError("Its base needs Python code, and is no plain tokenizer.json to build on.")
     return config

@@ -12,7 +12,7 @@ from typing import Any
 from megatok.errors import ConfigError, ExportError, FileError, library_failure
 from megatok.io.files import cache_folder, existing_path, read_bytes, write_atomically
 from megatok.io.locations import Location, locate
-from megatok.tokenizer.formats import published_rules, saved_folder, tokenizer_json
+from megatok.tokenizer.formats import published_rules, saved_folder, stock_files, tokenizer_json
 from megatok.tokenizer.formats.published_rules import Rules
 
 logger = logging.getLogger("megatok")
@@ -156,7 +156,7 @@ def extra_tokens_name(loaded: Any) -> str:
 
 
 def load_exported(folder: Path) -> Any:
-    """AutoTokenizer's result for a folder into which we have just written `huggingface_files`."""
+    """AutoTokenizer's result for a folder into which we have just written its files."""
     from transformers import AutoTokenizer, PretrainedConfig
 
     has_code = "auto_map" in saved_folder.huggingface_config(folder)
@@ -167,10 +167,11 @@ def load_exported(folder: Path) -> Any:
 
 
 def for_training(files: Mapping[str, bytes]) -> Any:
-    """`huggingface_files` as `AutoTokenizer` loads them, with no folder left behind."""
+    """`autotokenizer_files` as `AutoTokenizer` loads them, with no folder left behind."""
     with tempfile.TemporaryDirectory() as folder:
         loaded = load_exported(saved_folder.write(dict(files), folder))
     loaded.name_or_path = ""
+    loaded.init_kwargs |= stock_files.FOLLOW_THE_FILE  # so that it is saved again
     return loaded
 
 

@@ -17,12 +17,6 @@ FORMAT = 1
 _MODULE = "mapped_tokenizer"
 # The tokenizers library refuses a version that it does not know, and quotes it in its error.
 _NEEDS_ITS_CLASS = "this tokenizer maps its ids: load it with trust_remote_code=True, or in megatok"
-_NEEDS_MEGATOK = "this tokenizer maps its ids in a way that only megatok can follow"
-# With no file at all, transformers would make up a vocabulary from a model's config.
-_REFUSAL = {
-    "tokenizer.json": msgspec.json.encode({"version": _NEEDS_MEGATOK, "added_tokens": []}),
-    "tokenizer_config.json": b"{}",
-}
 
 
 def exported_files(
@@ -30,11 +24,8 @@ def exported_files(
 ) -> dict[str, bytes]:
     """`resplits` says that some of the base's tokens become several, which no file can say."""
     if resplits:
-        return _REFUSAL
-    try:
-        definition, settings = tokenizer_json.standard_form(tokenizer.base.huggingface_files())
-    except ExportError:
-        return _REFUSAL
+        raise ExportError("It splits some of its base's tokens again, which no file can say.")
+    definition, settings = tokenizer_json.standard_form(tokenizer.base.huggingface_files())
     settings.pop(extension.CONFIG_KEY, None)  # its ids move
     if standard := _standard_definition(tokenizer, old_to_new, representatives, definition):
         return tokenizer_json.folder_files(tokenizer, standard, settings)

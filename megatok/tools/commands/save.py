@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
 
     comparison, reason = None, None
     try:
-        tokenizer.huggingface_files()  # for its error, which says more than transformers' would
+        tokenizer.autotokenizer_files()  # for its error, which says more than transformers' would
         comparison = stock_check.compare(tokenizer, folder, tokenizer.apply_chat_template)
     except ExportError as error:
         reason = str(error)

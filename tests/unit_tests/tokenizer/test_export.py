@@ -18,13 +18,15 @@ from transformers import (
 )
 
 from megatok import MegatokError, build_tokenizer
-from megatok.tokenizer import MotionTokenizer, PrunedTokenizer, SFTTokenizer
+from megatok.tokenizer import MotionTokenizer, PrunedTokenizer
+from megatok.vocabulary import extend, prune
 from tests.vocabularies import MISTRAL_MODEL, OPTIONS, T5, tokenizer
 
 BYTES = OPTIONS["bytes"]
 ADDED = {"add_tokens": ["ørsted", "a b", "(x|"], "add_special_tokens": ["<tool>"]}
 PARSE = {"special_tokens_in_text": "parse"}
 TEMPLATE = "{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}"
+USER = {"role": "user", "content": "hi"}
 PARTS = [
     *(" ", "  ", "\n", "word", " Мир", "🦊", "2024", "<s>", "</s>", "<unk>", "<EOD>", "<PAD>"),
     *("<extra_id_1>", "<motion_1>", "<motion_11>", "<motion_", "<tool>", *ADDED["add_tokens"]),
@@ -38,6 +40,7 @@ def stock(tok, folder):
 
 SENTENCEPIECE = {
     "legacy": lambda: build_tokenizer(OPTIONS["mistral-specials"] | {"vocab_extra_ids": 2}),
+    "legacy-parsing": lambda: build_tokenizer(OPTIONS["mistral-specials"] | PARSE),
     "legacy-added": lambda: build_tokenizer(OPTIONS["mistral-specials"] | ADDED),
     "added": lambda: build_tokenizer(OPTIONS["mistral"] | ADDED),
     "parsing-added-motion": lambda: MotionTokenizer(
@@ -60,31 +63,76 @@ def test_a_token_that_would_be_taken_for_the_dummy_prefix_is_not_exported():
         build_tokenizer(OPTIONS["mistral"] | {"add_tokens": [" ørsted"]}).to_huggingface()
 
 
-def test_where_no_setting_gives_the_same_ids_the_token_is_named(tmp_path, caplog):
-    tok = SFTTokenizer(build_tokenizer(BYTES), "qwen2p0", special_tokens=["<|im_end|>", "<bos>"])
+MIXED = BYTES | {"add_special_tokens": ["<fill>"], "pad_token": "<fill>"}
+
+
+def test_where_no_setting_gives_the_same_ids_only_megatok_loads_the_folder(tmp_path):
+    tok = build_tokenizer(MIXED)
+    with pytest.raises(MegatokError, match=r"'<eod>' stays text.* parse or literal"):
+        tok.to_huggingface()
+    with pytest.raises(Exception, match=r"only megatok.* parse or literal"):
+        stock(tok, tmp_path)
+    again = build_tokenizer({"tokenizer_model": tmp_path})
+    assert again.tokenize("<eod><fill>") == [*b"<eod>", 259]
+
+
+@pytest.mark.parametrize(
+    ("options", "ids"),
+    [
+        (MIXED | PARSE, [256, 259]),
+        (MIXED | {"special_tokens_in_text": "literal"}, list(b"<eod><fill>")),
+        (BYTES | {"add_special_tokens": ["<fill>"], "eod_token": "<fill>"}, [*b"<eod>", 259]),
+    ],
+)
+def test_where_one_does_the_folder_has_it(options, ids, tmp_path):
+    tok = build_tokenizer(options)
+    assert stock(tok, tmp_path)("<eod><fill>").input_ids == tok.tokenize("<eod><fill>") == ids
+
+
+@pytest.mark.parametrize("make", [extend, prune])
+def test_no_vocabulary_is_made_from_files_that_parse_otherwise(make):
+    size = {"new_tokens": 1} if make is extend else {"min_count": 1}
+    with pytest.raises(MegatokError, match="parse or literal"):
+        make(build_tokenizer(MIXED), "examples/corpus.jsonl", **size)
+
+
+@pytest.mark.parametrize("options", [BYTES, BYTES | ADDED, MIXED])
+def test_a_prompt_has_our_ids_though_documents_keep_special_tokens_as_text(options, tmp_path):
+    tok, turns = build_tokenizer(options | {"chat_template": TEMPLATE}), [USER]
     loaded = stock(tok, tmp_path)
-    assert "spells <eod> or <pad>" in caplog.text
-    assert loaded("a<bos><|im_end|>").input_ids == tok.tokenize("a<bos><|im_end|>")
+    theirs = loaded.apply_chat_template(turns, return_dict=False)
+    assert theirs == tok.apply_chat_template(turns) == [*b"hi", 256]
+    assert loaded.decode(sorted(tok.special_ids), skip_special_tokens=True) == ""
+    assert build_tokenizer({"tokenizer_model": tmp_path}).tokenize("<eod>") == list(b"<eod>")
 
 
-def test_a_template_that_autotokenizer_would_encode_otherwise_is_warned_of(tmp_path, caplog):
-    build_tokenizer(BYTES | {"chat_template": TEMPLATE} | PARSE).save_pretrained(tmp_path)
-    assert caplog.messages == []
-    build_tokenizer(BYTES | {"chat_template": TEMPLATE}).save_pretrained(tmp_path)
-    assert "--special-tokens-in-text parse" in caplog.text
+@pytest.mark.parametrize("model_type", ["qwen2", "siglip2", "llama"])
+@pytest.mark.parametrize("order", ["model first", "model later", "saved by Trainer"])
+def test_a_models_config_does_not_change_the_ids(model_type, order, tmp_path):
+    tok, text = tokenizer("bytes"), " Cafe\u0301 2024 <|endoftext|><unk>"
+    config = json.dumps({"model_type": model_type})
+    if order == "model first":
+        (tmp_path / "config.json").write_text(config)
+    (tok.to_huggingface() if order == "saved by Trainer" else tok).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(config)
+    loaded = AutoTokenizer.from_pretrained(tmp_path)
+    assert (loaded(text).input_ids, len(loaded)) == (list(text.encode()), 259)
 
 
-def test_a_models_config_that_changes_the_ids_is_warned_of(tmp_path, caplog):
-    tok = tokenizer("gpt2")
+def test_a_release_that_would_follow_the_model_all_the_same_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr("megatok.tokenizer.formats.stock_files.FOLLOW_THE_FILE", {})
     (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
-    is_same = stock(tok, tmp_path)(" 2024").input_ids == tok.tokenize(" 2024")  # in transformers 4
-    assert ("config.json" in caplog.text) != is_same
+    with pytest.raises(MegatokError, match=r"Qwen2Tokenizer.* folder of its own"):
+        tokenizer("bytes").save_pretrained(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
 
 
-def test_a_models_config_that_changes_nothing_is_not_warned_of(tmp_path, caplog):
+@pytest.mark.parametrize("name", ["null", "t5-sentencepiece"])
+def test_autotokenizer_takes_nothing_else_for_a_tokenizer_that_it_cannot_load(name, tmp_path):
+    tokenizer("bytes").to_huggingface().save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    assert stock(tokenizer("bytes"), tmp_path)(" 2024").input_ids == list(b" 2024")
-    assert caplog.messages == []
+    with pytest.raises(Exception, match="only megatok"):
+        stock(tokenizer(name), tmp_path)
 
 
 def test_named_templates_reach_autotokenizer_whatever_was_in_the_folder(tmp_path):
@@ -144,13 +192,19 @@ class TestSave:
         differences = report["autotokenizer"]["differences"]
         assert {"text": "<eod>", "ids": list(b"<eod>"), "stock_ids": [256]} in differences
         assert all("<eod>" in each["text"] or "<pad>" in each["text"] for each in differences)
+        assert "chat template" in report["autotokenizer"]["notes"][0]
 
-    def test_it_shows_the_texts_that_decode_otherwise(self, save, tmp_path):
+    def test_it_shows_the_texts_that_decode_otherwise(self, save):
+        flags = f"--tokenizer-type SentencePieceTokenizer --tokenizer-model {MISTRAL_MODEL}"
+        assert "'one<EOD>two' as 'one<EOD> two'" in save(flags)
+
+    def test_a_token_that_transformers_added_decodes_as_it_is_spelled(self, save, tmp_path):
         source = build_tokenizer(BYTES | PARSE).to_huggingface()
         source.add_tokens(["Chào"])
         source.save_pretrained(tmp_path / "source")
         flags = f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {tmp_path}/source"
-        assert "'Chào' as 'Ch\ufffdo'" in save(flags)
+        assert "decodes" not in save(flags)
+        assert AutoTokenizer.from_pretrained(tmp_path).decode([259]) == "Chào"
         assert "decodes" not in save("--tokenizer-type ByteLevelTokenizer --add-tokens Chào")
 
     def test_it_says_that_a_special_token_is_written_as_an_ordinary_one(self, save):
