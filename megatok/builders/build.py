@@ -35,7 +35,25 @@ _FOR_EVERY_TYPE = {
     *ADDING_OPTIONS,
     *ROLE_OPTIONS.values(),
 }
-_FOR_A_SAVED_TOKENIZER = {"tokenizer_model", "special_tokens_in_text", "metadata_path"}
+_FOR_A_SAVED_TOKENIZER = {
+    "tokenizer_model",
+    "special_tokens_in_text",
+    "chat_template",
+    "metadata_path",
+}
+# The options of wrappers, with the names that they are saved under.
+_SAVED_AS = {
+    "chat_template": "chat_template",
+    "sft_tokenizer_prompt_format": "prompt_format",
+    "tokenizer_prompt_format": "prompt_format",
+    "image_tag_type": "image_tag_type",
+    "force_system_message": "force_system_message",
+    "motion_codebook_size": "codebook_size",
+    "motion_levels": "levels",
+    "motion_level_sizes": "level_sizes",
+    "motion_participants": "participants",
+    "pruned_unmapped": "unmapped",
+}
 _LIKE_A_PATH = re.compile(r"[^{]*\.(jinja2?|j2|json|txt)|[\w.~-]*/[^{\s]+", re.IGNORECASE)
 
 
@@ -49,7 +67,7 @@ def build_tokenizer(args: object) -> Tokenizer:
     if folder:
         config = replace(config, tokenizer_model=str(folder), tokenizer_revision=None)
     if folder and not _wraps_saved(config, folder):
-        tokenizer = _edit(_restore(config, folder, type_option="tokenizer_type"), config)
+        tokenizer = _edit(_restore_whole(config, folder), config)
         subject, used, warnings = "A saved tokenizer", _FOR_A_SAVED_TOKENIZER, []
     else:
         tokenizer = _edit(_build(config, base_folder=folder), config)
@@ -120,6 +138,27 @@ def _wraps_saved(config: TokenizerConfig, folder: Path) -> bool:
     return wanted not in (None, held.tokenizer_type) and type_named(wanted).wraps
 
 
+def _restore_whole(config: TokenizerConfig, folder: Path) -> Tokenizer:
+    """The saved tokenizer under no new wrapper. Only one with no prompt format takes a template."""
+    tokenizer = _restore(config, folder, type_option="tokenizer_type")
+    template = _read_template(config.chat_template)
+    template = template and tokenizer.chosen_template(template)
+    if template and "{" not in template:
+        raise _unchangeable(folder, f"no chat template named {template!r:.60}")
+    config = replace(config, chat_template=template)
+    held = read_index(folder).tokenizer
+    own = TYPES[held.tokenizer_type].options_under("") if held.tokenizer_type in TYPES else set()
+    for option in sorted(own & _SAVED_AS.keys()):
+        name, wanted = _SAVED_AS[option], getattr(config, option)
+        wanted = list(wanted) if isinstance(wanted, tuple) else wanted
+        is_asked = config.was_given(option) and wanted is not None
+        if is_asked and held.settings.get(name, wanted) != wanted:
+            raise _unchangeable(folder, f"{option} {held.settings[name]!r:.60}")
+    if template not in (None, tokenizer.chat_template) and "chat_template" not in held.settings:
+        tokenizer.note(chat_template=template, named_templates=None)
+    return tokenizer
+
+
 def _restore(config: TokenizerConfig, folder: Path, *, type_option: str) -> Tokenizer:
     """The saved tokenizer, unless an option asks for other ids than it gives."""
     held, wanted = saved_type(folder), getattr(config, type_option)
@@ -133,9 +172,15 @@ def _restore(config: TokenizerConfig, folder: Path, *, type_option: str) -> Toke
         found = f"megatron_compat {compat}"
     elif config.special_tokens_in_text not in ("auto", in_text):
         found = f"special_tokens_in_text {in_text}"
+    elif config.tokenizer_hf_no_include_special_tokens and (tokenizer.prefix or tokenizer.suffix):
+        found = "the ids around a text that tokenizer_hf_no_include_special_tokens leaves out"
     else:
         return tokenizer
-    raise ConfigError(
+    raise _unchangeable(folder, found)
+
+
+def _unchangeable(folder: Path, found: str) -> ConfigError:
+    return ConfigError(
         f"{folder} was saved with {found}, and a saved tokenizer does not change. "
         "Leave that option unset, or build the tokenizer from its original files."
     )

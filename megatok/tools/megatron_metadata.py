@@ -1,5 +1,6 @@
 """The class that a saved folder's `tokenizer_metadata.json` names for `--tokenizer-metadata`."""
 
+import logging
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,8 @@ from megatok.tokenizer.formats import saved_folder
 from megatok.tools.megatron import stopping
 from megatok.tools.megatron.data import blends_in, check_data, open_blends
 from megatok.tools.megatron.installation import running_arguments
+
+logger = logging.getLogger("megatok")
 
 
 class SavedTokenizer:
@@ -29,17 +32,17 @@ class SavedTokenizer:
             {
                 "tokenizer_model": path,
                 "trust_remote_code": options.get("trust_remote_code"),
-                # A saved tokenizer does not change. These are passed on to be warned about.
                 "chat_template": options.get("chat_template"),
                 "special_tokens": options.get("additional_special_tokens"),
-                "tokenizer_hf_no_include_special_tokens": (
-                    not options.get("include_special_tokens", True)
-                ),
                 **{name: getattr(args, name, None) for name in (*PADDING_OPTIONS, "rank")},
             }
         )
         if not getattr(args, "rank", 0):
             _check_without_launcher(args, tokenizer)
+            has_edges = tokenizer.prefix or tokenizer.suffix
+            # Not refused: up to 0.16 that is Megatron's default, and so nobody's request.
+            if has_edges and not options.get("include_special_tokens", True):
+                logger.warning("%s keeps the ids that it puts around each text.", path)
         stopping.install_for(tokenizer)
         return tokenizer
 

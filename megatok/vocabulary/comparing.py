@@ -19,7 +19,7 @@ from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.engines.texts import Texts
 from megatok.tokenizer.formats.tokenizer_json import split_on
 from megatok.tokenizer.loading import as_tokenizer
-from megatok.vocabulary.measuring import Decoder, count_spaced_words
+from megatok.vocabulary.measuring import RoundTrip, count_byte_tokens, count_spaced_words
 from megatok.vocabulary.words.counts import Sum, WordCounts, count_in
 from megatok.vocabulary.words.splitting import PLAIN_WORDS, Splitting
 
@@ -57,7 +57,7 @@ class Measures:
 
 class _Contender(NamedTuple):
     job: Job
-    decoder: Decoder
+    round_trip: RoundTrip
 
 
 @dataclass
@@ -109,15 +109,15 @@ def compare(
         Job(tokenizer=tokenizer, reading=going.reading, engine_refusal=refusal_for(engine))
         for tokenizer in named.values()
     ]
-    contenders = [_Contender(job, Decoder(job.tokenizer)) for job in jobs]
+    contenders = [_Contender(job, RoundTrip(job.tokenizer)) for job in jobs]
     found = []
     for source in sources:
         counts = _count_source(contenders, files[source], going)
         if not counts.words:
             raise ConfigError(f"The source {source} holds no text. Check it, and --json-keys.")
         frequent = _frequent_words(counts.sample.total())
-        for index, name in enumerate(named):
-            found.append(_measures(name, source, contenders[index], counts, index, frequent))
+        for index, (name, tokenizer) in enumerate(named.items()):
+            found.append(_measures(name, source, tokenizer, counts, index, frequent))
     return found
 
 
@@ -159,10 +159,10 @@ def _count_part(contenders: list[_Contender], batches: Iterator[Texts]) -> _Coun
         counts.documents += len(texts)
         counts.bytes += len(texts.utf8)
         counts.words += count_spaced_words(texts)
-        for index, (job, decoder) in enumerate(contenders):
+        for index, (job, round_trip) in enumerate(contenders):
             encoded = job.encoder.encode(texts)
             np.add.at(counts.ids[index], encoded.ids, 1)
-            counts.changed[index] += decoder.count_changed(texts, encoded)
+            counts.changed[index] += round_trip.count_changed(texts, encoded)
         for text in texts:
             if room <= 0:
                 break
@@ -183,12 +183,12 @@ def _frequent_words(sample: WordCounts) -> dict[str, int]:
 def _measures(
     name: str,
     source: str,
-    contender: _Contender,
+    tokenizer: Tokenizer,
     counts: _Counts,
     index: int,
     frequent: dict[str, int],
 ) -> Measures:
-    tokenizer, ids = contender.job.tokenizer, counts.ids[index]
+    ids = counts.ids[index]
     tokens = int(ids.sum())
     return Measures(
         tokenizer=name,
@@ -202,7 +202,7 @@ def _measures(
         vocab_size=len(ids),
         vocabulary_in_use=int(np.count_nonzero(ids)) / len(ids),
         unknown_tokens=0 if tokenizer.unk is None else int(ids[tokenizer.unk]),
-        byte_tokens=int(ids[contender.decoder.byte_ids].sum()),
+        byte_tokens=count_byte_tokens(tokenizer, ids),
         documents_changed=int(counts.changed[index]),
         worst_words=_worst_words(tokenizer, frequent),
     )

@@ -44,7 +44,7 @@ def count_words(
         splitting = Splitting.of_tokenizer(as_tokenizer(tokenizer))
     going = Pass.of(**options)
     counted = count_corpus(inputs, splitting, going, table_bytes)
-    return WordTable(counted, splitting.pattern, going.shard)
+    return WordTable(counted, splitting, going.shard)
 
 
 def count_corpus(inputs: Inputs, splitting: Splitting, going: Pass, table_bytes: int) -> WordCounts:

@@ -1,12 +1,11 @@
 """What a batch of texts shows about a tokenizer, with no Python for each token or word."""
 
+import operator
 from contextlib import suppress
 from functools import cache
 
 import msgspec
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from megatok.errors import TokenizationError
@@ -18,43 +17,33 @@ from megatok.tokenizer.formats.tokenizer_json import Definition, stages
 from megatok.tokenizer.huggingface import BYTE_TOKEN
 from megatok.vocabulary.words.splitting import Splitting
 
-_NO_TEXT = b"\xff"  # it occurs in no UTF-8
 
-
-class Decoder:
-    """Knows what each of a tokenizer's ids spells."""
+class RoundTrip:
+    """Tells which texts come back from a tokenizer's ids."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        inside, opening = [_NO_TEXT] * tokenizer.vocab_size, [_NO_TEXT] * tokenizer.vocab_size
-        self.byte_ids: list[int] = []
-        """Those of single bytes that a model falls back to, and of broken characters."""
-        for token, token_id in tokenizer.vocab.items():
-            with suppress(TokenizationError):
-                piece = tokenizer.piece(token_id)
-                if piece is None or piece.reopens:  # such texts are left to `detokenize`
-                    continue
-                inside[token_id], opening[token_id] = piece.inside, piece.opening
-                is_fallback = isinstance(token, str) and BYTE_TOKEN.fullmatch(token)
-                if is_fallback or piece.inside.decode(errors="ignore").encode() != piece.inside:
-                    self.byte_ids.append(token_id)
-        self._pieces = pa.array([*inside, *opening], pa.large_binary())
-        self._sizes = np.fromiter(map(len, inside), np.int32) if _only_drops(tokenizer) else None
+        self._table = tokenizer.piece_table  # built once, before the workers are forked
+        self._only_drops = _only_drops(tokenizer)
 
     def count_changed(self, texts: Texts, encoded: Encoded) -> int:
-        """How many of `texts` do not come back from their ids."""
-        if self._sizes is not None and self._sizes.take(encoded.ids).sum() == len(texts.utf8):
+        if self._only_drops and self._table.size(encoded.ids) == len(texts.utf8):
             return 0
-        bounds, entries = encoded.bounds(), encoded.ids.astype(np.int32)
-        entries[bounds[:-1][encoded.lengths > 0]] += self._tokenizer.vocab_size
-        _, offsets, content = pc.take(self._pieces, entries).buffers()
-        decoded = _binary_array(content, np.frombuffer(offsets, np.int64)[bounds])
-        is_same = pc.equal(decoded, _binary_array(texts.utf8, texts.offsets))
-        return sum(
-            self._tokenizer.detokenize(encoded.ids[bounds[index] : bounds[index + 1]])
-            != texts[index]
-            for index in np.flatnonzero(~is_same.to_numpy(zero_copy_only=False)).tolist()
-        )
+        decoded = self._tokenizer.decode_rows(encoded.ids, encoded.bounds())
+        return sum(map(operator.ne, decoded, texts))
+
+
+def count_byte_tokens(tokenizer: Tokenizer, counts: NDArray[np.int64]) -> int:
+    """Given each id's count: the single bytes that a model fell back to, and broken characters."""
+    total = 0
+    for token_id in np.flatnonzero(counts).tolist():
+        with suppress(TokenizationError):
+            piece, token = tokenizer.piece(token_id), tokenizer.inv_vocab[token_id]
+            is_fallback = isinstance(token, str) and BYTE_TOKEN.fullmatch(token)
+            content = piece.inside if piece else b""
+            if is_fallback or content.decode(errors="ignore").encode() != content:
+                total += int(counts[token_id])
+    return total
 
 
 class _Model(msgspec.Struct):
@@ -80,11 +69,6 @@ def _only_drops(tokenizer: Tokenizer) -> bool:
     decodes_bytes = [step["type"] for step in stages(found.decoder)] == ["ByteLevel"]
     changes_text = any(stages(found.normalizer)) or found.model.unk_token
     return decodes_bytes and splitting.family is not None and not changes_text
-
-
-def _binary_array(content: object, offsets: NDArray[np.int64]) -> object:
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
-    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
 def count_spaced_words(texts: Texts) -> int:

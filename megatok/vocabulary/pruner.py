@@ -39,15 +39,14 @@ class Pruner:
         min_count: int | None = None,
         keep: Iterable[int] = (),
     ) -> None:
-        remedy = "To map its ids instead, use PrunedTokenizer."
+        problem = f"Cannot prune {base!r}: no BPE, unigram or WordPiece file gives its ids."
+        remedy = "To map them instead, use PrunedTokenizer."
         try:
             self._definition, self._settings = editable_form(base)
         except ExportError as error:
-            raise ConfigError(f"Cannot prune {base!r}. {error} {remedy}") from error
+            raise ConfigError(f"{problem} {error} {remedy}") from error
         if self._definition["model"].get("type") not in _ALPHABETS:
-            raise ConfigError(
-                f"Cannot prune {base!r}: it is no BPE, unigram or WordPiece. {remedy}"
-            )
+            raise ConfigError(f"{problem} {remedy}")
         self._base, self._min_count = base, min_count or 0
         self._size = base.vocab_size if target_size is None else target_size
         self._settings.pop(extension.CONFIG_KEY, None)  # its ids move

@@ -63,12 +63,14 @@ def train_bpe(
     if counts and (going.reading.where or going.shard):
         flag = "--shard" if going.shard else "--where"
         raise ConfigError(f"{flag} cannot filter --counts. Give it to count-words.")
-    specials = _special_tokens(special_tokens, reserve)
+    given = [special_tokens] if isinstance(special_tokens, str) else special_tokens
+    specials = _special_tokens(given, reserve)
     least = len(_BYTES) + len(specials)
     wanted = whole_number("--vocab-size", vocab_size, least=least, most=MAX_VOCAB_SIZE) - least
     weights = tables.weighted_files(counts)
     pattern = tables.common_pattern(list(weights), pattern) or DEFAULT_PATTERN
     tables.check_shards(list(weights))
+    tables.check_special_tokens(list(weights), given)
     splitting = Splitting.named(pattern, specials)
     if inputs is None:
         counted = tables.mixed(weights, splitting, checked_table_bytes(table_bytes))
@@ -88,7 +90,6 @@ def train_bpe(
 
 
 def _special_tokens(given: Sequence[str], reserve: int) -> list[str]:
-    given = [given] if isinstance(given, str) else given
     for token in given:
         if len(unspell_bytes(token) if not has_surrogates(token) else b"") < 2:
             raise ConfigError(

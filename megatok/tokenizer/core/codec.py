@@ -264,7 +264,7 @@ class Codec(ABC):
     def detokenize(self, ids: Ids, skip_special_tokens: bool = False) -> str:
         """The text of a list, array or tensor of ids. Padding ids give nothing."""
         if (row := self._row_for_table(ids)) is not None:
-            text = self._piece_table.text(row, skip_special=skip_special_tokens)
+            text = self.piece_table.text(row, skip_special=skip_special_tokens)
             if text is not None:
                 return text
         return self.stream(skip_special_tokens=skip_special_tokens).whole(as_id_list(ids))
@@ -272,7 +272,7 @@ class Codec(ABC):
     def decode_rows(self, ids: "IdArray", bounds: "IdArray") -> list[str]:
         """`detokenize` for rows that lie back to back, between their `bounds`."""
         row = self._row_for_table(ids)
-        texts = None if row is None else self._piece_table.texts(row, bounds)
+        texts = None if row is None else self.piece_table.texts(row, bounds)
         return texts or [self.detokenize(ids[start:stop]) for start, stop in pairwise(bounds)]
 
     def stream(self, prompt_ids: Ids = (), *, skip_special_tokens: bool = False) -> Stream:
@@ -288,7 +288,7 @@ class Codec(ABC):
         if (row := self._row_for_table(ids)) is not None and self.offsets_follow_pieces:
             may_stop_early = int(row[-1]) not in self.special_ids
             for skip_special in (False, True):  # a text may leave out special ids, such as BOS
-                if starts := self._piece_table.starts(
+                if starts := self.piece_table.starts(
                     row, text, skip_special=skip_special, may_stop_early=may_stop_early
                 ):
                     return starts
@@ -340,7 +340,7 @@ class Codec(ABC):
         return as_id_array(ids)
 
     @cached_property
-    def _piece_table(self) -> "PieceTable":
+    def piece_table(self) -> "PieceTable":
         from megatok.tokenizer.core.piece_table import PieceTable
 
         return PieceTable(self._piece, self.vocab_size, self.special_ids)

@@ -58,6 +58,10 @@ class PieceTable:
         edges = np.where(bounds > 0, ends[bounds - 1], 0).tolist()
         return [content[start:stop].decode(errors="replace") for start, stop in pairwise(edges)]
 
+    def size(self, ids: IdArray) -> int:
+        """How many bytes these ids of the vocabulary spell inside a text."""
+        return int(self._lengths.take(ids).sum(dtype=np.int64))
+
     def starts(
         self, ids: IdArray, text: str, *, skip_special: bool, may_stop_early: bool
     ) -> list[int] | None:

@@ -114,11 +114,15 @@ class Splitting:
 
     def chunks(self, texts: Texts) -> Any:
         """An Arrow array of the texts' parts between markers, cut where words surely end."""
-        marked = sorted(self._marker_sieve.texts_with_any(texts))
-        if marked:
-            runs = [run for index in marked for run in self._between_markers(texts[index])]
-            texts = Texts.joined([texts.blanked(marked), Texts.of(runs)])
+        if marked := self.runs_of_marked(texts):
+            runs = [run for each in marked.values() for run in each]
+            texts = Texts.joined([texts.blanked(list(marked)), Texts.of(runs)])
         return chunks(texts, self._chunk_rules)
+
+    def runs_of_marked(self, texts: Texts) -> dict[int, list[str]]:
+        """For the index of each text that holds a marker, in order, its parts between markers."""
+        marked = sorted(self._marker_sieve.texts_with_any(texts))
+        return {index: list(self._between_markers(texts[index])) for index in marked}
 
     def _between_markers(self, text: str) -> Iterator[str]:
         position, before = 0, MarkerRule()

@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ FORMAT = 1
 _KEY = b"megatok"
 _MOST_TEXT_BYTES = 1 << 62  # so that no sum of counts overflows
 _FINEST_WEIGHT = 10**6
+_REMEDY = "Give a Parquet file with the columns 'word' and 'count', as count-words writes it."
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -31,6 +32,8 @@ class Origin(msgspec.Struct, frozen=True):
     format: int
     pattern: str | None
     """None for a tokenizer's rules that no pattern's name stands for."""
+    special_tokens: list[str]
+    """Those that were cut out of the text."""
     shard: tuple[int, int] | None
     dropped_bytes: int
 
@@ -40,14 +43,15 @@ class WordTable:
     """Counted words, and how they were counted."""
 
     counted: WordCounts
-    pattern: str | None
+    splitting: Splitting
     shard: tuple[int, int] | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As Parquet, with the columns `word` and `count`, the commonest word first."""
         path = output_path(path)
         check_replaceable(path, self.shard)
-        origin = Origin(FORMAT, self.pattern, self.shard, self.counted.dropped_bytes)
+        pattern, specials = self.splitting.pattern, list(self.splitting.markers)
+        origin = Origin(FORMAT, pattern, specials, self.shard, self.counted.dropped_bytes)
         columns = {"word": self.counted.words, "count": self.counted.counts}
         table = pa.table(columns, metadata={_KEY: msgspec.json.encode(origin)})
         table = table.sort_by([("count", "descending"), ("word", "ascending")])
@@ -106,6 +110,17 @@ def check_shards(paths: Sequence[Path]) -> None:
             )
 
 
+def check_special_tokens(paths: Sequence[Path], tokens: Sequence[str]) -> None:
+    """Merges would be spent on the parts of one that was counted as text."""
+    for path in paths:
+        origin = _origin(path)
+        if origin and (missed := [each for each in tokens if each not in origin.special_tokens]):
+            raise ConfigError(
+                f"{path} was counted with {missed[0]!r:.60} as text. Count again, and give "
+                "--add-special-tokens to count-words too."
+            )
+
+
 def common_pattern(paths: Sequence[Path], given: str | None) -> str | None:
     """The pattern by which all were counted. None if neither they nor the caller say."""
     pattern, source = given and Splitting.named(given).pattern, "--pattern is"
@@ -151,11 +166,17 @@ def _read(path: Path, splitting: Splitting) -> WordCounts:
     if words.null_count or np.any(counts < 0):
         raise FileError(f"{path} has an empty cell or a negative count. Remove such rows.")
     if origin is None:  # another tool's words may not be this pattern's
-        return split_further(WordCounts(words, counts), splitting)
-    return replace(WordCounts(words, counts), dropped_bytes=origin.dropped_bytes)
+        return split_further(_between_markers(WordCounts(words, counts), splitting), splitting)
+    return WordCounts(words, counts, origin.dropped_bytes)
 
 
-_REMEDY = "Give a Parquet file with the columns 'word' and 'count', as count-words writes it."
+def _between_markers(counted: WordCounts, splitting: Splitting) -> WordCounts:
+    runs = splitting.runs_of_marked(counted.texts())
+    is_marked = np.zeros(len(counted), bool)
+    is_marked[list(runs)] = True
+    words = pa.array([run for each in runs.values() for run in each], pa.large_string())
+    counts = counted.counts[is_marked].repeat([len(each) for each in runs.values()])
+    return WordCounts.added([counted.selected(~is_marked), WordCounts(words, counts)])
 
 
 def _origin(path: Path) -> Origin | None:

@@ -31,6 +31,12 @@ def test_a_flag_that_cannot_change_a_saved_tokenizer_is_warned_about(tmp_path, m
     assert "special_tokens" in str(warnings)
 
 
+def test_megatrons_default_to_leave_out_bos_does_not_change_a_saved_tokenizer(tmp_path, caplog):
+    tokenizer("mistral-llama2").save_pretrained(tmp_path)
+    assert load_as_megatron_does(tmp_path, tmp_path, include_special_tokens=False).prefix == (1,)
+    assert "keeps the ids" in caplog.text
+
+
 def test_a_model_that_is_not_the_folder_is_refused(tmp_path):
     tokenizer("bytes").save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match="that folder as --tokenizer-model"):

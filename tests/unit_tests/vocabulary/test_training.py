@@ -123,6 +123,24 @@ def test_another_tool_s_words_are_split_by_the_pattern(tmp_path):
     assert merges_of(tokenizer) == [["c", "d"]]
 
 
+def test_a_special_token_among_another_tool_s_words_is_cut_out(tmp_path):
+    counts = [counts_file(tmp_path / "c", {"<tool>": 9, "ab<tool>": 2, "ab": 2, "cd": 3})]
+    tokenizer = train_bpe(counts=counts, special_tokens=["<tool>"], vocab_size=260).tokenizer
+    assert merges_of(tokenizer) == [["a", "b"], ["c", "d"]]
+
+
+def test_a_special_token_that_was_counted_as_text_is_refused(run, tmp_path):
+    corpus = write(tmp_path / "a.jsonl", jsonl(["<tool>ab<tool>"]))
+    counting = ["count-words", "--input", corpus, "--workers", 1, "--output", tmp_path / "c"]
+    options = {"counts": [tmp_path / "c"], "special_tokens": "<tool>", "reserve": 1}
+    run(*counting)
+    with pytest.raises(MegatokError, match="counted with '<tool>' as text"):
+        train_bpe(vocab_size=260, **options)
+    run(*counting, "--add-special-tokens", "<tool>")
+    assert merges_of(train_bpe(vocab_size=260, **options).tokenizer) == [["a", "b"]]
+    assert "add_tokens needs a tokenizer" in run(*counting, "--add-tokens", "ab", fails=True)
+
+
 @pytest.mark.usefixtures("small_parts")
 def test_past_the_bound_the_result_is_the_same_for_any_workers(tmp_path):
     corpus = write(tmp_path / "a.jsonl", jsonl([*real_text()[0].split("\n"), *jumbles(3000)]))

@@ -6,6 +6,7 @@ from typing import Any
 from megatok.builders.added_tokens import listed_tokens
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.flags import add_tokenizer_args
+from megatok.errors import ConfigError
 from megatok.io.files import output_path
 from megatok.tools.flags.corpus import corpus_inputs
 from megatok.tools.flags.running import add_running_args, add_shard_flag, running_options
@@ -21,6 +22,8 @@ from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields
 from megatok.vocabulary.counting import count_words
 from megatok.vocabulary.words.tables import check_replaceable
+
+_WITHOUT_A_TOKENIZER = {"tiktoken_pattern", "add_special_tokens", "add_special_tokens_file"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +44,10 @@ def run(args: argparse.Namespace) -> None:
     if args.tokenizer_type or args.tokenizer_model:
         rules = {"tokenizer": base_tokenizer(args), "pattern": args.pattern}
     else:
-        specials = listed_tokens(TokenizerConfig.of(args), "add_special_tokens")
+        config = TokenizerConfig.of(args)
+        if unused := sorted(config.given() - _WITHOUT_A_TOKENIZER):
+            raise ConfigError(f"{unused[0]} needs a tokenizer. Give --tokenizer-model, or drop it.")
+        specials = listed_tokens(config, "add_special_tokens")
         rules = {"pattern": args.pattern or args.tiktoken_pattern, "special_tokens": specials}
     with progress_display() as progress:
         table = count_words(
