@@ -12,6 +12,7 @@ from megatok.io.files import read_json, read_text
 from megatok.io.locations import locate
 from megatok.tokenizer.added_tokens import with_added_tokens
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.formats.tokenizer_json import SPACE_MARK
 
 logger = logging.getLogger("megatok")
 
@@ -20,10 +21,8 @@ ADDING_OPTIONS = ("add_tokens", "add_tokens_file", "add_special_tokens", "add_sp
 
 def add_tokens(tokenizer: Tokenizer, config: TokenizerConfig) -> Tokenizer:
     """`tokenizer` with the tokens that `config` lists."""
-    ordinary, special = (
-        listed_tokens(config, "add_tokens"),
-        listed_tokens(config, "add_special_tokens"),
-    )
+    ordinary = listed_tokens(config, "add_tokens")
+    special = listed_tokens(config, "add_special_tokens")
     if both := sorted(set(ordinary) & set(special)):
         raise ConfigError(
             f"Both add_tokens and add_special_tokens hold {_some(both)}. Give each token once."
@@ -88,7 +87,9 @@ def _needless(tokenizer: Tokenizer, tokens: Sequence[str], *, warns: bool) -> se
         "The vocabulary holds %s already. No new id is needed, but each is now cut out of any "
         "text that spells it, also within a word.": [each for each in words if each not in taken],
         "Only text that spells %s exactly gets that token: its first character does not stand "
-        "for a space.": [each for each in tokens if each[0] in "\u2581Ġ" and each not in ids],
+        "for a space.": [
+            each for each in tokens if each[0] in (SPACE_MARK, "Ġ") and each not in ids
+        ],
     }
     for message, found in findings.items():
         if found and warns:
@@ -105,7 +106,7 @@ def _warn_of_broken_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> None:
     for token_id, spelled in enumerate(tokenizer.meanings()):
         if len(spelled) <= lengths[0] or token_id in markers:
             continue
-        content = spelled.replace("\u2581".encode(), b" ").removeprefix(b"##")
+        content = spelled.replace(SPACE_MARK.encode(), b" ").removeprefix(b"##")
         for length in lengths[: bisect_left(lengths, len(content))]:
             for start in range(len(content) - length + 1):
                 if token := added.get(content[start : start + length]):

@@ -8,9 +8,7 @@ from megatok.io.locations import Location, locate
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer
 from megatok.tokenizer.formats.stock_check import Difference, published_differences
-from megatok.tokenizer.formats.transformers_folder import (
-    published_file,
-)
+from megatok.tokenizer.formats.transformers_folder import published_file
 from megatok.tokenizer.loading import Conversion, convert
 
 logger = logging.getLogger("megatok")

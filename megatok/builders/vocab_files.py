@@ -17,7 +17,6 @@ from megatok.tokenizer.huggingface import HuggingFaceTokenizer
 from megatok.tokenizer.loading import with_borrowed_roles
 
 _END_OF_TEXT = "<|endoftext|>"
-_BERT_ROLES = {role: f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
 _CORE_CASED_SENTINELS = 100
 
 
@@ -72,12 +71,12 @@ def _build_bert(config: TokenizerConfig, *, lower_case: bool) -> Tokenizer:
     lines = read_text(path).rstrip("\n").split("\n")
     original = compat_of(config).original_bert
     vocab = {line.strip() if original else line: number for number, line in enumerate(lines)}
-    _require(vocab, list(_BERT_ROLES.values()), path)
+    _require(vocab, list(wordpiece.ROLE_TOKENS.values()), path)
     definition = wordpiece.define(vocab, lower_case=lower_case, original=original)
     if not original and not config.tokenizer_hf_no_include_special_tokens:
         edges = ({name: vocab[name]} for name in ("[CLS]", "[SEP]"))
         definition["post_processor"] = tokenizer_json.template(*edges)
-    roles = {role: vocab[name] for role, name in _BERT_ROLES.items()}
+    roles = {role: vocab[name] for role, name in wordpiece.ROLE_TOKENS.items()}
     bert = _finish(config, path, definition, roles)
     if not original:
         return bert

@@ -222,8 +222,7 @@ def _omit_dummy_prefix_after(tokens: Sequence[Definition], definition: Definitio
             )
         token["normalized"] = True
     spellings = _any_of(sorted(token["content"] for token in tokens))
-    pattern = {"Regex": rf"\A{steps[0]['prepend']}(?={spellings})"}
-    steps.insert(1, {"type": "Replace", "pattern": pattern, "content": ""})
+    steps.insert(1, tokenizer_json.replacing(rf"\A{steps[0]['prepend']}(?={spellings})", ""))
 
 
 def _any_of(spellings: list[str]) -> str:

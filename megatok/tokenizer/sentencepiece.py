@@ -12,8 +12,7 @@ from megatok.tokenizer.core.description import Description, MarkerRule, Sentence
 from megatok.tokenizer.core.spans import Encoding, Place
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.sentencepiece_file import BPE, Kind, parse_model
-
-_SPACE = "\u2581"
+from megatok.tokenizer.formats.tokenizer_json import MARK_SPACES, SPACE_MARK
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -80,7 +79,7 @@ class SentencePieceTokenizer(Tokenizer):
             # As in sentencepiece and Megatron: control tokens give nothing, and unk a sign.
             shown: str = processor.decode([token_id])
             return Piece.plain(shown.encode()) if shown else None
-        inside = spelling.replace(_SPACE, " ").encode()
+        inside = spelling.replace(SPACE_MARK, " ").encode()
         return Piece(inside, inside.removeprefix(b" ") if self._has_dummy_prefix else inside)
 
     def _vocabulary(self) -> dict[str, int]:
@@ -108,10 +107,9 @@ class SentencePieceTokenizer(Tokenizer):
 
     def huggingface_files(self) -> dict[str, bytes]:
         merges = _as_merges(parse_model(self._model))
-        prepend = [{"type": "Prepend", "prepend": _SPACE}] if self._has_dummy_prefix else []
-        escape = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+        prepend = [{"type": "Prepend", "prepend": SPACE_MARK}] if self._has_dummy_prefix else []
         decoders = [
-            {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+            {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
             {"type": "ByteFallback"},
             {"type": "Fuse"},
             {"type": "Strip", "content": " ", "start": len(prepend), "stop": 0},
@@ -120,7 +118,7 @@ class SentencePieceTokenizer(Tokenizer):
         definition = tokenizer_json.define(
             {"type": "BPE", "byte_fallback": True, "vocab": self.vocab, "merges": merges},
             specials=self.markers,
-            normalizer={"type": "Sequence", "normalizers": [*prepend, escape]},
+            normalizer={"type": "Sequence", "normalizers": [*prepend, MARK_SPACES]},
             post_processor=tokenizer_json.template(prefix, {}, between=prefix),
             decoder={"type": "Sequence", "decoders": decoders},
         )
@@ -132,7 +130,7 @@ def _as_merges(proto: Any) -> list[tuple[str, str]]:
     trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
     kinds = {each.type for each in proto.pieces}
     scores = {each.piece: each.score for each in proto.pieces if each.type == Kind.NORMAL}
-    words = [score for piece, score in scores.items() if len(piece) > 1 and piece.strip(_SPACE)]
+    words = [score for piece, score in scores.items() if len(piece) > 1 and piece.strip(SPACE_MARK)]
     obstacles = {
         "is not BPE": trainer.model_type != BPE,
         "has no byte fallback": not trainer.byte_fallback,

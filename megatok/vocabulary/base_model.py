@@ -10,10 +10,9 @@ from megatok.tokenizer.character.counts import code_points
 from megatok.tokenizer.engines.encoded import Encoded, batches
 from megatok.tokenizer.engines.encoder import Encoder
 from megatok.tokenizer.engines.engine import EngineMismatchError
-from megatok.tokenizer.engines.route import SPACE_MARK
 from megatok.tokenizer.engines.texts import Texts
 from megatok.tokenizer.formats import tokenizer_json
-from megatok.tokenizer.formats.tokenizer_json import Definition
+from megatok.tokenizer.formats.tokenizer_json import MARK_SPACES, SPACE_MARK, Definition
 from megatok.tokenizer.huggingface import BYTE_TOKEN, HuggingFaceTokenizer
 from megatok.tokenizer.pruned.renumbering import merges_of
 from megatok.vocabulary.merges import Words
@@ -25,7 +24,6 @@ logger = logging.getLogger("megatok")
 
 _WORDS_THAT_PAY_FOR_ENGINE = 50_000
 _BYTES_AT_ONCE = 1 << 21
-_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
 
 
 class BaseModel:
@@ -100,7 +98,7 @@ class BaseModel:
 
     def _for_single_words(self, vocab: dict[str, int]) -> Tokenizer:
         """The model, with no step before it that would change a word or split it again."""
-        stages: Definition = {"normalizer": _MARK_SPACES}
+        stages: Definition = {"normalizer": MARK_SPACES}
         if self._is_byte_level:
             # Engines know only the families' splittings, which leave a single word whole.
             whole = [tokenizer_json.byte_level(use_regex=False)]

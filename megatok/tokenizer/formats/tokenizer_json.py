@@ -13,6 +13,9 @@ from megatok.tokenizer.formats.unigram_scores import with_exact_digits
 Definition = dict[str, Any]
 
 ROLES = ("bos", "eos", "unk", "cls", "sep", "mask", "pad")
+SPACE_MARK = "\u2581"
+"""What SentencePiece writes for a space."""
+MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
 PLAIN_CLASS = "PreTrainedTokenizerFast"
 _IRRELEVANT_TO_IDS = ("trim_offsets", "str_rep")
 _AS_TEXT = "\ufdd0text\ufdd0"  # Unicode keeps this code point for a program's own use
@@ -66,6 +69,10 @@ def byte_level(*, use_regex: bool) -> Definition:
 
 def split_on(pattern: str, behavior: str = "Isolated") -> Definition:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
+
+
+def replacing(pattern: str, content: str) -> Definition:
+    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
 
 
 def added_token(spelling: str, token_id: int, *, special: bool) -> Definition:
@@ -193,7 +200,7 @@ def mended(definition: Definition) -> Definition:
     if not garbled or not byte_level or (steps != byte_level and steps[-1] != _UNMARK):
         return definition
     before_token = rf"\A(?=(?:{'|'.join(map(re.escape, garbled))})\z)"
-    mark = {"type": "Replace", "pattern": {"Regex": before_token}, "content": _AS_TEXT}
+    mark = replacing(before_token, _AS_TEXT)
     return definition | {"decoder": {"type": "Sequence", "decoders": [mark, *byte_level, _UNMARK]}}
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from megatok.tokenizer.formats import tokenizer_json
-from megatok.tokenizer.formats.tokenizer_json import Definition
+from megatok.tokenizer.formats.tokenizer_json import Definition, replacing
 
-_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+ROLE_TOKENS = {role: f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
 _IDEOGRAPHS = (
     r"\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}"
     r"\x{20000}-\x{2A6DF}\x{2A700}-\x{2CEAF}\x{2F800}-\x{2FA1F}"
@@ -25,7 +25,7 @@ def define(vocab: Mapping[str, int], *, lower_case: bool, original: bool) -> Def
     }
     return tokenizer_json.define(
         model,
-        specials={name: vocab[name] for name in _SPECIALS},
+        specials={name: vocab[name] for name in ROLE_TOKENS.values()},
         decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
         **(original_stages if original else standard_stages)(lower_case=lower_case),
     )
@@ -48,13 +48,13 @@ def original_stages(*, lower_case: bool) -> dict[str, Definition]:
     The standard stages differ from it: they drop private-use characters, have no final sigma,
     miss some ideographs, and know only the punctuation and accents of an old Unicode.
     """
-    steps = [_replace(r"[\x{FFFD}\p{Cc}\p{Cf}&&[^\t\n\r]]", "")]
+    steps = [replacing(r"[\x{FFFD}\p{Cc}\p{Cf}&&[^\t\n\r]]", "")]
     if lower_case:
         steps += [
-            _replace(_FINAL_SIGMA, "ς"),
+            replacing(_FINAL_SIGMA, "ς"),
             {"type": "Lowercase"},
             {"type": "NFD"},
-            _replace(r"\p{Mn}", ""),
+            replacing(r"\p{Mn}", ""),
         ]
     splits = [
         {"type": "WhitespaceSplit"},
@@ -64,7 +64,3 @@ def original_stages(*, lower_case: bool) -> dict[str, Definition]:
         "normalizer": {"type": "Sequence", "normalizers": steps},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
     }
-
-
-def _replace(pattern: str, content: str) -> Definition:
-    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}

@@ -20,11 +20,10 @@ from megatok.tokenizer.core.description import MarkerRule
 from megatok.tokenizer.core.markers import Spellings
 from megatok.tokenizer.engines.byte_level_routes import DIGITS, family_of_steps
 from megatok.tokenizer.engines.families import GPT2, PATTERNS, Family, family_of, portable_form
-from megatok.tokenizer.engines.route import SPACE_MARK
 from megatok.tokenizer.engines.suspects import Strings
 from megatok.tokenizer.engines.texts import Texts
 from megatok.tokenizer.formats import tokenizer_json
-from megatok.tokenizer.formats.tokenizer_json import Definition, stages
+from megatok.tokenizer.formats.tokenizer_json import SPACE_MARK, Definition, stages
 from megatok.vocabulary.words.chunks import ChunkRules, chunks
 
 _LETTER = r"\p{L}\p{M}" + "\u200c\u200d"  # Persian and Indic words hold these joiners

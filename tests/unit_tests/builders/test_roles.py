@@ -60,7 +60,7 @@ def test_naming_the_token_that_has_the_role_changes_nothing():
 
 def test_a_new_bos_takes_the_old_ones_place_also_in_autotokenizer():
     options = {"add_special_tokens": ["<go>"], "bos_token": "<go>", "pad_token": "<unk>"}
-    tok = build_tokenizer(OPTIONS["mistral-llama2"] | options)
+    tok = build_tokenizer(OPTIONS["mistral-llama2"] | options | {"special_tokens_in_text": "parse"})
     stock, ids = tok.to_huggingface(), [32000, tok.vocab["▁a"]]
     assert tok.tokenize("a") == stock("a").input_ids == ids
     assert (stock.bos_token_id, stock.pad_token_id) == (32000, 0)

@@ -342,7 +342,7 @@ def test_saving_over_another_tokenizer_leaves_none_of_its_settings(tmp_path):
 )
 def test_a_pattern_that_tokenizers_would_read_otherwise_is_not_exported(pattern, is_exported):
     tok = build_tokenizer(OPTIONS["llama3"] | {"vocab_size": 2000, "tiktoken_pattern": pattern})
-    assert ("tokenizer.json" in tok.to_files(for_other_tools=True)) == is_exported
+    assert (b"only megatok" in tok.to_files(for_other_tools=True)["tokenizer.json"]) != is_exported
 
 
 def test_a_models_named_tokens_are_not_taken_for_additional_ones(tmp_path):

@@ -171,7 +171,7 @@ def test_tokens_added_later_follow_the_new_ids(policy):
     base = PrunedTokenizer(word_tokenizer(), MAP, unmapped=policy)
     tok = ExtendedTokenizer(base, tokens=["<new>", "dog"])
     assert tok.tokenize("cats <new> dog fish") == [2, 4, 5, 3]
-    assert "tokenizer_config.json" not in tok.to_files(for_other_tools=True)
+    assert b"only megatok" in tok.to_files(for_other_tools=True)["tokenizer.json"]
 
 
 def test_an_engine_is_told_the_whole_map():

@@ -58,15 +58,12 @@ def test_an_added_token_within_a_literal_one_stays_text():
     assert tok.tokenize("[EOS]EOS") == tok.to_huggingface()("[EOS]EOS").input_ids
 
 
-def test_a_new_pad_stays_text_where_the_base_keeps_control_tokens_literal(tmp_path, caplog):
+def test_a_new_pad_stays_text_where_the_base_keeps_control_tokens_literal(tmp_path):
     base = tokenizer("gpt2-files")
     tok = SFTTokenizer(base, "qwen2p0")
     assert tok.pad == base.vocab_size
     assert tok.tokenize("a<pad>") == base.tokenize("a<pad>")
     assert stock(tok, tmp_path)("a<pad>").input_ids == base.tokenize("a<pad>")
-    # With tokens of its own to parse, it parses the pad too, which no config can say.
-    WRAPPERS["sft"](base).huggingface_files()
-    assert "other ids where a text spells <|endoftext|>" in caplog.text
 
 
 def test_offsets_follow_ids_whose_text_a_pruned_vocabulary_refuses():
@@ -127,6 +124,7 @@ def test_a_python_tokenizer_is_not_exported_without_its_options(option, tmp_path
     options = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": tmp_path}
     tok = build_tokenizer(options | option)
     tok.save_pretrained(tmp_path / "saved")
-    assert not (tmp_path / "saved" / "tokenizer_config.json").exists()
+    with pytest.raises(Exception, match=r"only megatok.* cannot hold the options"):
+        AutoTokenizer.from_pretrained(tmp_path / "saved")
     restored = build_tokenizer({"tokenizer_model": tmp_path / "saved"})
     assert restored.tokenize("a</s>b") == tok.tokenize("a</s>b")

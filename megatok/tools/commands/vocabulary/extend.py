@@ -19,7 +19,7 @@ from megatok.tools.flags.vocabulary import (
     text_options,
 )
 from megatok.tools.progress import progress_display
-from megatok.tools.terminal import print_fields, print_json
+from megatok.tools.terminal import add_json_flag, print_fields, print_json
 from megatok.vocabulary.extending import Extended, extend
 
 
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how much held-out text to score the model on, before and after (default: 20000)",
     )
     add_table_flag(group)
-    add("--json", action="store_true", help="print the report as JSON")
+    add_json_flag(parser)
     add_text_args(parser)
     add_running_args(parser)
     add_tokenizer_args(parser)

@@ -17,7 +17,7 @@ from megatok.tools.flags.model import load_model, save_model
 from megatok.tools.flags.running import add_running_args, running_options
 from megatok.tools.flags.vocabulary import base_tokenizer, check_empty
 from megatok.tools.progress import progress_display
-from megatok.tools.terminal import print_fields, print_json
+from megatok.tools.terminal import add_json_flag, print_fields, print_json
 from megatok.vocabulary.pruning import check_limits, prune
 
 
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--keep-file", type=Path, metavar="FILE", help="more of those, one on each line")
     add("--model", metavar="NAME", help="a model's folder or Hub name: cut and save it too")
     add("--engine", choices=ENGINES, default="auto", help="auto takes a fast one known to agree")
-    add("--json", action="store_true", help="print the report as JSON")
+    add_json_flag(parser)
     add_corpus_args(parser)
     add_running_args(parser)
     conversation_flags.add_flags(parser)
