@@ -6,7 +6,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from megatok.errors import ConfigError, ExportError, FileError, MismatchError, TokenizationError
@@ -237,13 +236,9 @@ class Tokenizer(MegatronMembers):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a self-contained folder that `build_tokenizer` restores."""
-        self.write_folder(folder)
-
-    def write_folder(self, folder: str | os.PathLike[str]) -> Path:
-        """The same, returning its path."""
         files = self.to_files(for_other_tools=True)
         stock_check.check_beside_model(self, files, folder)
-        return saved_folder.write(files, folder)
+        saved_folder.write(files, folder)
 
     def to_huggingface(self) -> Any:
         """A transformers tokenizer with the same ids, for `Trainer` and its collators."""

@@ -6,13 +6,13 @@ import os
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatok.errors import ConfigError, ExportError, TokenizationError
+from megatok.io.files import output_path
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.pad import choose_pad
 from megatok.tokenizer.chat.rollout import Rollout
@@ -387,10 +387,9 @@ class ConversationTokenizer(ExtendedTokenizer):
         names = (*self.control_tokens(), "bos_token", "eos_token")
         return self.needs_eod or any(name in written for name in names)
 
-    def write_folder(self, folder: str | os.PathLike[str]) -> Path:
-        written = super().write_folder(folder)
-        add_stop_ids(written, self.stop_ids)
-        return written
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        super().save_pretrained(folder)
+        add_stop_ids(output_path(folder), self.stop_ids)
 
     def to_huggingface(self) -> Any:
         return saving_stop_ids(super().to_huggingface(), self.stop_ids)

@@ -3,14 +3,13 @@
 import argparse
 import logging
 from dataclasses import asdict
-from pathlib import Path
 
 from megatok.builders.build import build_tokenizer, published_source
 from megatok.builders.config import TokenizerConfig
 from megatok.builders.flags import add_tokenizer_args
 from megatok.builders.huggingface import differences_from_file
 from megatok.errors import ExportError
-from megatok.io.files import existing_path
+from megatok.io.files import existing_path, output_path
 from megatok.tokenizer.formats import saved_folder, stock_check
 from megatok.tokenizer.formats.stock_check import Comparison, Difference
 from megatok.tools.terminal import add_json_flag, print_fields, print_json
@@ -30,11 +29,11 @@ def run(args: argparse.Namespace) -> None:
     tokenizer = build_tokenizer(args)
     source = published_source(TokenizerConfig.of(args))
     published = differences_from_file(source) if source else []
+    folder = output_path(args.output)
     is_replacing = any(
-        existing_path(Path(args.output, name))
-        for name in (saved_folder.INDEX, "tokenizer_config.json")
+        existing_path(folder / name) for name in (saved_folder.INDEX, "tokenizer_config.json")
     )
-    folder = tokenizer.write_folder(args.output)
+    tokenizer.save_pretrained(folder)
     if is_replacing:
         logger.warning("Replaced the tokenizer that was in %s.", folder)
 
