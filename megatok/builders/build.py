@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from megatok.builders.added_tokens import ADDING_OPTIONS, add_tokens
 from megatok.builders.compat import compat_of
@@ -133,9 +134,22 @@ def published_source(config: TokenizerConfig) -> TokenizerConfig | None:
 def _wraps_saved(config: TokenizerConfig, folder: Path) -> bool:
     """Whether a saved folder is the base of a new wrapper, and not the whole tokenizer."""
     wanted, held = config.tokenizer_type, read_index(folder).tokenizer
-    if wanted == held.tokenizer_type == "MotionTokenizer" and config.was_given("motion_spelling"):
-        return config.motion_spelling != held.settings.get("spelling")  # a further codebook
+    if wanted == held.tokenizer_type == "MotionTokenizer":
+        return _names_another_codebook(config, held.settings)
     return wanted not in (None, held.tokenizer_type) and type_named(wanted).wraps
+
+
+def _names_another_codebook(config: TokenizerConfig, saved: Mapping[str, Any]) -> bool:
+    sizes = saved.get("level_sizes") or [saved["codebook_size"]] * saved["levels"]
+    held = {
+        "motion_spelling": saved["spelling"],
+        "motion_codebook_size": max(sizes),
+        "motion_levels": len(sizes),
+    }
+    return list(config.motion_level_sizes or sizes) != sizes or any(
+        config.was_given(name) and getattr(config, name) not in (None, value)
+        for name, value in held.items()
+    )
 
 
 def _restore_whole(config: TokenizerConfig, folder: Path) -> Tokenizer:

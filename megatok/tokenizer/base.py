@@ -110,6 +110,10 @@ class Tokenizer(MegatronMembers):
         """This tokenizer as Hugging Face's files, to build on. ExportError if it has none."""
         raise ExportError(f"A {type(self).__name__} has no form as a tokenizer.json.")
 
+    def snapshot(self) -> Self:
+        """What a wrapper keeps as its base: a copy, if this tokenizer's vocabulary can change."""
+        return self
+
     def warnings(self) -> list[str]:
         """What about this tokenizer is likely to be a mistake. The builder logs it."""
         return []
@@ -330,7 +334,7 @@ class Wrapper(Tokenizer):
 
     def __init__(self, base: Tokenizer, **codec: Any) -> None:
         super().__init__(**codec)
-        self.base = base
+        self.base = base.snapshot()
         self.normalized_markers = base.normalized_markers
         self.note(chat_template=base.chat_template, named_templates=base.context.named_templates)
 

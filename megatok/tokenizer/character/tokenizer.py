@@ -1,5 +1,6 @@
 """One id for each code point, looked up in a table."""
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -163,6 +164,9 @@ class CharacterTokenizer(Tokenizer):
         else:
             self._rebuild(added_tokens=[*self._added, *tokens])
         return self.vocab_size - before
+
+    def snapshot(self) -> Self:
+        return copy.copy(self)
 
     def _rebuild(self, **changes: Any) -> None:
         # Taking over a new object's whole state also drops all that was cached from the old.

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from megatok import MegatokError, build_tokenizer
-from megatok.tokenizer import CharacterTokenizer
+from megatok.tokenizer import CharacterTokenizer, MotionTokenizer
 from tests.contract import ANY_TEXT, Contract
 from tests.vocabularies import GPT2
 
@@ -341,3 +341,10 @@ def test_the_vocabulary_of_a_bpe_tokenizer_is_not_read_as_characters(tmp_path):
     (tmp_path / "merges.txt").write_text("#version: 0.2\na b\n")
     with pytest.raises(MegatokError, match="has merges beside it"):
         CharacterTokenizer.from_pretrained(tmp_path)
+
+
+def test_a_wrapper_keeps_its_ids_when_its_base_is_changed():
+    base = CharacterTokenizer().train(["ab"])
+    wrapper = MotionTokenizer(base, codebook_size=2)
+    base.train(["cba"])
+    assert wrapper.tokenize("abc<MOT_BEGIN>") == [5, 6, 0, 7]

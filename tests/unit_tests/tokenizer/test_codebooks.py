@@ -163,6 +163,18 @@ def test_the_same_codebook_may_be_named_to_open_its_folder_or_to_add_participant
     assert more.vocab == byte_motion(motion_participants=["a"]).vocab
 
 
+@pytest.mark.parametrize(
+    "other", [{"motion_codebook_size": 4}, {"motion_levels": 2}, {"motion_level_sizes": [8, 2]}]
+)
+def test_flags_for_another_codebook_of_a_saved_spelling_are_refused(other, tmp_path):
+    byte_motion().save_pretrained(tmp_path)
+    saved = {"tokenizer_type": "MotionTokenizer", "tokenizer_model": tmp_path}
+    same = {"motion_codebook_size": 8}
+    assert build_tokenizer(saved | same).fingerprint == byte_motion().fingerprint
+    with pytest.raises(ConfigError, match="a spelling of its own"):
+        build_tokenizer(saved | (other if "motion_level_sizes" in other else same | other))
+
+
 def test_a_stored_tokenizer_whose_codebooks_share_ids_still_opens():
     tok = build_tokenizer({"tokenizer_model": Path(__file__).parents[2] / "fixtures/shared-codes"})
     for each in (tok, pickle.loads(pickle.dumps(tok))):
