@@ -52,6 +52,7 @@ _SAVED_AS = {
     "motion_codebook_size": "codebook_size",
     "motion_levels": "levels",
     "motion_level_sizes": "level_sizes",
+    "motion_markers": "markers",
     "motion_participants": "participants",
     "pruned_unmapped": "unmapped",
 }
@@ -134,22 +135,9 @@ def published_source(config: TokenizerConfig) -> TokenizerConfig | None:
 def _wraps_saved(config: TokenizerConfig, folder: Path) -> bool:
     """Whether a saved folder is the base of a new wrapper, and not the whole tokenizer."""
     wanted, held = config.tokenizer_type, read_index(folder).tokenizer
-    if wanted == held.tokenizer_type == "MotionTokenizer":
-        return _names_another_codebook(config, held.settings)
+    if wanted == held.tokenizer_type == "MotionTokenizer" and config.was_given("motion_spelling"):
+        return config.motion_spelling != held.settings.get("spelling")  # a further codebook
     return wanted not in (None, held.tokenizer_type) and type_named(wanted).wraps
-
-
-def _names_another_codebook(config: TokenizerConfig, saved: Mapping[str, Any]) -> bool:
-    sizes = saved.get("level_sizes") or [saved["codebook_size"]] * saved["levels"]
-    held = {
-        "motion_spelling": saved["spelling"],
-        "motion_codebook_size": max(sizes),
-        "motion_levels": len(sizes),
-    }
-    return list(config.motion_level_sizes or sizes) != sizes or any(
-        config.was_given(name) and getattr(config, name) not in (None, value)
-        for name, value in held.items()
-    )
 
 
 def _restore_whole(config: TokenizerConfig, folder: Path) -> Tokenizer:
@@ -162,15 +150,24 @@ def _restore_whole(config: TokenizerConfig, folder: Path) -> Tokenizer:
     config = replace(config, chat_template=template)
     held = read_index(folder).tokenizer
     own = TYPES[held.tokenizer_type].options_under("") if held.tokenizer_type in TYPES else set()
+    settings = _with_every_size(held.settings)
     for option in sorted(own & _SAVED_AS.keys()):
         name, wanted = _SAVED_AS[option], getattr(config, option)
         wanted = list(wanted) if isinstance(wanted, tuple) else wanted
         is_asked = config.was_given(option) and wanted is not None
-        if is_asked and held.settings.get(name, wanted) != wanted:
-            raise _unchangeable(folder, f"{option} {held.settings[name]!r:.60}")
+        if is_asked and settings.get(name, wanted) != wanted:
+            raise _unchangeable(folder, f"{option} {settings[name]!r:.60}")
     if template not in (None, tokenizer.chat_template) and "chat_template" not in held.settings:
         tokenizer.note(chat_template=template, named_templates=None)
     return tokenizer
+
+
+def _with_every_size(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A codebook's size can be given in two ways, and is saved in one."""
+    if "spelling" not in settings:
+        return settings
+    sizes = settings.get("level_sizes") or [settings["codebook_size"]] * settings["levels"]
+    return {"codebook_size": max(sizes), "levels": len(sizes), "level_sizes": sizes, **settings}
 
 
 def _restore(config: TokenizerConfig, folder: Path, *, type_option: str) -> Tokenizer:

@@ -171,7 +171,7 @@ def test_flags_for_another_codebook_of_a_saved_spelling_are_refused(other, tmp_p
     saved = {"tokenizer_type": "MotionTokenizer", "tokenizer_model": tmp_path}
     same = {"motion_codebook_size": 8}
     assert build_tokenizer(saved | same).fingerprint == byte_motion().fingerprint
-    with pytest.raises(ConfigError, match="a spelling of its own"):
+    with pytest.raises(ConfigError, match="a saved tokenizer does not change"):
         build_tokenizer(saved | (other if "motion_level_sizes" in other else same | other))
 
 
