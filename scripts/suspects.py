@@ -19,7 +19,9 @@ from megatok import Tokenizer
 from megatok.tokenizer.core.layout import as_ranges
 from megatok.tokenizer.engines import suspects, tokie_routes
 from megatok.tokenizer.engines.choice import route_for
+from megatok.tokenizer.engines.encoded import NO_ROOM
 from megatok.tokenizer.engines.families import FAMILIES, GPT2, Family, is_portable
+from megatok.tokenizer.engines.libraries import JOINT
 from megatok.tokenizer.engines.sweep import CODE_POINTS, among_accents, among_classes
 from megatok.tokenizer.formats import tokenizer_json, wordpiece
 from megatok.tokenizer.formats.tokenizer_json import Definition
@@ -86,9 +88,9 @@ def differences(
     route = route_for(tokenizer.describe())
     library, model_ids = route.load({}), np.array(route.model_ids)
     for first in range(0, len(codes), 1 << 12):
-        some = codes[first : first + (1 << 12)]
+        some = [code for code in codes[first : first + (1 << 12)] if chr(code) != JOINT]
         texts = list(map(text_of, some))
-        rows = library.encode(texts).split()
+        rows = library.encode(texts, NO_ROOM).split()
         for code, text, row in zip(some, texts, rows, strict=True):
             if model_ids[row].tolist() != tokenizer.tokenize(text, bos=False, eos=False):
                 yield code

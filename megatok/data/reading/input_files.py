@@ -17,7 +17,7 @@ from megatok.io.urls import cause_of, is_remote, public_name
 
 STDIN = "-"
 _SAMPLES, _SAMPLE_BYTES = 16, 1 << 12
-_CHECKSUM_STEP_BYTES = 1 << 20
+_CHECKSUM_STEP_BYTES = 1 << 18  # few enough to stay in the processor's cache
 
 
 @dataclass(frozen=True)

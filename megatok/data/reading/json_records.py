@@ -24,8 +24,8 @@ from megatok.tokenizer.engines.texts import Texts
 
 SURROGATES_NOTE = "records with a lone surrogate, replaced by U+FFFD"
 _NOTHING = b" \t\r\n\f\v\x1a"  # old Windows tools end a file with Ctrl-Z
-# Each call to Arrow's parser has a cost of its own, and one odd line spoils a call.
-_FEWEST_BYTES_FOR_ARROW, _BEST_BYTES_FOR_ARROW = 1 << 15, 400 << 10
+_FEWEST_BYTES_FOR_ARROW = 1 << 15  # each call to its parser has a cost of its own
+_MOST_BYTES_TO_JOIN = 1 << 18
 
 
 @dataclass(kw_only=True)
@@ -127,24 +127,17 @@ class Block(Segment):
 
 
 def with_blocks_joined(segments: Iterable[Segment]) -> Iterator[Segment]:
-    """The same lines in blocks of the size that parses fastest, be they of several files."""
+    """The same lines in fewer blocks, so that many small files parse as fast as a large one."""
     for can_join, run in groupby(segments, _can_join):
-        if not can_join:
+        if can_join:
+            content = b"".join([cast(Block, block).content for block in run])
+            yield Block(content=content, size=len(content))
+        else:
             yield from run
-            continue
-        contents, size = [], 0
-        for block in cast(Iterator[Block], run):
-            contents.append(block.content)
-            size += block.size
-            if size >= _BEST_BYTES_FOR_ARROW:
-                yield Block(content=b"".join(contents), size=size)
-                contents, size = [], 0
-        if contents:
-            yield Block(content=b"".join(contents), size=size)
 
 
 def _can_join(segment: Segment) -> bool:
-    is_small = segment.size < _BEST_BYTES_FOR_ARROW
+    is_small = segment.size < _MOST_BYTES_TO_JOIN
     return isinstance(segment, Block) and is_small and segment.content.endswith(b"\n")
 
 
@@ -169,21 +162,27 @@ def line_range(file: BinaryIO, part: range) -> Chunks:
 
 
 def cut_lines(chunks: Chunks, reading: Reading) -> Iterator[Segment]:
-    begun: list[bytes] = []  # the parts of a line whose end is yet to come
-    begun_bytes, skipping = 0, False
+    ended: list[bytes | memoryview] = []  # the parts of whole lines, until they fill a batch
+    begun: list[bytes] = []  # those of a line whose end is yet to come
+    ended_bytes, begun_bytes, skipping = 0, 0, False
     for chunk in chunks:
         if skipping:
             _, newline, chunk = chunk.partition(b"\n")
             skipping = not newline
-        if whole := chunk.rfind(b"\n") + 1:
-            yield from _lines_in(b"".join([*begun, memoryview(chunk)[:whole]]), reading)
+        if end := chunk.rfind(b"\n") + 1:
+            ended += [*begun, memoryview(chunk)[:end]]
+            ended_bytes += begun_bytes + end
             begun, begun_bytes = [], 0
-        begun.append(chunk[whole:])
-        begun_bytes += len(chunk) - whole
-        if begun_bytes > reading.max_document_bytes + len(b"\r"):
+        begun.append(chunk[end:])
+        begun_bytes += len(chunk) - end
+        is_overlong = begun_bytes > reading.max_document_bytes + len(b"\r")
+        if is_overlong or ended_bytes >= reading.batch_bytes:
+            content, ended, ended_bytes = b"".join(ended), [], 0
+            yield from _lines_in(content, reading)
+        if is_overlong:
             yield Lines(values=[], size=0, overlong=True)
             begun, begun_bytes, skipping = [], 0, True
-    yield from _lines_in(b"".join(begun), reading)
+    yield from _lines_in(b"".join([*ended, *begun]), reading)
 
 
 def _lines_in(content: bytes, reading: Reading) -> Iterator[Segment]:
@@ -193,9 +192,11 @@ def _lines_in(content: bytes, reading: Reading) -> Iterator[Segment]:
         return
     start = 0
     while start < len(content):
-        end = content.find(b"\n", start + reading.batch_bytes - 1) + 1 or len(content)
-        yield Block(content=content[start:end], size=end - start)
-        start = end
+        # To cut is to copy, so what is too little for a batch of its own stays with the last.
+        end = content.find(b"\n", start + reading.batch_bytes - 1, -reading.batch_bytes) + 1
+        block = content[start : end or len(content)]
+        yield Block(content=block, size=len(block))
+        start += len(block)
 
 
 def cut_values(chunks: Chunks, reading: Reading, name: str) -> Iterator[Values]:

@@ -14,7 +14,7 @@ from megatok.tokenizer.base import Tokenizer
 
 INPUT_FORMATS = ("auto", "jsonl", "parquet", "arrow", "csv", "tsv", "tsv-unquoted", "text")
 BAD_RECORD_POLICIES = ("error", "skip")
-BATCH_BYTES = 1 << 21
+BATCH_BYTES = 1 << 22
 MAX_DOCUMENT_BYTES = 64 << 20
 
 

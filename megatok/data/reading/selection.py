@@ -48,7 +48,10 @@ def rename(batch: Batch, names: Sequence[tuple[str, str]]) -> None:
 def apply_conditions(batch: Batch, conditions: Sequence[Condition]) -> None:
     """A record counts as removed by the first condition that it fails."""
     for condition in conditions:
-        outcomes = batch.map(condition.holds, values_at(batch.records, condition.field))
+        values = values_at(batch.records, condition.field)
+        outcomes: Sequence[bool | None] = condition.holds_for_all(values) or batch.map(
+            condition.holds, values
+        )
         if lacking := outcomes.count(None):
             batch.notes[f"records filtered out for lack of {condition.field!r}"] += lacking
         removed = len(batch.split_off(list(map(not_, outcomes))).records)

@@ -1,7 +1,6 @@
 """Turning a batch of records into documents, laid out by Megatron's rules."""
 
 from collections import Counter
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +15,7 @@ from megatok.data.run.job import Job
 from megatok.data.store.indexed import MASK_DTYPE, Documents, dtype_for
 from megatok.errors import MegatokError, RecordError, TokenizationError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.engines.encoded import Encoded
-
-_LONG_DOCUMENT_IDS = 500
+from megatok.tokenizer.engines.encoded import Encoded, Room, deleted, inserted
 
 
 class EncodedBatch(NamedTuple):
@@ -74,36 +71,36 @@ def _documents(job: Job, column: TextColumn, notes: Counter[str], usage: Counter
     if job.sentences:
         column = TextColumn.of(list(map(job.sentences.split, column.values())))
     job.encoder.check_breakable(column.texts)
-    encoded = job.encoder.encode(column.texts, notes=notes, usage=usage)
-    eod = job.tokenizer.eod if job.append_eod else None
-    documents, bos = lay_out(encoded, column.counts, job.tokenizer, eod), job.tokenizer.bos
+    tokenizer = job.tokenizer
+    eod = [tokenizer.eod] if job.append_eod and tokenizer.eod is not None else []
+    room = Room(len(tokenizer.prefix), len(tokenizer.suffix) + len(eod))
+    encoded = job.encoder.encode(column.texts, room=room, notes=notes, usage=usage)
+    documents, bos = _laid_out(encoded, column.counts, tokenizer, eod), tokenizer.bos
     return _with_one_bos(documents, bos) if job.prepend_bos and bos is not None else documents
 
 
-def lay_out(
-    encoded: Encoded, sizes: NDArray[np.int64], tokenizer: Tokenizer, eod: int | None
+def _laid_out(
+    encoded: Encoded, sizes: NDArray[np.int64], tokenizer: Tokenizer, eod: list[int]
 ) -> Documents:
     """Megatron's rules: a text without ids is no sequence, and eod joins a document's last one.
 
-    `sizes` counts the texts of each document.
+    Each text has room for all that may go around it. `sizes` counts the texts of each document.
     """
-    prefix, suffix = tokenizer.prefix, tokenizer.suffix
-    is_sequence = encoded.lengths + len(prefix) + len(suffix) > 0
-    sequences_before = np.concatenate([[0], np.cumsum(is_sequence)])
-    boundaries = sequences_before[np.concatenate([[0], np.cumsum(sizes)])]
-    sizes, lengths = np.diff(boundaries), encoded.lengths[is_sequence]
+    tokens, lengths = encoded.ids.astype(dtype_for(tokenizer.vocab_size)), encoded.lengths
+    ends = lengths.cumsum()
+    for place, token in enumerate(tokenizer.prefix):
+        tokens[ends - lengths + place] = token
+    for place, token in enumerate(reversed([*tokenizer.suffix, *eod]), 1):
+        tokens[ends - place] = token
 
-    # A row for each sequence, and a column for each id that may go before or after its text.
-    extra = np.array([*prefix, *suffix, eod or 0], dtype_for(tokenizer.vocab_size))
-    ends = np.cumsum(lengths)
-    places = np.column_stack([ends - lengths] * len(prefix) + [ends] * (len(suffix) + 1))
-    is_added = np.ones(places.shape, bool)
-    is_added[:, -1] = False
-    if eod is not None:
-        is_added[boundaries[1:][sizes > 0] - 1, -1] = True
-    added = np.broadcast_to(extra, places.shape)[is_added]
-    tokens = _insert(encoded.ids, places[is_added], added)
-    return Documents(tokens, (lengths + is_added.sum(axis=1)).astype(np.int32), sizes)
+    sequences = np.flatnonzero(lengths > len(eod))
+    boundaries = sequences.searchsorted(sizes.cumsum())
+    sizes = np.diff(boundaries, prepend=0)
+    if eod:
+        has_no_eod = np.ones(len(lengths), bool)
+        has_no_eod[sequences[boundaries[sizes > 0] - 1]] = False
+        tokens, lengths = deleted(tokens, ends[has_no_eod] - 1), lengths - has_no_eod
+    return Documents(tokens, lengths[sequences].astype(np.int32), sizes)
 
 
 def _with_one_bos(documents: Documents, bos: int) -> Documents:
@@ -121,20 +118,7 @@ def _with_one_bos(documents: Documents, bos: int) -> Documents:
     places = starts[lacks] - np.searchsorted(spare, starts[lacks])
     lengths[firsts[lacks]] += 1
     tokens = np.delete(tokens, spare) if spare else tokens
-    return Documents(
-        _insert(tokens, places, np.full(len(places), bos, tokens.dtype)), lengths, sizes
-    )
-
-
-def _insert(ids: NDArray[Any], places: NDArray[Any], added: NDArray[Any]) -> NDArray[Any]:
-    """`np.insert`, in the dtype of `added`. Between long documents, slices are twice as fast."""
-    if len(places) * _LONG_DOCUMENT_IDS > len(ids):
-        return np.insert(ids.astype(added.dtype), places, added)
-    plain, extra = ids.astype(added.dtype).data, added.data
-    slices: list[memoryview] = []
-    for number, (start, stop) in enumerate(pairwise([0, *places.tolist(), len(ids)])):
-        slices += (plain[start:stop], extra[number : number + 1])
-    return np.frombuffer(b"".join(slices), added.dtype)
+    return Documents(inserted(tokens, places, bos), lengths, sizes)
 
 
 def _from_samples(job: Job, kind: SampleFormat, batch: Batch, usage: Counter[str]) -> EncodedBatch:

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, repeat
+from operator import contains
 from typing import Any
 
 import numpy as np
@@ -188,11 +189,11 @@ def _fields(
     """What is kept of each record beside its file and line, if anything is."""
     if not reading.keep_fields and not any(from_format or ()):
         return None
-    fields = [dict(each) for each in from_format or [{}] * len(batch.records)]
+    fields = list(map(dict, from_format)) if from_format else [{} for _ in batch.records]
     for name, column in kept_fields(batch, reading.keep_fields).items():
         for kept, value in zip(fields, column, strict=True):
-            if value is not None:
-                kept.setdefault(name, value)
+            if value is not None and name not in kept:
+                kept[name] = value
     return fields
 
 
@@ -226,7 +227,7 @@ def _outlined(runs: Sequence[SourceRun], outlines: dict[int, Outline]) -> Iterat
     for run in runs:
         stop = first + len(run.numbers)
         own = places[bisect_left(places, first) : bisect_left(places, stop)]
-        if own or any(OUTLINE_FIELD in each for each in run.fields or ()):
+        if own or any(map(contains, run.fields or (), repeat(OUTLINE_FIELD))):
             fields = [dict(each) for each in run.fields or [{}] * len(run.numbers)]
             for each in fields:
                 each.pop(OUTLINE_FIELD, None)

@@ -102,8 +102,10 @@ def encode_block(runs: Sequence[SourceRun]) -> bytes:
 
 
 def _spelled(fields: list[dict[str, Any]]) -> Any:
-    """Users' values may hold a lone surrogate, which json keeps and msgspec refuses."""
-    return msgspec.Raw(json.dumps(fields, separators=(",", ":")))
+    try:
+        return msgspec.Raw(msgspec.json.encode(fields))
+    except UnicodeEncodeError:  # a lone surrogate, which only the slower encoder keeps
+        return msgspec.Raw(json.dumps(fields, separators=(",", ":")))
 
 
 def encode_table(rows: Iterable[bytes], blocks: int) -> Iterator[bytes]:

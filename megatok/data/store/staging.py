@@ -46,7 +46,9 @@ class Spool:
         self.size += count
 
     def cut(self) -> None:
-        self._file.truncate(self.size)
+        # ext4 takes a file that is cut to nothing for a replacement, and hurries it to the disk.
+        if self._file.seek(0, os.SEEK_END) != self.size:
+            self._file.truncate(self.size)
 
     def append(self, content: bytes | memoryview | NDArray[Any]) -> None:
         buffer = content.data if isinstance(content, np.ndarray) else content

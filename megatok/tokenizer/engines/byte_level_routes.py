@@ -8,7 +8,7 @@ import msgspec
 
 from megatok.tokenizer.core.description import RankTable
 from megatok.tokenizer.engines.families import GPT2, Family, family_of, is_portable
-from megatok.tokenizer.engines.libraries import GIGATOKEN, ByteLevel, Loader, Ranks
+from megatok.tokenizer.engines.libraries import GIGATOKEN, JOINT, ByteLevel, Loader, Ranks
 from megatok.tokenizer.engines.route import (
     DISTRUSTED,
     MOST_UNBROKEN_FOR_TOKENIZERS,
@@ -51,7 +51,8 @@ def for_ranks(table: RankTable) -> Route:
     else:  # gigatoken's loader of ranks panics on a token that no merge gives, as Llama 3 has them
         ids = {token: each for each, token in enumerate(table.tokens, table.first_id)}
         model = tokenizer_json.from_ranks(ids, pattern=table.pattern, specials={})["model"]
-        load = ByteLevel(msgspec.json.encode(model), {"pre_tokenizer": _splitting(family)})
+        splitting = {"pre_tokenizer": _splitting(family)}
+        load = ByteLevel(msgspec.json.encode(model), splitting, len(model_ids))
     return Route(
         name=GIGATOKEN,
         load=load,
@@ -60,6 +61,7 @@ def for_ranks(table: RankTable) -> Route:
         cuts=_CUTS,
         longest=_LONGEST_FOR_TIKTOKEN,
         suspect_sets=[family.names[0], *unicode_sets(_letters_for_tiktoken)],
+        suspect_characters=[JOINT],
         suspect_pattern=family.differs_at,
     )
 
@@ -91,7 +93,7 @@ def for_definition(definition: Definition) -> Route:
         plain = {"type": "BPE", "ignore_merges": whole_words, "vocab": vocab, "merges": merges}
         normalizer = {"type": "NFC"} if normalizers else None
         engine_stages = {"normalizer": normalizer, "pre_tokenizer": _splitting(family)}
-        load = ByteLevel(msgspec.json.encode(plain), engine_stages)
+        load = ByteLevel(msgspec.json.encode(plain), engine_stages, len(model_ids))
 
     sets = [family.names[0], *unicode_sets(_letters_for_tokenizers)]
     if normalizers:
@@ -109,6 +111,7 @@ def for_definition(definition: Definition) -> Route:
         cuts=_CUTS,
         most_unbroken=MOST_UNBROKEN_FOR_TOKENIZERS,
         suspect_sets=sets,
+        suspect_characters=[JOINT],
         suspect_pattern=family.differs_at,
     )
 

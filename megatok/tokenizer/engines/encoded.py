@@ -11,6 +11,24 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 SpansRow = tuple[Array, Array, Array]
 """One text's ids, and where each starts and ends."""
+SPARE = -1
+_LONG_TEXT_IDS = 500
+
+
+class Room(NamedTuple):
+    """How many places before and after each text's ids are left SPARE, for the caller to fill."""
+
+    before: int = 0
+    after: int = 0
+
+    def around(self, ids: Array) -> Array:
+        return np.pad(ids, self, constant_values=SPARE) if any(self) else ids
+
+    def within(self, row: Array) -> Array:
+        return row[self.before : len(row) - self.after]
+
+
+NO_ROOM = Room()
 
 
 class Encoded(NamedTuple):
@@ -30,6 +48,13 @@ class Encoded(NamedTuple):
     def split(self) -> list[Array]:
         """A view for each text."""
         return [self.ids[start:end] for start, end in pairwise(self.bounds().tolist())]
+
+    def with_room(self, room: Room) -> "Encoded":
+        if not any(room):
+            return self
+        bounds = self.bounds()
+        places = np.column_stack([bounds[:-1], bounds[1:]]).repeat(room, axis=1).ravel()
+        return Encoded(inserted(self.ids, places, SPARE), self.lengths + sum(room))
 
     def rows(self, prefix: Sequence[int] = (), suffix: Sequence[int] = ()) -> list[list[int]]:
         """A list for each text, with these ids around it."""
@@ -104,6 +129,25 @@ def joined(arrays: Sequence[Array]) -> Array:
     if len(arrays) == 1:
         return arrays[0]
     return np.concatenate(arrays) if arrays else np.empty(0, np.int32)
+
+
+def inserted(ids: Array, places: Array, added: int) -> Array:
+    """`np.insert` at sorted places. Where those are far apart, slices are twice as fast."""
+    if len(places) * _LONG_TEXT_IDS > len(ids):
+        return np.insert(ids, places, added)
+    whole, bounds = ids.data, pairwise([0, *places.tolist(), len(ids)])
+    content = bytearray(ids.dtype.type(added).data).join([whole[a:b] for a, b in bounds])
+    return np.frombuffer(content, ids.dtype)
+
+
+def deleted(ids: Array, places: Array) -> Array:
+    """`np.delete`, likewise."""
+    if len(places) * _LONG_TEXT_IDS > len(ids):
+        return np.delete(ids, places)
+    if not len(places):
+        return ids
+    whole, bounds = ids.data, pairwise([-1, *places.tolist(), len(ids)])
+    return np.frombuffer(bytearray().join([whole[a + 1 : b] for a, b in bounds]), ids.dtype)
 
 
 def batches(lengths: Array, size: int) -> list[slice]:

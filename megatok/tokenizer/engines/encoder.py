@@ -20,7 +20,7 @@ from megatok.tokenizer.core.spans import within
 from megatok.tokenizer.engines import probe, sweep
 from megatok.tokenizer.engines.choice import route_for
 from megatok.tokenizer.engines.cuts import Cuts
-from megatok.tokenizer.engines.encoded import Encoded, EncodedSpans
+from megatok.tokenizer.engines.encoded import NO_ROOM, Encoded, EncodedSpans, Room
 from megatok.tokenizer.engines.engine import Engine, EngineMismatchError, ProcessLock
 from megatok.tokenizer.engines.route import MOST_UNBROKEN_FOR_TOKENIZERS, NoRouteError, Route
 from megatok.tokenizer.engines.routing import Literals, Reference, Router
@@ -90,6 +90,7 @@ class Encoder:
         self,
         texts: Sequence[str],
         *,
+        room: Room = NO_ROOM,
         notes: Counter[str] | None = None,
         usage: Counter[str] | None = None,
     ) -> Encoded:
@@ -102,14 +103,15 @@ class Encoder:
             notes[CONTROL_NOTE] += len(self._controls.texts_with_any(texts))
         router = self._router(spans=False)
         if isinstance(router, str):
-            return Encoded.of(list(map(self._reference.ids, texts)))
+            return Encoded.of(list(map(self._reference.ids, texts))).with_room(room)
         started, referred = time.thread_time(), Counter[str]()
-        encoded = router.ids(texts, referred)
+        encoded = router.ids(texts, referred, room)
 
         def agrees(index: int, window: slice | None) -> bool:
             if window:
                 return self._ids_agree(router, texts[index][window])
-            return np.array_equal(encoded.row(index), self._reference.uncut_ids(texts[index]))
+            found = room.within(encoded.row(index))
+            return np.array_equal(found, self._reference.uncut_ids(texts[index]))
 
         self._check_sample(router, texts, agrees, time.thread_time() - started)
         _count_bytes(usage, texts, referred)

@@ -12,7 +12,14 @@ import numpy as np
 
 from megatok.errors import MismatchError, library_failure
 from megatok.tokenizer.core.description import Description
-from megatok.tokenizer.engines.encoded import Array, Encoded, EncodedSpans, lengths_of
+from megatok.tokenizer.engines.encoded import (
+    NO_ROOM,
+    Array,
+    Encoded,
+    EncodedSpans,
+    Room,
+    lengths_of,
+)
 from megatok.tokenizer.engines.libraries import Library
 from megatok.tokenizer.engines.markers import Markers
 from megatok.tokenizer.engines.route import DISTRUSTED, DummyPrefix, Route
@@ -59,6 +66,7 @@ class Engine:
         self.route = route
         self._markers = markers = Markers(description, route, parsed)
         sets, characters = markers.changed_by_nfc()
+        characters += route.suspect_characters
         self._code_points = CodePoints([*route.suspect_sets, *sets], characters)
 
         # The engine numbers markers after the model's tokens, and one table maps all its ids.
@@ -89,14 +97,14 @@ class Engine:
                 found[index].append(Suspect(start, end, reason))
         return {index: sorted(suspects) for index, suspects in found.items()}
 
-    def encode(self, texts: Texts) -> tuple[Encoded, list[int]]:
+    def encode(self, texts: Texts, room: Room) -> tuple[Encoded, list[int]]:
         """The ids, and the indices of the texts whose ids must not be used."""
-        encoded, _ = self._run(texts)
+        encoded, _ = self._run(texts, room)
         return encoded, self._map_ids(encoded)
 
     def encode_spans(self, texts: Texts) -> tuple[EncodedSpans, list[int]]:
         """The same, with spans that follow from the lengths of the pieces."""
-        encoded, prefixes = self._run(texts)
+        encoded, prefixes = self._run(texts, NO_ROOM)
         characters, starts_inside = self._lengths()
         # In all the texts joined, dummy prefixes and all.
         counts = characters.take(encoded.ids)
@@ -110,7 +118,7 @@ class Engine:
         unusable = self._map_ids(encoded)
         return EncodedSpans(*encoded, starts - before, ends - before), unusable
 
-    def _run(self, texts: Texts) -> tuple[Encoded, list[list[int]]]:
+    def _run(self, texts: Texts, room: Room) -> tuple[Encoded, list[list[int]]]:
         """The engine's own ids, and the places of the dummy prefixes."""
         prefixes = []
         prefixed: Sequence[str] = texts
@@ -118,17 +126,17 @@ class Engine:
             prefixes = self._markers.prefix_places(texts)
             prefixed = list(map(_with_spaces, texts, prefixes))
         with self._lock():
-            encoded = self._call(prefixed)
+            encoded = self._call(prefixed, room)
         if len(encoded.lengths) != len(texts) or encoded.lengths.sum() != len(encoded.ids):
             raise EngineMismatchError(f"{self.route.name} answered for other texts than it got.")
         return encoded, prefixes
 
-    def _call(self, texts: Sequence[str]) -> Encoded:
+    def _call(self, texts: Sequence[str], room: Room) -> Encoded:
         # It is put back only after the call, so a child that is forked meanwhile loads its own.
         library, self._library = self._loaded(), None
         before = _resident_bytes()
         with library_failure(EngineMismatchError, f"{self.route.name} failed"):
-            ids, lengths = library.encode(texts)
+            encoded = library.encode(texts, room)
         # An engine remembers every word that it has seen, and only a new one forgets. Growth
         # between our calls is the caller's, and no reason for a new one.
         after = _resident_bytes()
@@ -137,7 +145,7 @@ class Engine:
             self._growth = 0
         else:
             self._library = library
-        return Encoded(ids.view(np.int32) if ids.itemsize == 4 else ids.astype(np.int32), lengths)
+        return encoded
 
     def _loaded(self) -> Library:
         if self._library is None:

@@ -5,14 +5,23 @@ engines' encoders are used: gigatoken's file readers stop at a bad line and repo
 """
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from megatok.tokenizer.engines.encoded import Encoded
+from megatok.tokenizer.engines.encoded import (
+    SPARE,
+    Array,
+    Encoded,
+    Room,
+    deleted,
+    joined,
+    lengths_of,
+)
 from megatok.tokenizer.engines.texts import Texts
 from megatok.tokenizer.formats import tokenizer_json
 from megatok.tokenizer.formats.tokenizer_json import Definition
@@ -20,21 +29,23 @@ from megatok.tokenizer.formats.tokenizer_json import Definition
 GIGATOKEN, TOKIE = "gigatoken", "tokie"
 DOUBT = 0
 """The first id of a unigram vocabulary that tokie is given. It stands for no token."""
-_FEWEST_BYTES_FOR_AWKWARD = 1 << 17  # below, copying is faster than making and opening its array
+JOINT = "\U0010ffff"
+"""What gigatoken gets between texts, so it must get no text that holds it."""
 
 
 class Library(NamedTuple):
-    """An engine's library with a vocabulary loaded. Its ids are the engine's own."""
+    """An engine's library with a vocabulary loaded. Its ids are the engine's own, as int32."""
 
-    encode: Callable[[Sequence[str]], Encoded]
+    encode: Callable[[Sequence[str], Room], Encoded]
     pieces: Callable[[], Mapping[int, bytes]] = dict
 
 
 class Bytes(msgspec.Struct, tag=True):
     def __call__(self, markers: Mapping[str, int]) -> Library:
-        def encode(strings: Sequence[str]) -> Encoded:
+        def encode(strings: Sequence[str], room: Room) -> Encoded:
             texts = Texts.of(strings)
-            return Encoded(np.frombuffer(texts.utf8, np.uint8), texts.sizes)
+            ids = np.frombuffer(texts.utf8, np.uint8).astype(np.int32)
+            return Encoded(ids, texts.sizes).with_room(room)
 
         return Library(encode)
 
@@ -43,9 +54,12 @@ class ByteLevel(msgspec.Struct, tag=True):
     model: bytes
     """That part of a `tokenizer.json`."""
     stages: Definition
+    size: int
+    """One more than its largest id."""
 
     def __call__(self, markers: Mapping[str, int]) -> Library:
-        return _in_batches(_gigatoken(self.model, self.stages, markers))
+        markers = _with_joint(markers, self.size)
+        return _as_one_text(_gigatoken(self.model, self.stages, markers), markers[JOINT])
 
 
 class ByteFallback(msgspec.Struct, tag=True):
@@ -56,7 +70,7 @@ class ByteFallback(msgspec.Struct, tag=True):
         tokenizer = _gigatoken(self.model, self.stages, markers)
         # For this kind, a batch starts with an empty cache each time, and single texts share one.
         return Library(
-            lambda texts: Encoded.of(list(map(tokenizer.encode, texts))),
+            lambda texts, room: _one_by_one(tokenizer.encode, texts).with_room(room),
             lambda: tokenizer.vocab,
         )
 
@@ -70,15 +84,18 @@ class Ranks(msgspec.Struct, tag=True):
     def __call__(self, markers: Mapping[str, int]) -> Library:
         import gigatoken
 
+        markers = _with_joint(markers, self.rank_lines.count(b"\n"))
         with _temporary_file(self.rank_lines) as path:
-            return _in_batches(gigatoken.Tokenizer.from_tiktoken(path, self.scheme, dict(markers)))
+            tokenizer = gigatoken.Tokenizer.from_tiktoken(path, self.scheme, markers)
+        return _as_one_text(tokenizer, markers[JOINT])
 
 
 class WordPiece(msgspec.Struct, tag=True):
     definition: bytes
 
     def __call__(self, markers: Mapping[str, int]) -> Library:
-        return Library(_tokie(self.definition))
+        encode = _tokie(self.definition)
+        return Library(lambda texts, room: encode(texts).with_room(room))
 
 
 class Unigram(msgspec.Struct, tag=True):
@@ -89,7 +106,7 @@ class Unigram(msgspec.Struct, tag=True):
 
     def __call__(self, markers: Mapping[str, int]) -> Library:
         encode = _tokie(self.definition)
-        return Library(lambda texts: self._mended(encode(texts)))
+        return Library(lambda texts, room: self._mended(encode(texts)).with_room(room))
 
     def _mended(self, encoded: Encoded) -> Encoded:
         ids, bounds = encoded.ids, encoded.bounds()
@@ -114,21 +131,36 @@ def _gigatoken(model: bytes, stages: Definition, markers: Mapping[str, int]) -> 
     )
 
 
-def _in_batches(tokenizer: Any) -> Library:
-    import awkward
+def _with_joint(markers: Mapping[str, int], size: int) -> dict[str, int]:
+    return {**markers, JOINT: max([size - 1, *markers.values()]) + 1}
 
-    def as_documents(texts: Texts) -> Any:
-        if len(texts.utf8) < _FEWEST_BYTES_FOR_AWKWARD:
-            return list(map(bytes, texts.contents()))
-        utf8 = awkward.contents.NumpyArray(np.frombuffer(texts.utf8, np.uint8))
-        offsets = awkward.index.Index64(texts.offsets)
-        return awkward.Array(awkward.contents.ListOffsetArray(offsets, utf8))
 
-    def encode(strings: Sequence[str]) -> Encoded:
-        layout = tokenizer.encode_batch(as_documents(Texts.of(strings)), parallel=False).layout
-        return Encoded(layout.content.data, np.diff(layout.offsets.data))
+def _as_one_text(tokenizer: Any, joint_id: int) -> Library:
+    """A marker between two texts parts them, and its id leaves the room that is asked for.
+
+    gigatoken's own batches go through awkward arrays, which adds a fifth to its time.
+    """
+
+    def encode(strings: Sequence[str], room: Room) -> Encoded:
+        texts = Texts.of(strings)
+        if len(texts) < 2:
+            return _one_by_one(tokenizer.encode, map(bytes, texts.contents())).with_room(room)
+        before, after = room if any(room) else (0, 1)
+        content = texts.framed(JOINT.encode() * before, JOINT.encode() * after)
+        ids = tokenizer.encode(content).view(np.int32)
+        joints = np.flatnonzero(ids == joint_id).reshape(len(texts), before + after)
+        bounds = np.append(joints[:, 0], len(ids)) if before else np.append(0, joints[:, -1] + 1)
+        if not any(room):
+            return Encoded(deleted(ids, joints[:, 0]), np.diff(bounds) - 1)
+        ids[joints] = SPARE
+        return Encoded(ids, np.diff(bounds))
 
     return Library(encode, lambda: tokenizer.vocab)
+
+
+def _one_by_one(encode: Callable[[Any], Array], texts: Iterable[Any]) -> Encoded:
+    rows = list(map(encode, texts))
+    return Encoded(joined(rows).view(np.int32), lengths_of(rows))
 
 
 def _tokie(definition: bytes) -> Callable[[Sequence[str]], Encoded]:
@@ -137,9 +169,7 @@ def _tokie(definition: bytes) -> Callable[[Sequence[str]], Encoded]:
     with _temporary_file(definition) as path:
         tokenizer: Any = tokie.Tokenizer.from_json(path)  # its stubs lack the method below
     # Only this call gives an array. With several texts, it would start a thread for every core.
-    return lambda texts: Encoded.of(
-        [tokenizer.encode_batch_flat([text], False)[0] for text in texts]
-    )
+    return partial(_one_by_one, lambda text: tokenizer.encode_batch_flat([text], False)[0])
 
 
 @contextmanager

@@ -60,8 +60,9 @@ class Route:
 
     suspect_sets: Sequence[str] = ()
     """Names in suspects.json. The text around these code points goes to the reference."""
+    suspect_characters: Collection[str] = ()
     suspect_spellings: Collection[str] = ()
-    """And so does the text around these strings,"""
+    """And so does the text around these characters and strings,"""
     suspect_pattern: str | None = None
     """and around what this regex matches."""
 

@@ -15,9 +15,11 @@ from megatok.tokenizer.core.markers import Span
 from megatok.tokenizer.core.spans import within
 from megatok.tokenizer.engines.cuts import Cuts, Stretch
 from megatok.tokenizer.engines.encoded import (
+    NO_ROOM,
     Array,
     Encoded,
     EncodedSpans,
+    Room,
     SpansRow,
     batches,
     joined,
@@ -33,7 +35,7 @@ UNBROKEN = "long text without a safe place to cut"
 UNNORMALIZED = "conversations that normalising changes"
 SPELLED_CONTROLS = "conversations that spell out a control token"
 
-_BATCH = 1 << 22  # bytes
+_BATCH = 1 << 23  # bytes
 # Sizes in characters.
 _LONG_FOR_ENGINE = 1 << 20
 _LONG_FOR_REFERENCE = 1 << 16  # tokenizers takes 150 bytes for each
@@ -76,13 +78,14 @@ class Router:
         self._engine, self._reference, self._cuts = engine, reference, cuts
         self._control_ids = np.array(list(reference.codec.control_tokens().values()), np.int32)
 
-    def ids(self, texts: Texts, referred: Counter[str]) -> Encoded:
-        parts = [self._batch_ids(texts[batch], referred) for batch in batches(texts.sizes, _BATCH)]
+    def ids(self, texts: Texts, referred: Counter[str], room: Room = NO_ROOM) -> Encoded:
+        some = batches(texts.sizes, _BATCH)
+        parts = [self._batch_ids(texts[batch], referred, room) for batch in some]
         return Encoded(
             joined([each.ids for each in parts]), joined([each.lengths for each in parts])
         )
 
-    def _batch_ids(self, texts: Texts, referred: Counter[str]) -> Encoded:
+    def _batch_ids(self, texts: Texts, referred: Counter[str], room: Room) -> Encoded:
         """A text that must be cut is left blank, and its stretches are encoded apart."""
         cuts, longest = self._cuts, self._engine.route.longest
         cut: dict[int, list[Stretch]] = {}
@@ -95,11 +98,12 @@ class Router:
         for index, suspects in self._engine.suspects(texts.blanked(list(cut))).items():
             cut[index] = cuts.around(texts[index], suspects)
 
-        encoded, unusable = self._engine.encode(texts.blanked(list(cut)))
+        encoded, unusable = self._engine.encode(texts.blanked(list(cut)), room)
         for index in unusable:  # where in the text the token lies is found by encoding less
             stretches = cuts.every(texts[index], _AROUND_TOKEN)
             cut[index] = stretches if len(stretches) > 1 else [Stretch(texts[index], TOKENS)]
-        return encoded.replace_rows(self._stretch_ids(cut, referred)) if cut else encoded
+        rows = self._stretch_ids(cut, referred) if cut else {}
+        return encoded.replace_rows({index: room.around(ids) for index, ids in rows.items()})
 
     def _stretch_ids(
         self, cut: dict[int, list[Stretch]], referred: Counter[str]

@@ -5,6 +5,7 @@ places tells which classes allow a byte there, as bits. Where the bits of all pl
 common, a string may start. That takes the same few passes whatever script the text is in.
 """
 
+import os
 from collections.abc import Iterable
 
 import numpy as np
@@ -22,6 +23,7 @@ class Sieve:
     def __init__(self, strings: Iterable[bytes]) -> None:
         beginnings = {string[:_PLACES] for string in strings}
         self._initials = bytes(sorted({beginning[0] for beginning in beginnings}))
+        self._shared_start = os.path.commonprefix(list(beginnings)) or b""  # noqa: RUF071 - no paths
         tables = np.zeros((_PLACES, 256), np.uint8)
         for beginning in beginnings:
             bit = 1 << self._initials.index(beginning[0]) % _CLASSES
@@ -44,7 +46,7 @@ class Sieve:
         return indices
 
     def _starts_in(self, block: memoryview) -> Array | None:
-        if stringzilla.find_first_of(block, self._initials) < 0:
+        if not self._may_hold_any(block):
             return None
         classes = self._classes_at(0, block).copy()
         for place in range(1, _PLACES):
@@ -52,6 +54,12 @@ class Sieve:
             if not classes.max():
                 return None
         return np.flatnonzero(classes[:_BLOCK_BYTES] != 0)
+
+    def _may_hold_any(self, block: memoryview) -> bool:
+        """One pass, which most blocks fail: "<" is common, but "<|" is not."""
+        if self._shared_start:
+            return bool(stringzilla.contains(block, self._shared_start))
+        return bool(stringzilla.find_first_of(block, self._initials) >= 0)
 
     def _classes_at(self, place: int, block: memoryview) -> Array:
         return np.frombuffer(stringzilla.translate(block, self._tables[place]), np.uint8)

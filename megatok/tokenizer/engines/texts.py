@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import cast, overload
+from typing import Any, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatok.checks import replace_surrogates
 from megatok.tokenizer.engines.encoded import Array, lengths_of
+
+_FEWEST_TEXTS_FOR_ARROW = 1 << 11  # fewer are joined before Arrow's functions are imported
 
 
 class Texts(Sequence[str]):
@@ -75,6 +77,28 @@ class Texts(Sequence[str]):
         """Each text's bytes."""
         utf8 = self.utf8
         return [utf8[start:end] for start, end in pairwise(self._bounds)]
+
+    def framed(self, before: bytes, after: bytes) -> bytes:
+        """All texts' bytes, each with these around it."""
+        if len(self) < _FEWEST_TEXTS_FOR_ARROW:
+            contents: list[bytes | memoryview] = list(self.contents())
+            if contents:
+                contents[0] = before + contents[0]
+                contents[-1] = b"".join([contents[-1], after])
+            return (after + before).join(contents)
+        import pyarrow.compute
+
+        edges = Texts(before + after, _offsets(lengths_of([before, after, b""]))).as_arrow()
+        join = pyarrow.compute.binary_join_element_wise
+        _, offsets, content = join(edges[0], self.as_arrow(), edges[1], edges[2]).buffers()
+        return bytes(content[: np.frombuffer(offsets, np.int64)[len(self)]])
+
+    def as_arrow(self) -> Any:
+        """An array of bytes over the same memory. `pyarrow.array` would import pandas."""
+        import pyarrow
+
+        buffers = [None, pyarrow.py_buffer(self.offsets), pyarrow.py_buffer(self.utf8)]
+        return pyarrow.Array.from_buffers(pyarrow.large_binary(), len(self), buffers)
 
     def indices_at(self, positions: Array) -> Array:
         """For each of these positions in the buffer, the text that holds it."""

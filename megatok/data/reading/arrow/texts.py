@@ -16,6 +16,8 @@ from megatok.tokenizer.engines.texts import Texts
 
 # Older releases have a parser that is slower than the careful one, and that lets bad UTF-8 pass.
 _HAS_STRICT_PARSER = int(pyarrow.__version__.partition(".")[0]) >= 27
+# It parses no line over 1 MB, and is slower on blocks that are.
+_READ_OPTIONS = pyarrow.json.ReadOptions(use_threads=False, block_size=768 << 10)
 _STRINGS = (pyarrow.string(), pyarrow.large_string())
 
 
@@ -34,11 +36,10 @@ def texts_in_json(content: bytes, reading: Reading) -> dict[str, Texts] | None:
     """The same for JSON objects, however those are spread over lines."""
     if not _HAS_STRICT_PARSER:
         return None
-    whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
     try:
         table = pyarrow.json.read_json(
             pyarrow.BufferReader(content),
-            whole,
+            _READ_OPTIONS,
             _parse_options(reading.text_sources),
             # Arrow's own pool gives its pages back between calls, and has them cleared again.
             memory_pool=pyarrow.system_memory_pool(),
@@ -73,11 +74,8 @@ def _text_columns(table: Any, reading: Reading) -> dict[str, Any]:
 
 
 def _as_texts(column: Any) -> Texts:
-    parts = []
-    for chunk in filter(len, column.chunks):
-        _, offsets, content = chunk.buffers()
-        dtype = np.int32 if chunk.type == pyarrow.string() else np.int64
-        bounds = np.frombuffer(offsets, dtype, chunk.offset + len(chunk) + 1)[chunk.offset :]
-        utf8 = memoryview(content or b"").cast("B")[bounds[0] : bounds[-1]]
-        parts.append(Texts(utf8, bounds.astype(np.int64) - bounds[0]))
-    return Texts.joined(parts)
+    array = pyarrow.concat_arrays(column.chunks, pyarrow.system_memory_pool())
+    _, offsets, content = array.buffers()
+    dtype = np.int32 if array.type == pyarrow.string() else np.int64
+    bounds = np.frombuffer(offsets, dtype, len(array) + 1).astype(np.int64)
+    return Texts(memoryview(content or b"").cast("B")[: bounds[-1]], bounds)

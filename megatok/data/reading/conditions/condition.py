@@ -1,10 +1,12 @@
 """What each kind of condition asks of a value, which is a bad record if it cannot be compared."""
 
+import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -37,6 +39,10 @@ class Condition(ABC):
         found = self._matches_missing() if is_missing else self._matches(value)
         return None if found is None else found != self.is_negated
 
+    def holds_for_all(self, values: list[Any]) -> list[bool] | None:
+        """The same for many values, if they are so plain that it takes no Python for each."""
+        return None
+
     @abstractmethod
     def _matches(self, value: Any) -> bool | None: ...
 
@@ -60,6 +66,23 @@ class Comparison(Condition):
     order: str | None = None
     null: str | None = None
     """How it spells null, if that is among its values."""
+
+    def holds_for_all(self, values: list[Any]) -> list[bool] | None:
+        types = set(map(type, values))
+        if self.kind == TEXT and types == {str} and not self.null:
+            found: Iterable[Any] = values
+        elif self.kind == NUMBER and types == {int}:
+            found = values
+        elif self.kind == NUMBER and types == {float} and not any(map(math.isnan, values)):
+            found = map(self._before_rounding.get, values, values)
+        else:
+            return None
+        if self.order:
+            [constant] = self.constants
+            matches = map(ORDERS[self.order], found, repeat(constant))
+        else:
+            matches = map(self.constants.__contains__, found)
+        return list(map(operator.not_, matches) if self.is_negated else matches)
 
     def _matches_missing(self) -> bool | None:
         return True if self.null else None

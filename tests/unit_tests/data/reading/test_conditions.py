@@ -237,3 +237,23 @@ def test_nanoseconds_need_no_pandas(tmp_path, request):
     )
     command = [sys.executable, "-c", program, polars_file(tmp_path, "parquet")]
     subprocess.run(command, cwd=request.config.rootpath, check=True)
+
+
+@pytest.mark.parametrize(
+    ("where", "values", "expected"),
+    [
+        ("x>=0.7", [0.5, 0.699999988079071, 0.9], [False, True, True]),
+        ("x!=2", [1, 2], [True, False]),
+        ("x==en", ["en", "", "de"], [True, False, False]),
+        ("x!=en", ["en", "nan"], [False, True]),
+        ("x>=0.7", [0.9, float("nan")], None),
+        ("x>=1", [1, None], None),
+        ("x>=1", [True], None),
+        ("x==en", ["en", 1], None),
+    ],
+)
+def test_only_plain_values_are_tested_all_at_once(where, values, expected):
+    (condition,) = Reading.of(where=where).conditions
+    assert condition.holds_for_all(values) == expected
+    if expected:
+        assert list(map(condition.holds, values)) == expected

@@ -98,7 +98,7 @@ def test_arrows_parser_changes_no_text_error_count_or_source(
         monkeypatch.setattr(json_records, "_FEWEST_BYTES_FOR_ARROW", 1 << 30)
         careful = read(corpus, batch_bytes=batch_bytes, **options)
         monkeypatch.setattr(json_records, "_FEWEST_BYTES_FOR_ARROW", 0)
-        monkeypatch.setattr(json_records, "_BEST_BYTES_FOR_ARROW", 900)  # two files, at times
+        monkeypatch.setattr(json_records, "_MOST_BYTES_TO_JOIN", 900)  # two files, at times
         fast = read(corpus, batch_bytes=batch_bytes, **options)
         assert not any(batch.texts_apart for batch in careful)
         if int(pyarrow.__version__.partition(".")[0]) >= 27:

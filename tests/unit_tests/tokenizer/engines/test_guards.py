@@ -72,7 +72,9 @@ def tamper(monkeypatch):
             def load(markers):
                 honest = route.load(markers)
                 loads.append(markers)
-                return Library(lambda texts: honest.encode(change(list(texts))), honest.pieces)
+                return Library(
+                    lambda texts, room: honest.encode(change(list(texts)), room), honest.pieces
+                )
 
             return replace(route, load=load)
 

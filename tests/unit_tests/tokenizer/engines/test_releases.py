@@ -65,7 +65,8 @@ def faulty_release(monkeypatch):
             def load(markers):
                 encode, pieces = route.load(markers)
                 return Library(
-                    lambda texts: encode([t.replace(character, "?") for t in texts]), pieces
+                    lambda texts, room: encode([t.replace(character, "?") for t in texts], room),
+                    pieces,
                 )
 
             return replace(route, load=load)

@@ -1,5 +1,6 @@
 """Only the stretch around something suspect goes to the reference, and the summary says so."""
 
+import random
 from collections import Counter
 
 import pytest
@@ -7,8 +8,10 @@ import pytest
 from megatok.data import preprocess
 from megatok.errors import RecordError, TokenizationError
 from megatok.tokenizer import MotionTokenizer, MultimodalTokenizer, PrunedTokenizer
+from megatok.tokenizer.engines.encoded import SPARE, Room
 from megatok.tokenizer.engines.encoder import BY_ENGINE, CONTROL_NOTE, reference_share
 from megatok.tokenizer.engines.engine import CHARACTERS
+from megatok.tokenizer.engines.libraries import JOINT
 from megatok.tokenizer.engines.suspects import CodePoints
 from megatok.tokenizer.engines.texts import Texts
 from tests.corpora import jsonl, sentences, write
@@ -176,3 +179,16 @@ def test_the_references_share_is_told_when_it_is_over_one_percent(tmp_path):
     assert preprocess(corpus, tmp_path / "o", tokenizer("gpt2")).reference_share == (
         f"The reference encoded 3.0% of the text: 3.0% for {CHARACTERS}."
     )
+
+
+@pytest.mark.parametrize("name", ["gpt2", "tekken-v1-core", "mistral-specials", "bert"])
+@pytest.mark.parametrize("room", [Room(0, 0), Room(0, 1), Room(1, 0), Room(2, 3)])
+@pytest.mark.parametrize("short_texts", [0, 3000])
+def test_each_text_gets_its_room_and_no_neighbour_changes_it(name, room, short_texts):
+    ends = ["", " ", "a", "\n", "'", "s", "<|endof", "text|>", JOINT, f"a{JOINT}b c", NEW_LETTER]
+    texts = [PLAIN * 20, *random.Random(0).choices(ends, k=20 + short_texts), PLAIN * 20]
+    tok = tokenizer(name)
+    ids = {text: tok.tokenize(text, bos=False, eos=False) for text in set(texts)}
+    found = unsampled(tok).encode(texts, room=room).split()
+    before, after = [SPARE] * room.before, [SPARE] * room.after
+    assert [row.tolist() for row in found] == [before + ids[text] + after for text in texts]

@@ -4,8 +4,10 @@ import random
 import re
 
 import numpy as np
+import pytest
 
 from megatok.tokenizer.engines import sieve
+from megatok.tokenizer.engines.encoded import deleted, inserted
 from megatok.tokenizer.engines.families import FAMILIES
 from megatok.tokenizer.engines.suspects import matches
 from megatok.tokenizer.engines.texts import Texts
@@ -36,6 +38,8 @@ def test_the_sieve_keeps_every_text_that_holds_a_string(monkeypatch):
     for block_bytes in [1, 5, 64, 1 << 18] * 15:
         monkeypatch.setattr(sieve, "_BLOCK_BYTES", block_bytes)
         wanted = ["".join(draw.choices(ATOMS, k=draw.randint(1, 3))) for _ in range(12)]
+        if draw.random() < 0.3:
+            wanted = [f"<|{each}" for each in wanted[: draw.randint(1, 12)]]
         strings = [text[:20] for text in mixtures(draw, 10, wanted)]
         found = sieve.Sieve(map(str.encode, wanted)).candidates(as_bytes_alone(strings))
         assert {n for n, text in enumerate(strings) if any(w in text for w in wanted)} <= {*found}
@@ -55,3 +59,20 @@ def test_a_familys_pattern_finds_the_same_places_from_bytes():
             for found in re.finditer(pattern, text)
         ]
         assert list(matches(pattern, as_bytes_alone(strings))) == expected != []
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 5000])
+@pytest.mark.parametrize(("before", "after"), [(b"", b"]"), (b"[", b""), (b"[[", b"]")])
+def test_texts_are_framed_alike_however_many_they_are(count, before, after):
+    strings = random.Random(0).choices(["", "a", "猫 and more"], k=count)
+    expected = b"".join(before + each.encode() + after for each in strings)
+    assert Texts.of(["left out", *strings])[1:].framed(before, after) == expected
+
+
+@pytest.mark.parametrize("size", [10, 10_000])
+@pytest.mark.parametrize("places", [[], [0], [9], [0, 1, 5]])
+def test_ids_are_inserted_and_deleted_as_numpy_does(size, places):
+    ids, places = np.arange(size, dtype=np.uint16), np.array(places, np.int64)
+    assert deleted(ids, places).tolist() == np.delete(ids, places).tolist()
+    twice = np.append(places.repeat(2), size)
+    assert inserted(ids, twice, 7).tolist() == np.insert(ids, twice, 7).tolist()
