@@ -86,7 +86,10 @@ def _policy_to_copy(form: Form, job: Job) -> Policy:
                 f"The ids of {form.name} are copied as they are, and {flag} asks for others. Drop "
                 f"that. {remedy}"
             )
-    if job.holdout and settings and settings["format"] not in _FORMATS_HELD_OUT_BY_TEXT:
+    by_text = settings.get("format") in _FORMATS_HELD_OUT_BY_TEXT and not settings.get(
+        "split_turns"
+    )
+    if job.holdout and settings and not by_text:
         raise ConfigError(
             f"--holdout cannot tell from ids which {settings['format']} records belong together. "
             f"Use the first inputs of {form.name}."

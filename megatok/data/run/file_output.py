@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import chain, count, islice
+from itertools import chain, count, islice, product
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
@@ -20,6 +20,7 @@ from megatok.data.run.schedule import Report, Scheduler, Tally
 from megatok.data.run.summary import Summary
 from megatok.data.run.worker import Worker, check_unchanged, stored_name
 from megatok.data.store import names
+from megatok.data.store.datasets import manifest_of_all_shards
 from megatok.data.store.folder import DatasetFolder
 from megatok.data.store.manifest import (
     Input,
@@ -29,7 +30,7 @@ from megatok.data.store.manifest import (
     read_manifest,
 )
 from megatok.data.store.workspace import workspace_for
-from megatok.errors import MismatchError
+from megatok.errors import MegatokError, MismatchError
 from megatok.io import storage
 
 logger = logging.getLogger("megatok")
@@ -89,6 +90,8 @@ class _FileRun:
                     workspace.clear()
             raise
         joiner.publish(self._prefixes, manifests)
+        if shard:
+            self._check_all_shards()
         return Summary.of(job, scheduler, self._prefixes, manifests)
 
     def _make_and_join(self, job: Job, joiner: Joiner, *, found_work: bool) -> Scheduler:
@@ -117,6 +120,18 @@ class _FileRun:
         work = partial(_make_or_ship, Worker(job, [each.parts for each in self._workspaces]))
         scheduler.run(work, parts, take, found=lambda part: {} if joiner.has(part.name) else None)
         return scheduler
+
+    def _check_all_shards(self) -> None:
+        """After publishing, so that of two that end together at least one sees the other."""
+        found = [list(map(manifest_of_all_shards, side)) for side in self._prefixes]
+        if None in chain(*found):
+            return
+        try:
+            self._request.check_whole([list(filter(None, side)) for side in found])
+        except MegatokError:  # without this shard, nothing takes the set for a dataset
+            for suffix, prefix in product(reversed(names.SUFFIXES), chain(*self._prefixes)):
+                storage.remove(prefix + suffix)
+            raise
 
     def _check_own_holdout(self, held_out: str, main: str) -> None:
         """It may replace only what was held out of the output that it replaces, or of this run."""

@@ -10,7 +10,7 @@ from itertools import islice
 
 from megatok.data.store import names
 from megatok.data.store.folder import DatasetFolder, folder_holding, is_dataset_folder
-from megatok.data.store.manifest import Manifest
+from megatok.data.store.manifest import Manifest, join_manifests, read_manifest
 from megatok.data.store.pairs import Pair
 from megatok.errors import ConfigError, FileError, MismatchError
 from megatok.io import storage
@@ -131,6 +131,20 @@ def pairs_before(pair: Pair) -> list[Pair]:
         ]
         return [each for each in earlier if _job_of(each) == _job_of(pair)]
     return []
+
+
+def manifest_of_all_shards(shard: str) -> Manifest | None:
+    """None unless all shards of this one's job are finished, and lie beside it."""
+    name = names.shard_name(shard)
+    if name is None:
+        return None
+    present = _beside(name.stem, f"{names.SHARD_PATTERN}.idx")
+    prefixes = [name.stem + names.shard_suffix((n, name.total)) for n in range(name.total)]
+    if not all(f"{prefix}.idx" in present for prefix in prefixes):
+        return None
+    found = storage.overlapped(read_manifest, prefixes, at=shard)
+    jobs = {manifest and manifest.shard and manifest.shard.job for manifest in found}
+    return join_manifests(found) if len(jobs) == 1 else None
 
 
 def _is_pair(prefix: str) -> bool:

@@ -153,6 +153,15 @@ def test_a_kept_field_with_the_name_of_a_documents_own_must_be_told_from_it(tmp_
         assert byte_texts(make(data, tmp_path / "chosen", where=where)) == [text]
 
 
+def test_the_turns_of_one_conversation_are_not_divided_by_a_late_holdout(tmp_path):
+    turns = [{"role": role, "content": role} for role in ("user", "assistant")]
+    corpus = write_records(tmp_path / "in.jsonl", [{"messages": turns * 3}])
+    tok = SFTTokenizer(tokenizer("bytes"), "identity")
+    data = make(corpus, tmp_path / "data", tok, samples=ConversationSamples(split_turns=True))
+    with pytest.raises(MegatokError, match="records belong together"):
+        make(data, tmp_path / "late", tok, holdout=0.5, holdout_output=tmp_path / "held")
+
+
 def test_a_late_holdout_has_the_sides_of_an_early_one(data, tmp_path):
     for name, inputs in (("early", tmp_path / "in.jsonl"), ("late", data)):
         held = tmp_path / f"held/{name}"

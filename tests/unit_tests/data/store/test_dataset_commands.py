@@ -14,7 +14,7 @@ from megatron.core.datasets.utils import get_blend_from_list
 from megatok.data import IndexedReader, preprocess
 from megatok.data.store import indexed
 from megatok.data.store.manifest import check_fit, read_manifest
-from megatok.errors import MismatchError
+from megatok.errors import MegatokError, MismatchError
 from megatok.io.locations import locate
 from tests.corpora import jsonl, pair, write
 from tests.stored_data import (
@@ -365,6 +365,24 @@ def test_half_of_data_with_a_mask_is_not_blended_or_called_ok(lost, run, tmp_pat
     blend = ["blend", f"a=1:{tmp_path}/chats", "--output", tmp_path / "blend.txt"]
     assert "one half of data" in run(*blend, fails=True)
     assert "one half of data" in run("verify", tmp_path / "chats", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"rename": {"claen": "text"}}, "has a field 'claen'"),
+        ({"where": "scor>0"}, "meets --where"),
+    ],
+)
+def test_the_last_shard_judges_all_and_leaves_a_wrong_set_incomplete(
+    options, error, make, tmp_path
+):
+    for index in (2, 0):
+        make("web", list("abcdef"), shard=(index, 3), **options)
+    with pytest.raises(MegatokError, match=error):
+        make("web", list("abcdef"), shard=(1, 3), **options)
+    with pytest.raises(MegatokError, match="lacks 1 of its 3"):
+        IndexedReader(tmp_path / "web")
 
 
 def test_the_files_that_a_shell_expands_stand_for_their_pair_once(run, make, tmp_path):
