@@ -138,9 +138,14 @@ BYTE_FALLBACK_FAMILIES = {
 }
 
 
+class _Unsampled(Encoder):
+    def _check_sample(self, *arguments):
+        pass
+
+
 def unsampled(tok, **options):
     """An encoder that only its static guards keep right."""
-    return Encoder(tok.describe(), tok, sample=False, **options)
+    return _Unsampled(tok.describe(), tok, **options)
 
 
 def engine_share(tok, texts, encoder=None):

@@ -23,11 +23,15 @@ from megatok.errors import ConfigError, RecordError
 _MAX_BATCH_SEGMENTS = 1 << 12
 
 
+def check_shard(index: int, count: int) -> None:
+    if not 0 <= index < count:
+        raise ConfigError(f"There is no shard {index}/{count}. Give I/N with I from 0 to N - 1.")
+
+
 def shares_of(files: Sequence[InputFile], shard: tuple[int, int] | None = None) -> list[Share]:
     """Shard I of N takes the I-th N-th of all bytes, as nearly as the formats allow."""
     index, count = shard or (0, 1)
-    if not 0 <= index < count:
-        raise ConfigError(f"There is no shard {index}/{count}. Give I/N with I from 0 to N - 1.")
+    check_shard(index, count)
     if shard and any(file.size is None for file in files):
         raise ConfigError("A pipe cannot be divided into shards. Name files, or drop --shard.")
     sizes = [len(Share.whole(file).bytes) for file in files]

@@ -86,10 +86,8 @@ def _policy_to_copy(form: Form, job: Job) -> Policy:
                 f"The ids of {form.name} are copied as they are, and {flag} asks for others. Drop "
                 f"that. {remedy}"
             )
-    by_text = settings.get("format") in _FORMATS_HELD_OUT_BY_TEXT and not settings.get(
-        "split_turns"
-    )
-    if job.holdout and settings and not by_text:
+    by_text = settings.get("format") in _FORMATS_HELD_OUT_BY_TEXT
+    if job.holdout and settings and (settings.get("split_turns") or not by_text):
         raise ConfigError(
             f"--holdout cannot tell from ids which {settings['format']} records belong together. "
             f"Use the first inputs of {form.name}."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from megatok.checks import whole_number
 from megatok.data.reading.fields import not_kept_note
 from megatok.data.reading.input_files import InputFile
+from megatok.data.reading.reader import check_shard
 from megatok.data.reading.selection import check_options_used
 from megatok.data.run.job import Job
 from megatok.data.run.schedule import Scheduler, StartExecutor
@@ -35,11 +36,8 @@ class Request:
     def __post_init__(self) -> None:
         if (self.job.holdout is None) != (len(self.locations) == 1):
             raise ConfigError("--holdout and --holdout-output go together. Give both, or neither.")
-        if self.shard and not 0 <= self.shard[0] < self.shard[1]:
-            index, count = self.shard
-            raise ConfigError(
-                f"There is no shard {index}/{count}. Give I/N with I from 0 to N - 1."
-            )
+        if self.shard:
+            check_shard(*self.shard)
         if self.part_bytes is not None:
             whole_number("part_bytes", self.part_bytes, least=1)
         if (fraction := self.max_bad_fraction) is not None:

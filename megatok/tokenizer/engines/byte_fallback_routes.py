@@ -11,7 +11,6 @@ from megatok.tokenizer.core.description import SentencePieceModel
 from megatok.tokenizer.engines.libraries import GIGATOKEN, ByteFallback
 from megatok.tokenizer.engines.route import (
     DISTRUSTED,
-    SPACE_MARK,
     DummyPrefix,
     NoRouteError,
     Route,
@@ -19,7 +18,7 @@ from megatok.tokenizer.engines.route import (
     with_fillers,
 )
 from megatok.tokenizer.formats.sentencepiece_file import BPE, Kind, parse_model
-from megatok.tokenizer.formats.tokenizer_json import Definition, stages
+from megatok.tokenizer.formats.tokenizer_json import MARK_SPACES, SPACE_MARK, Definition, stages
 
 # A lone space between words. No merge crosses it, unless a token has a space after that character.
 _CUTS = rf" (?<=[^\s{SPACE_MARK}] )(?=[^\s{SPACE_MARK}])"
@@ -27,7 +26,6 @@ _INNER_SPACE = re.compile(f"([^{SPACE_MARK}]){SPACE_MARK}")
 _BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _LIKE_A_BYTE = re.compile("<0x..>")
 
-_ESCAPE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
 _PREPEND = {"type": "Prepend", "prepend": SPACE_MARK}
 
 
@@ -136,7 +134,7 @@ def for_definition(definition: Definition) -> Route:
 
 def _spacing(normalizers: list[Definition], splits: list[Definition]) -> dict[str, Any]:
     """The options of `_route` for these stages, if they do nothing but mark spaces."""
-    if normalizers in ([_ESCAPE], [_PREPEND, _ESCAPE]) and all(
+    if normalizers in ([MARK_SPACES], [_PREPEND, MARK_SPACES]) and all(
         step.get("pattern") == {"String": " "} and not step["invert"] for step in splits
     ):  # Gemma splits at spaces when none are left
         prefix = DummyPrefix.ALWAYS if _PREPEND in normalizers else DummyPrefix.NEVER

@@ -44,7 +44,6 @@ class Encoder:
 
     Args:
         refusal: A reason not to use an engine, if the caller has one.
-        sample: Whether the reference checks a sample. Tests of the other guards turn that off.
     """
 
     def __init__(
@@ -53,7 +52,6 @@ class Encoder:
         reference: Codec,
         *,
         refusal: str | None = None,
-        sample: bool = True,
     ) -> None:
         if description:  # whatever markers it does not tell of are the reference's to find
             unknown = reference.all_markers().keys() - description.rules.keys()
@@ -61,7 +59,7 @@ class Encoder:
         self._description, self._refusal = description, refusal
         self._reference = Reference(reference, self._cuts)
         self._controls = Strings(reference.control_tokens())
-        self._samples, self._sample_seconds = sample, _FIRST_SAMPLE_SECONDS
+        self._sample_seconds = _FIRST_SAMPLE_SECONDS
         self._lock = ProcessLock()
         # In both, a string says why there is none.
         self._known: tuple[Route, Cuts] | str | None = None
@@ -226,7 +224,7 @@ class Encoder:
         engine_seconds: float,
     ) -> None:
         """Spend a share of the engine's time on checking texts, or windows of long ones."""
-        if not (self._samples and texts):
+        if not texts:
             return
         self._sample_seconds += _SAMPLE_SHARE * engine_seconds
         first = _draw(len(texts))

@@ -12,9 +12,10 @@ from collections.abc import Collection, Iterator
 
 from megatok.tokenizer.core.description import Description
 from megatok.tokenizer.core.markers import Spellings
-from megatok.tokenizer.engines.route import SPACE_MARK, DummyPrefix, NoRouteError, Route
+from megatok.tokenizer.engines.route import DummyPrefix, NoRouteError, Route
 from megatok.tokenizer.engines.suspects import Found, Strings
 from megatok.tokenizer.engines.texts import Texts
+from megatok.tokenizer.formats.tokenizer_json import SPACE_MARK
 
 # The only ways in which NFC makes ASCII.
 _NORMALIZED_FROM = {"K": "\u212a", ";": "\u037e", "`": "\u1fef"}

@@ -11,7 +11,6 @@ from megatok.tokenizer.formats.tokenizer_json import Definition
 
 DISTRUSTED = -1
 """In a table of ids: the text around this token goes to the reference after all."""
-SPACE_MARK = "\u2581"
 MOST_UNBROKEN_FOR_TOKENIZERS = 2 << 20
 """tokenizers and tokie need some 200 bytes of memory for each byte that they get at once."""
 REFERENCES = ("sentencepiece", "tiktoken", "tokenizers")

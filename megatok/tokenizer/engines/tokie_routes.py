@@ -10,13 +10,12 @@ from megatok.tokenizer.engines.libraries import DOUBT, TOKIE, Unigram, WordPiece
 from megatok.tokenizer.engines.route import (
     DISTRUSTED,
     MOST_UNBROKEN_FOR_TOKENIZERS,
-    SPACE_MARK,
     NoRouteError,
     Route,
     with_fillers,
 )
 from megatok.tokenizer.formats import tokenizer_json, unigram_scores, wordpiece
-from megatok.tokenizer.formats.tokenizer_json import Definition, stages
+from megatok.tokenizer.formats.tokenizer_json import SPACE_MARK, Definition, stages
 
 _CUTS = r"[ \n](?<=\S[ \n])"  # neither kind ever looks across whitespace
 # From 64 KiB on, tokie cuts a BERT text among threads, and within a word if no space is near.

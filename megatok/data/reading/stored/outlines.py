@@ -11,8 +11,8 @@ import numpy as np
 from megatok.data.reading.text_columns import TextColumn, Value
 from megatok.errors import TokenizationError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.engines.route import SPACE_MARK
 from megatok.tokenizer.engines.texts import Texts
+from megatok.tokenizer.formats.tokenizer_json import SPACE_MARK
 
 Outline = dict[str, Any]
 """The `length` of a text, or of each in a list, and where `marks` stand, counted through all."""
