@@ -38,11 +38,7 @@ def texts_in_json(content: bytes, reading: Reading) -> dict[str, Texts] | None:
         return None
     try:
         table = pyarrow.json.read_json(
-            pyarrow.BufferReader(content),
-            _READ_OPTIONS,
-            _parse_options(reading.text_sources),
-            # Arrow's own pool gives its pages back between calls, and has them cleared again.
-            memory_pool=pyarrow.system_memory_pool(),
+            pyarrow.BufferReader(content), _READ_OPTIONS, _parse_options(reading.text_sources)
         )
     except pyarrow.ArrowInvalid:
         return None
@@ -74,7 +70,7 @@ def _text_columns(table: Any, reading: Reading) -> dict[str, Any]:
 
 
 def _as_texts(column: Any) -> Texts:
-    array = pyarrow.concat_arrays(column.chunks, pyarrow.system_memory_pool())
+    array = pyarrow.concat_arrays(column.chunks)
     _, offsets, content = array.buffers()
     dtype = np.int32 if array.type == pyarrow.string() else np.int64
     bounds = np.frombuffer(offsets, dtype, len(array) + 1).astype(np.int64)

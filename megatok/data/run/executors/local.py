@@ -108,6 +108,9 @@ def _serve(work: Callable[..., Any], channel: Connection, parent: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     gc.freeze()  # or each full collection walks the vocabularies, and copies their pages
+    if pyarrow := sys.modules.get("pyarrow"):
+        # Arrow's own pool gives its pages back between calls, and has them cleared again.
+        pyarrow.set_memory_pool(pyarrow.system_memory_pool())
     with suppress(EOFError, OSError):
         while os.getppid() == parent:
             assignment = channel.recv()
