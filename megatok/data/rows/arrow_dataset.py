@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from megatok.checks import whole_number
 from megatok.data.rows.pair_texts import PairTexts
+from megatok.data.rows.served import Served
 from megatok.data.store.manifest import check_fit
 from megatok.data.store.reader import IndexedReader
 from megatok.errors import ConfigError
@@ -21,9 +22,11 @@ from megatok.io.files import output_path, write_atomically
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.core.layout import IGNORE_INDEX
 
-_LAYOUT = 3  # raise it when the same data is to give other rows
+_LAYOUT = 4  # raise it when the same data is to give other rows
 _BATCH_TOKENS = 1 << 21
 _FILLER = 0  # every model has this id, and not every one our pad
+# `datasets` mixes only equal types, and makes int64 of all numbers but `input_ids`.
+_SAMPLES = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int64())})
 
 
 class _Rows(NamedTuple):
@@ -71,8 +74,8 @@ def to_dataset(
     with FileLock(path.with_suffix(".lock")):  # every rank of a job comes here
         if not path.exists():
             _write(_batches(reader, sequence_length, tokenizer), path)
-    made_by = tokenizer or (reader.manifest and reader.manifest.tokenizer)
-    return watched(str(path), getattr(made_by, "stop_ids", []) if data.masks else [])
+    served = Served.of(reader.manifest, tokenizer) if data.masks else Served()
+    return watched(str(path), served, holds_pairs=data.holds_pairs, has_mask=bool(data.masks))
 
 
 def _check(reader: IndexedReader, length: int | None) -> None:
@@ -109,8 +112,11 @@ def _batches(
         return (_pairs(rows, texts) for rows in stored)
     if length:
         stored = _cut(stored, length) if reader.mask is None else _padded(stored, length)
-    columns = ((_lists(ids, lengths), _lists(labels, lengths)) for ids, labels, lengths in stored)
-    return (pa.record_batch(list(each), names=["input_ids", "labels"]) for each in columns)
+    columns = (
+        (_lists(ids, lengths), _lists(labels.astype(np.int64), lengths))
+        for ids, labels, lengths in stored
+    )
+    return (pa.record_batch(list(each), schema=_SAMPLES) for each in columns)
 
 
 def _stored_rows(reader: IndexedReader) -> Iterator[_Rows]:
@@ -162,7 +168,7 @@ def _padded(samples: Iterator[_Rows], length: int) -> Iterator[_Rows]:
 
 
 def _pairs(rows: _Rows, texts: PairTexts | None) -> pa.RecordBatch:
-    sides = _lists(rows.ids, rows.lengths)
+    sides = _lists(rows.ids.astype(np.int64), rows.lengths)
     columns = {
         name: sides.take(np.arange(place, len(sides), 2))
         for place, name in enumerate(("chosen_ids", "rejected_ids"))
@@ -173,6 +179,6 @@ def _pairs(rows: _Rows, texts: PairTexts | None) -> pa.RecordBatch:
     return pa.record_batch(columns)
 
 
-def _lists(values: NDArray[np.int32], lengths: NDArray[np.int64]) -> pa.ListArray:
+def _lists(values: NDArray[np.integer], lengths: NDArray[np.int64]) -> pa.ListArray:
     offsets = np.concatenate([[0], lengths.cumsum()])
-    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), pa.array(values, pa.int32()))
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), pa.array(values))

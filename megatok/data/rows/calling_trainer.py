@@ -5,10 +5,10 @@ stack is the one place where rows can see them without a change to the library.
 """
 
 import sys
+from collections.abc import Callable, Iterator
+from itertools import takewhile
 from types import FrameType
 from typing import Any, NamedTuple
-
-from megatok.tokenizer.chat.serving import with_stops_first
 
 
 class Training(NamedTuple):
@@ -21,6 +21,16 @@ class Training(NamedTuple):
     processing_class: Any
     train_dataset: Any
     eval_dataset: Any
+
+    @property
+    def datasets(self) -> list[Any]:
+        """With those inside a `Subset`, a `ConcatDataset` or a wrapper like them."""
+        held_out = self.eval_dataset
+        others = held_out.values() if isinstance(held_out, dict) else [held_out]
+        return [inner for each in (self.train_dataset, *others) for inner in _within(each)]
+
+    def trains_on(self, dataset: Any) -> bool:
+        return any(each is dataset for each in _within(self.train_dataset))
 
 
 _ARGUMENTS = {"__init__": Training._fields[1:], "evaluate": ("eval_dataset",)}
@@ -44,7 +54,23 @@ def calling_trainer() -> Training | None:
     return Training(trainer, *map(known.get, Training._fields[1:]))
 
 
-def teach_stops(model: Any, stop_ids: list[int]) -> None:
-    """Have the model itself name the ends that it is trained on, however it is saved."""
-    if stop_ids and (settings := getattr(model, "generation_config", None)):
-        settings.eos_token_id = with_stops_first(stop_ids, settings.eos_token_id)
+def _within(outer: Any, around: tuple[int, ...] = ()) -> Iterator[Any]:
+    from torch.utils.data import Dataset
+
+    def is_dataset(each: Any) -> bool:
+        return isinstance(each, Dataset) or hasattr(type(each), "features")
+
+    if not is_dataset(outer) or id(outer) in around:
+        return
+    yield outer
+    for held in vars(outer).values() if isinstance(outer, Dataset) else ():
+        for each in takewhile(is_dataset, held if isinstance(held, list | tuple) else [held]):
+            yield from _within(each, (*around, id(outer)))
+
+
+def locals_of(function: Callable[..., Any]) -> dict[str, Any] | None:
+    """Those of the innermost call of `function` that led here, if one did."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not function.__code__:
+        frame = frame.f_back
+    return frame.f_locals if frame else None

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megatok.checks import whole_number
-from megatok.data.rows.calling_trainer import teach_stops
-from megatok.data.rows.isolation import check_now
+from megatok.data.rows.calling_trainer import Training, calling_trainer
+from megatok.data.rows.isolation import check_now, guard
 from megatok.data.rows.packing import pack
-from megatok.data.rows.transformers_rows import model_inputs, prepare_trainers_model
+from megatok.data.rows.served import Served
+from megatok.data.rows.transformers_rows import check_loaders_collator, model_inputs
 from megatok.data.store.manifest import check_fit
 from megatok.data.store.reader import IndexedReader
 from megatok.data.store.sources import Source
@@ -93,7 +94,9 @@ class PackedSFTDataset(torch.utils.data.Dataset[MutableMapping[str, "torch.Tenso
         # A stock transformers model lacks a pad that we have added.
         self._pad, self._format = max(tokenizer.pad, 0) if format == "megatron" else 0, format
         self._length, self._multiple, self._seed = sequence_length, multiple, seed
-        self._stop_ids = getattr(tokenizer, "stop_ids", []) if format == "transformers" else []
+        self._served = (
+            Served.of(self._ids.manifest, tokenizer) if format == "transformers" else Served()
+        )
 
         self._members, self._row_starts = self._packed(documents)
         self.rows_per_epoch = len(self._row_starts) - 1
@@ -103,11 +106,16 @@ class PackedSFTDataset(torch.utils.data.Dataset[MutableMapping[str, "torch.Tenso
         self._orders: dict[int, NDArray[np.int64]] = {}
 
     def __len__(self) -> int:
-        if self._format == "transformers":
-            prepare_trainers_model(self._stop_ids)
+        self._meet_trainer()
         return self._size
 
+    def __getstate__(self) -> dict[str, Any]:
+        """As a loader's workers are spawned."""
+        self._meet_trainer()
+        return vars(self)
+
     def __getitem__(self, index: int) -> MutableMapping[str, "torch.Tensor"]:
+        self._meet_trainer()  # a Subset asks for no length
         slots, length = self._slots(index), self._length
         tokens, targets = np.full(length, self._pad, np.int64), np.full(length, IGNORE_INDEX)
         for sequence, start, stop in slots:
@@ -121,8 +129,9 @@ class PackedSFTDataset(torch.utils.data.Dataset[MutableMapping[str, "torch.Tenso
         sizes = np.diff([*starts, length])
         positions = np.arange(length) - np.repeat(starts, sizes)
         if self._format == "transformers":
-            prepare_trainers_model(self._stop_ids)  # a Subset asks for no length
-            return model_inputs(*map(torch.from_numpy, (tokens, targets, positions)))
+            row = model_inputs(*map(torch.from_numpy, (tokens, targets, positions)))
+            check_loaders_collator(row)
+            return row
 
         labels, loss_mask = np.full(length, self._pad, np.int64), np.zeros(length, np.float32)
         for _, start, stop in slots:
@@ -166,7 +175,25 @@ class PackedSFTDataset(torch.utils.data.Dataset[MutableMapping[str, "torch.Tenso
     def check_model(self, model: Any, *, batch_size: int = 1) -> None:
         """Let a model take rows outside `Trainer`. MismatchError if its samples would mingle."""
         check_now(model, whole_number("batch_size", batch_size, least=1))
-        teach_stops(model, self._stop_ids)
+        self._served.teach_stops(model)
+
+    def _meet_trainer(self) -> None:
+        if not (training := calling_trainer()):
+            return
+        if self._format != "transformers":
+            raise ConfigError(
+                f"These rows are Megatron's, which {type(training.trainer).__name__} does not "
+                'take. Give PackedSFTDataset format="transformers".'
+            )
+        if training.trains_on(self):
+            self._served.check_template(training)
+        self._prepare(training)
+
+    def _prepare(self, training: Training) -> None:
+        guard(training.model)
+        self._served.teach_stops(training.model)
+        if training.trains_on(self):
+            self._served.teach_date(training)
 
     def _open(self, prefix: str) -> tuple[IndexedReader, IndexedReader]:
         ids = IndexedReader(prefix)
@@ -219,6 +246,17 @@ class PackedSFTDataset(torch.utils.data.Dataset[MutableMapping[str, "torch.Tenso
         boundaries = np.full(self._length + 1, self._length, np.int32)
         boundaries[: len(starts)] = starts
         return boundaries
+
+
+def _prepare_before_fork() -> None:
+    """Behind a `Subset`, only a loader's workers ever call the rows, and the model is not there."""
+    if training := calling_trainer():
+        for rows in training.datasets:
+            if isinstance(rows, PackedSFTDataset):
+                rows._prepare(training)
+
+
+os.register_at_fork(before=_prepare_before_fork)
 
 
 def _sequences_of(reader: IndexedReader, documents: ArrayLike | None) -> NDArray[np.int64]:

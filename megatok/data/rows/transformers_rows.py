@@ -1,16 +1,21 @@
 """Packed rows for transformers. They are sealed: a model fails on them, unless it is guarded."""
 
 from collections import UserDict
+from collections.abc import MutableMapping
 from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import WeakSet
 
-from megatok.data.rows.calling_trainer import calling_trainer, teach_stops
-from megatok.data.rows.isolation import OPENED, guard, is_guarded
+from megatok.data.rows.calling_trainer import calling_trainer, locals_of
+from megatok.data.rows.collators import check_on_packed_row
+from megatok.data.rows.isolation import OPENED, is_guarded
 from megatok.errors import ConfigError, MismatchError, import_extra
 
 if TYPE_CHECKING:
     import torch
 else:
     torch = import_extra("torch", extra="torch")
+
+_TRIED: WeakSet[Any] = WeakSet()
 
 
 class Seal(torch.Tensor):
@@ -25,7 +30,8 @@ class Seal(torch.Tensor):
     def tolist(self) -> list[Any]:
         """A tokenizer's collator calls this. Its plain tensor could not say why a model fails."""
         training = calling_trainer()
-        if not training or not is_guarded(training.model):
+        in_worker = torch.utils.data.get_worker_info() is not None  # where the model is not seen
+        if not in_worker and not (training and is_guarded(training.model)):
             raise ConfigError(
                 "Packed rows must stay tensors here. Collate them with transformers' "
                 "default_data_collator, or train on megatok.data.to_dataset(...)."
@@ -52,8 +58,19 @@ def model_inputs(
     return UserDict({"input_ids": ids, "labels": labels, "position_ids": positions, **seals})
 
 
-def prepare_trainers_model(stop_ids: list[int]) -> None:
-    """If a `Trainer` is reading the rows. A loader's worker has only a copy of the model."""
-    if torch.utils.data.get_worker_info() is None and (training := calling_trainer()):
-        guard(training.model)
-        teach_stops(training.model, stop_ids)
+def check_loaders_collator(row: MutableMapping[str, Any]) -> None:
+    """Once in each pass of a `DataLoader`, since a collator may drop the seals with the rest."""
+    fetchers = torch.utils.data._utils.fetch
+    by_index = locals_of(fetchers._MapDatasetFetcher.fetch)
+    call = by_index or locals_of(fetchers._IterableDatasetFetcher.fetch)
+    if not call or (fetcher := call["self"]) in _TRIED or not fetcher.auto_collation:
+        return
+    _TRIED.add(fetcher)  # first, because its dataset leads back here
+    try:
+        if by_index:  # a dataset around ours may add what the collator needs, such as pixels
+            whole = fetcher.dataset[by_index["possibly_batched_index"][0]]
+            row = whole if isinstance(whole, MutableMapping) and "position_ids" in whole else row
+        check_on_packed_row(fetcher.collate_fn, row)
+    except MismatchError:
+        _TRIED.discard(fetcher)
+        raise

@@ -1,16 +1,20 @@
-"""The type of `to_dataset`'s ids, which refuses a trainer that would not train them as they are.
+"""How `to_dataset`'s rows keep watch on trainers, whatever `datasets` derives from them.
 
-A subclass of `Dataset` is lost in a shuffle or a mix. The features are handed on.
+A subclass of `Dataset` is lost in a shuffle or a mix, but its `info` is handed on. So the type of
+the ids does the checks, and the info gives that type to features that are read from a cache.
 """
 
 from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import fields
+from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-import pyarrow.compute as pc
-
-from megatok.data.rows.calling_trainer import Training, calling_trainer, teach_stops
+from megatok.data.rows.calling_trainer import Training, calling_trainer, locals_of
+from megatok.data.rows.served import Served
+from megatok.data.rows.trainer_checks import ID_COLUMNS, Facts, check, longest_row
 from megatok.errors import ConfigError, import_extra
 
 if TYPE_CHECKING:
@@ -18,16 +22,15 @@ if TYPE_CHECKING:
 else:
     datasets = import_extra("datasets", extra="datasets")
 
-_COLUMNS = ("input_ids", "chosen_ids", "rejected_ids")
 _ACCEPTED: WeakKeyDictionary[Any, set[object]] = WeakKeyDictionary()
 
 
 class WatchfulId(datasets.Value):  # type: ignore[misc]
-    """To `datasets` and in files, it is `Value("int32")`."""
+    """To `datasets` and in files, it is a plain `Value`."""
 
-    def __init__(self, stop_ids: list[int], longest: int) -> None:
-        super().__init__("int32")
-        self.stop_ids, self.longest = stop_ids, longest
+    def __init__(self, dtype: str, facts: Facts) -> None:
+        super().__init__(dtype)
+        self.facts = facts
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, datasets.Value) and other.dtype == self.dtype
@@ -35,140 +38,112 @@ class WatchfulId(datasets.Value):  # type: ignore[misc]
     def __hash__(self) -> int:
         return hash(self.dtype)
 
-    def __deepcopy__(self, memo: object) -> Self:
-        """`datasets` calls this whenever it derives one dataset from another."""
-        _check_calling_trainer()
-        return self
+    def __deepcopy__(self, memo: object) -> "WatchfulId":
+        """`datasets` calls this whenever it derives one dataset from others."""
+        _check_calling_trainer(self.facts)
+        return WatchfulId(self.dtype, _with_the_rest_of_a_mix(self.facts))
 
     def decode_example(self, value: int, token_per_repo_id: object = None) -> int:
         """And this once for each row that is read."""
-        _check_calling_trainer()
+        _check_calling_trainer(self.facts)
         return value
+
+
+class WatchfulInfo(datasets.DatasetInfo):  # type: ignore[misc]
+    """In files it is a plain `DatasetInfo`, since `facts` is no field."""
+
+    def __init__(self, facts: Facts, **given: Any) -> None:
+        self.facts = facts
+        super().__init__(**given)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "features" and value is not None:
+            value = datasets.Features({key: self._watched(key, value[key]) for key in value})
+        super().__setattr__(name, value)
+
+    def __eq__(self, other: object) -> bool:
+        """A mix keeps the first info only if that equals all the others."""
+        return _being_merged() is not None or bool(super().__eq__(other))
+
+    def copy(self) -> "WatchfulInfo":
+        facts = _with_the_rest_of_a_mix(self.facts)
+        if infos := _being_merged():  # so this is the info of the mix, whose columns may be more
+            plain = [datasets.DatasetInfo(**_fields(each)) for each in infos]
+            merged = _fields(datasets.DatasetInfo.from_merge(plain))
+            return WatchfulInfo(facts, **merged | {"features": None})
+        return WatchfulInfo(facts, **deepcopy(_fields(self)))
+
+    def _watched(self, column: str, feature: Any) -> Any:
+        ids = feature.feature if isinstance(feature, datasets.List) else None
+        if column not in ID_COLUMNS or not isinstance(ids, datasets.Value):
+            return feature
+        return datasets.List(WatchfulId(ids.dtype, self.facts), feature.length)
 
 
 def default_cache() -> Path:
     return Path(datasets.config.HF_DATASETS_CACHE, "megatok")
 
 
-def watched(path: str, stop_ids: list[int]) -> Any:
+def watched(path: str, served: Served, *, holds_pairs: bool, has_mask: bool) -> Any:
     plain = datasets.Dataset.from_file(path)
-    ids = datasets.List(WatchfulId(stop_ids, _longest(plain)))
-    features = {name: ids if name in _COLUMNS else each for name, each in plain.features.items()}
-    return datasets.Dataset(plain.data, datasets.DatasetInfo(features=datasets.Features(features)))
+    facts = Facts(longest_row(plain), holds_pairs, has_mask, served)
+    return datasets.Dataset(plain.data, WatchfulInfo(facts))
 
 
-def _check_calling_trainer() -> None:
+def _fields(info: Any) -> dict[str, Any]:
+    return {each.name: getattr(info, each.name) for each in fields(info)}
+
+
+def _facts_of(dataset: Any) -> Facts | None:
+    features = getattr(getattr(dataset, "info", None), "features", None) or {}
+    elements = (getattr(each, "feature", None) for each in features.values())
+    return next((each.facts for each in elements if isinstance(each, WatchfulId)), None)
+
+
+def _being_merged() -> list[Any] | None:
+    call = locals_of(datasets.DatasetInfo.from_merge)
+    return [each for each in call["dataset_infos"] if each is not None] if call else None
+
+
+def _with_the_rest_of_a_mix(facts: Facts) -> Facts:
+    """A mix takes after its first part, and tells no part of the others."""
+    if call := locals_of(datasets.concatenate_datasets):
+        parts = call["dsets"]
+    elif call := locals_of(datasets.interleave_datasets):
+        parts = call["datasets"]
+    else:
+        return facts
+    parts = [each for each in parts if getattr(each, "num_rows", None) != 0]
+    if not any(known := list(map(_facts_of, parts))):
+        return facts
+    is_table = isinstance(parts[0], datasets.Dataset)  # a stream has only its features
+    leads = isinstance(parts[0].info, WatchfulInfo) if is_table else known[0]
+    if not leads or call["info"] is not None:
+        raise ConfigError(
+            "A mix takes after its first dataset, so this one would no longer refuse a trainer "
+            "that cuts samples or lets them see each other. Put a result of to_dataset first, "
+            "and give no info."
+        )
+    return reduce(Facts.joined, filter(None, known))
+
+
+def _check_calling_trainer(read: Facts) -> None:
     if not (training := calling_trainer()):
         return
     accepted = _ACCEPTED.setdefault(training.trainer, set())
-    for dataset, ids in _ours(training):
+    settings = (training.model, training.args, training.data_collator, training.processing_class)
+    for dataset, facts in _ours(training, read):
         rows = getattr(dataset, "_fingerprint", None)
-        case = (rows, id(training.model), id(training.args), id(training.data_collator))
+        case = (rows, facts, training.trains_on(dataset), *map(id, settings))
         if case not in accepted:
-            is_stream = isinstance(dataset, datasets.IterableDataset)
-            _check_labels_are_kept(training)
-            if _is_trls(training.args):
-                _check_nothing_is_cut(training, ids.longest if is_stream else _longest(dataset))
-                _check_pair_texts(training, dataset)
-            elif dataset is training.train_dataset and not is_stream:
-                _check_rows_stack(training, dataset)
-            _keep_samples_apart(training)
-            teach_stops(training.model, ids.stop_ids)
+            check(training, dataset, facts)
             accepted.add(case)
 
 
-def _ours(training: Training) -> Iterator[tuple[Any, WatchfulId]]:
-    held_out = training.eval_dataset
-    others = held_out.values() if isinstance(held_out, dict) else [held_out]
-    for dataset in (training.train_dataset, *others):
-        features = getattr(getattr(dataset, "info", None), "features", None) or {}
-        elements = (getattr(each, "feature", None) for each in features.values())
-        if ids := next((each for each in elements if isinstance(each, WatchfulId)), None):
-            yield dataset, ids
-
-
-def _longest(dataset: Any) -> int:
-    return max((pc.max(each).as_py() or 0 for each in _lengths(dataset)), default=0)
-
-
-def _lengths(dataset: Any) -> Iterator[Any]:
-    """From the offsets alone. A selection keeps the whole table, and the numbers of its rows."""
-    for name in set(_COLUMNS) & set(dataset.column_names):
-        lengths = pc.list_value_length(dataset.data.column(name))
-        yield lengths if dataset._indices is None else lengths.take(dataset._indices.column(0))
-
-
-def _is_trls(args: Any) -> bool:
-    return any(kind.__module__.startswith("trl.") for kind in type(args).__mro__)
-
-
-def _check_nothing_is_cut(training: Training, longest: int) -> None:
-    limit = getattr(training.args, "max_length", None)
-    if limit and longest > limit:
-        raise ConfigError(
-            f"{type(training.trainer).__name__} would cut or leave out all that is longer than its "
-            f"max_length of {limit:,}, and these rows have up to {longest:,} ids. Give "
-            f"{type(training.args).__name__}(max_length={longest}), or preprocess with "
-            f"--max-length {limit}. For plain text, give to_dataset sequence_length={limit}."
-        )
-
-
-def _check_pair_texts(training: Training, dataset: Any) -> None:
-    """DPOTrainer encodes them, by default with the model's tokenizer. One text shows which."""
-    is_dpo = any(kind.__name__ == "DPOTrainer" for kind in type(training.trainer).__mro__)
-    if not is_dpo or "prompt_ids" in dataset.info.features:  # it has encoded them by now
-        return
-    if "chosen" not in dataset.info.features:
-        raise ConfigError("DPOTrainer takes only texts. Give it to_dataset(name, tokenizer=...).")
-    if isinstance(dataset, datasets.Dataset):
-        (pair,) = dataset.data.table.slice(0, 1).to_pylist()
-        theirs = getattr(training.processing_class, "tokenizer", training.processing_class)
-        ids = theirs(pair["prompt"] + pair["chosen"], verbose=False).input_ids
-        if ids != pair["chosen_ids"][: len(ids)] or ids[-1] != theirs.eos_token_id:
-            raise ConfigError(
-                "DPOTrainer's tokenizer gives these pairs other ids, or another end. Give it "
-                "processing_class=tok.to_huggingface(), of the tokenizer that made them."
-            )
-
-
-def _check_labels_are_kept(training: Training) -> None:
-    from transformers import DataCollatorForLanguageModeling
-
-    collator = training.data_collator
-    if isinstance(collator, DataCollatorForLanguageModeling) and not collator.mlm:
-        raise ConfigError(
-            "DataCollatorForLanguageModeling replaces the labels of these rows, which say what is "
-            "trained. Give data_collator=DataCollatorForSeq2Seq(tokenizer), or for rows of one "
-            "sequence_length none."
-        )
-
-
-def _check_rows_stack(training: Training, dataset: Any) -> None:
-    """Neither of the collators that `Trainer` chooses pads labels, and neither says so."""
-    from transformers import DataCollatorWithPadding, default_data_collator
-
-    collator = training.data_collator
-    pads_no_labels = collator is default_data_collator or type(collator) is DataCollatorWithPadding
-    is_ragged = any(len(each.unique()) > 1 for each in _lengths(dataset))
-    if pads_no_labels and is_ragged and training.args.train_batch_size > 1:
-        raise ConfigError(
-            "These rows differ in length, and Trainer's collator pads no labels. Give it "
-            "data_collator=DataCollatorForSeq2Seq(tokenizer), or give to_dataset a sequence_length."
-        )
-
-
-def _keep_samples_apart(training: Training) -> None:
-    from transformers import DataCollatorWithFlattening
-
-    from megatok.data.rows.isolation import guard
-
-    args = training.args
-    packs = getattr(args, "packing", False) or getattr(args, "eval_packing", False)
-    if packs and getattr(args, "packing_strategy", None) == "wrapped":
-        raise ConfigError(
-            "packing_strategy='wrapped' cuts rows, and lets them see each other. Leave it out. "
-            "To cut plain text into rows, give to_dataset a sequence_length."
-        )
-    flattens = isinstance(training.data_collator, DataCollatorWithFlattening)
-    if packs or flattens or getattr(args, "padding_free", False):
-        guard(training.model)
+def _ours(training: Training, read: Facts) -> Iterator[tuple[Any, Facts]]:
+    """A mapped stream has no features, so rows that belong to no other dataset are its."""
+    shown = [(each, facts) for each in training.datasets if (facts := _facts_of(each))]
+    yield from shown
+    if not any(facts == read for _, facts in shown):
+        streams = (each for each in training.datasets if isinstance(each, datasets.IterableDataset))
+        yield from ((each, read) for each in streams if not _facts_of(each))

@@ -36,6 +36,8 @@ class TokenizerRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     eod: int | None
     vocabulary_digests: list[str]
     stop_ids: list[int] = []
+    template_digests: list[str] = []
+    """Several after a merge of datasets that differ in their chat template."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "TokenizerRecord":
@@ -48,6 +50,7 @@ class TokenizerRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
             eod=tokenizer.eod,
             vocabulary_digests=tokenizer.vocabulary_digests,
             stop_ids=getattr(tokenizer, "stop_ids", []),
+            template_digests=getattr(tokenizer, "template_digests", []),
         )
 
 
@@ -166,6 +169,7 @@ def join_manifests(manifests: Iterable[Manifest | None]) -> Manifest | None:
     whole: Manifest | None = None
     sums, notes = Counter[str](), Counter[str]()
     engines: set[str] = set()
+    templates: set[str] = set()
     inputs: dict[Input, None] = {}
     line_ranges: list[LineRange] = []
     for each in manifests:  # one at a time, as there may be a hundred thousand
@@ -177,6 +181,7 @@ def join_manifests(manifests: Iterable[Manifest | None]) -> Manifest | None:
         sums.update(msgspec.structs.asdict(each.counts))
         notes.update(each.notes)
         engines.update(each.engine.split(", "))
+        templates.update(each.tokenizer.template_digests)
         inputs |= dict.fromkeys(each.inputs)
         line_ranges += each.line_ranges
     return whole and msgspec.structs.replace(
@@ -189,6 +194,7 @@ def join_manifests(manifests: Iterable[Manifest | None]) -> Manifest | None:
         inputs=list(inputs),
         input_checksums=[],
         line_ranges=line_ranges,
+        tokenizer=msgspec.structs.replace(whole.tokenizer, template_digests=sorted(templates)),
     )
 
 

@@ -16,7 +16,12 @@ from megatok.io.files import output_path
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.pad import choose_pad
 from megatok.tokenizer.chat.rollout import Rollout
-from megatok.tokenizer.chat.serving import add_stop_ids, saving_stop_ids, served_template
+from megatok.tokenizer.chat.serving import (
+    add_stop_ids,
+    saving_stop_ids,
+    served_template,
+    template_digest,
+)
 from megatok.tokenizer.chat.stops import stop_tokens
 from megatok.tokenizer.core.decoding import Piece
 from megatok.tokenizer.core.layout import IGNORE_INDEX
@@ -291,6 +296,15 @@ class ConversationTokenizer(ExtendedTokenizer):
         if found:
             return [self.all_markers()[name] for name in found]
         return [] if self.eod is None or self._ends_turns else [self.eod]
+
+    @property
+    def template_digests(self) -> list[str]:
+        """That of the chat template which a server needs, unless code renders the turns."""
+        if not self._renderer.source:
+            return []
+        named = {"default": self._renderer.source, **(self.context.named_templates or {})}
+        served = partial(served_template, eos=None, system_message=self._system_message)
+        return [template_digest({name: served(each) for name, each in named.items()})]
 
     @property
     def generation_config(self) -> dict[str, list[int]]:

@@ -1,5 +1,6 @@
 """Saved files with which a server gives a model the prompts and stops that it was trained on."""
 
+import hashlib
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from megatok.io.files import existing_path, read_json, write_atomically
 from megatok.tokenizer.templates.renderers import FIXED_DATE
 
 _DATE = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+_SET_EOS = re.compile(r"^\{% set eos_token = .* %\}\n", re.MULTILINE)
 _GENERATION_CONFIG = "generation_config.json"
 
 
@@ -21,8 +23,7 @@ def served_template(template: str, *, eos: str | None, system_message: str | Non
 
     `eos` is the token that it means by `eos_token`, if the saved folder names another.
     """
-    today = datetime.fromisoformat(FIXED_DATE["today"])
-    template = _DATE.sub(lambda found: repr(today.strftime(found[2])), template)
+    template = with_fixed_date(template)
     if eos and "eos_token" in template:
         template = f"{{% set eos_token = {eos!r} %}}\n{template}"
     if system_message is not None:
@@ -30,6 +31,24 @@ def served_template(template: str, *, eos: str | None, system_message: str | Non
         rest = "messages[1:] if messages[0].role == 'system' else messages"
         template = f"{{% set messages = [{first!r}] + ({rest}) %}}\n{template}"
     return template
+
+
+def with_fixed_date(templates: Any) -> Any:
+    """A template, or several by name, with the date that preprocessing gives them."""
+    if isinstance(templates, Mapping):
+        return {name: with_fixed_date(each) for name, each in templates.items()}
+    today = datetime.fromisoformat(FIXED_DATE["today"])
+    return _DATE.sub(lambda found: repr(today.strftime(found[2])), templates)
+
+
+def template_digest(templates: str | Mapping[str, str]) -> str:
+    """The same for a template and its served form, however its lines end. Manifests store it."""
+    named = {"default": templates} if isinstance(templates, str) else templates
+    plain = {
+        name: _SET_EOS.sub("", each.replace("\r\n", "\n")).removesuffix("\n")
+        for name, each in with_fixed_date(named).items()
+    }
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def add_stop_ids(folder: Path, stop_ids: Sequence[int]) -> None:

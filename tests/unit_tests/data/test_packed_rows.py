@@ -20,6 +20,7 @@ from megatron.core import utils as megatron_utils
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from trl.trainer import sft_trainer
 
 from megatok.data import ConversationSamples, IndexedReader, PackedSFTDataset, preprocess
 from megatok.errors import ConfigError, FileError, MismatchError
@@ -271,7 +272,9 @@ def test_trainer_takes_the_rows_as_they_are(prefix, count, with_tokenizer, tmp_p
 
 def test_trainer_evaluates_a_subset_and_reads_with_workers(prefix, tmp_path):
     rows, theirs = _rows(prefix, 2), PLAIN.to_huggingface()
-    for workers, held_out in ((0, torch.utils.data.Subset(rows, [0, 1])), (1, rows)):
+    subset = torch.utils.data.Subset(rows, [0, 1])
+    joined = torch.utils.data.ConcatDataset([subset])
+    for workers, held_out in ((0, subset), (1, rows), (1, subset), (1, joined)):
         model = _tiny_model("llama", "sdpa", **MODELS["llama"])
         expected = _losses_alone(model, rows.records(0) + rows.records(1)).mean().item()
         arguments = transformers.TrainingArguments(
@@ -335,6 +338,63 @@ def test_a_collator_that_replaces_the_labels_or_adds_a_mask_is_refused(prefix, t
     batch = transformers.default_data_collator(list(rows))
     with pytest.raises(MismatchError, match="attention mask or other position_ids"):
         model(**batch, attention_mask=batch["position_ids"].sign())
+
+
+def _without_positions(rows):
+    return {name: torch.stack([row[name] for row in rows]) for name in ("input_ids", "labels")}
+
+
+def _masking_the_filler(rows):
+    batch = _without_positions(rows) | {"position_ids": rows[0]["position_ids"][None]}
+    return batch | {"attention_mask": batch["labels"] >= 0}
+
+
+@pytest.mark.parametrize(
+    "collator",
+    [
+        transformers.DataCollatorWithFlattening(),
+        sft_trainer.DataCollatorForLanguageModeling(0),
+        _without_positions,
+        _masking_the_filler,
+    ],
+)
+def test_so_is_one_that_drops_the_seals_however_often_it_is_tried(collator, prefix, tmp_path):
+    model, rows = _tiny_model("llama", **MODELS["llama"]), _rows(prefix, 2)
+    with pytest.raises(MismatchError, match="no data_collator"):
+        _first_loss(model, rows, tmp_path, data_collator=collator)
+    batches = iter(torch.utils.data.DataLoader(rows, collate_fn=collator))
+    for _ in rows:
+        with pytest.raises(MismatchError, match="drops or replaces"):
+            next(batches)
+
+
+def test_a_collator_is_tried_with_what_a_dataset_around_the_rows_adds(prefix):
+    class WithPixels(torch.utils.data.Dataset):
+        def __getitem__(self, index):
+            return {**rows[index], "pixels": index}
+
+    def first_batch(collate):
+        def with_pixels(rows):
+            return collate(rows) | {"pixel_values": [row["pixels"] for row in rows]}
+
+        loader = torch.utils.data.DataLoader(WithPixels(), sampler=[1], collate_fn=with_pixels)
+        return next(iter(loader))
+
+    rows = _rows(prefix, 2)
+    kept = first_batch(transformers.default_data_collator)
+    assert torch.equal(kept["position_ids"][0], rows[1]["position_ids"])
+    with pytest.raises(MismatchError, match="position_ids"):
+        first_batch(_without_positions)
+
+
+def test_trainer_takes_neither_megatrons_rows_nor_another_template(prefix, tmp_path):
+    model = _tiny_model("llama", **MODELS["llama"])
+    with pytest.raises(ConfigError, match='format="transformers"'):
+        _first_loss(model, PackedSFTDataset(prefix, PLAIN, sequence_length=64), tmp_path)
+    other, rows = chat("bytes", CHATML).to_huggingface(), _rows(prefix, 2)
+    for trained in (rows, torch.utils.data.Subset(rows, [0])):
+        with pytest.raises(MismatchError, match="other prompts"):
+            _first_loss(model, trained, tmp_path, processing_class=other)
 
 
 @pytest.mark.parametrize("model_type", ["bloom", "mamba", "openai-gpt"])

@@ -21,8 +21,11 @@ from megatok.data import (
     to_dataset,
 )
 from megatok.data.rows import arrow_dataset
+from megatok.data.store.manifest import join_manifests
 from megatok.errors import ConfigError, MismatchError
-from tests.chat_templates import CHATML, chat, trl_chat, turns
+from megatok.tokenizer import SFTTokenizer
+from megatok.tokenizer.chat.serving import template_digest
+from tests.chat_templates import CHATML, MARKERS, chat, trl_chat, turns
 from tests.vocabularies import tokenizer
 
 TOK = chat("bytes", CHATML)
@@ -105,6 +108,22 @@ def test_trl_packs_for_no_model_that_lets_samples_mingle(model_type, options, ch
         _sft_trainer(model, to_dataset(chats), tmp_path, **options).train()
 
 
+_ALL = "all_exhausted"
+
+
+def _with_source(row):
+    return {"source": "ours"}
+
+
+def _mixed(*parts):
+    return datasets.concatenate_datasets(list(parts))
+
+
+def _others():
+    rows = [{"input_ids": [1, 2], "labels": [-100, 2], "source": "theirs"}]
+    return datasets.Dataset.from_list(rows, info=datasets.DatasetInfo(license="MIT"))
+
+
 @pytest.fixture
 def long_chats(tmp_path):
     records = [{"messages": each} for each in (*CHATS, turns("Q", "A" * 1100))]
@@ -121,6 +140,13 @@ def long_chats(tmp_path):
         lambda rows: datasets.interleave_datasets([rows, rows]).with_format("torch"),
         lambda rows: pickle.loads(pickle.dumps(rows)),
         lambda rows: rows.to_iterable_dataset(),
+        lambda rows: rows.to_iterable_dataset().map(_with_source),
+        lambda rows: [rows.map(_with_source) for _run in range(2)][1],  # from the cache
+        lambda rows: [rows.map(_with_source, num_proc=2) for _run in range(2)][1],
+        lambda rows: [rows.shuffle(seed=0).flatten_indices() for _run in range(2)][1],
+        lambda rows: rows.cast_column("input_ids", datasets.List(datasets.Value("int64"))),
+        lambda rows: [_mixed(rows, _others()).map(_with_source) for _run in range(2)][1],
+        lambda rows: datasets.interleave_datasets([rows, _others()], stopping_strategy=_ALL),
     ],
 )
 def test_sft_trainer_cuts_no_sample_however_the_rows_were_mixed(derived, long_chats, tmp_path):
@@ -166,8 +192,117 @@ def test_the_rows_mix_with_plain_ones_and_are_saved_as_such(chats, tmp_path):
     rows.save_to_disk(tmp_path / "saved")
     plain = datasets.load_from_disk(tmp_path / "saved")
     assert type(plain.features["input_ids"].feature) is datasets.Value
-    for mixed in ([rows, plain], [plain, rows]):
-        assert list(datasets.concatenate_datasets(mixed)) == list(rows) * 2
+    mixed = _mixed(rows, plain, _others())
+    assert list(mixed) == [row | {"source": None} for row in rows] * 2 + list(_others())
+    assert mixed.license == "MIT"
+    mixed.save_to_disk(tmp_path / "mixed")
+    assert not any(b"megatok" in each.read_bytes() for each in (tmp_path / "mixed").iterdir())
+
+
+@pytest.mark.parametrize("mix", [datasets.concatenate_datasets, datasets.interleave_datasets])
+def test_a_mix_that_would_lose_the_checks_is_refused(mix, chats):
+    rows, others = to_dataset(chats), _others().remove_columns("source")
+    streams = [each.to_iterable_dataset() for each in (others, rows)]
+    for parts in ([others, rows], [others.cast(rows.features), rows], streams):
+        with pytest.raises(ConfigError, match="Put a result of to_dataset first"):
+            mix(parts)
+    with pytest.raises(ConfigError, match="no info"):
+        mix([rows, others], info=others.info)
+
+
+def test_a_mix_knows_the_stops_and_the_lengths_of_all_its_parts(long_chats, tmp_path):
+    (tmp_path / "text").mkdir()
+    text, model = to_dataset(_stored(tmp_path / "text", [{"text": "abc"}])), _model()
+    _sft_trainer(model, _mixed(text, long_chats), tmp_path, max_length=None)
+    assert model.generation_config.eos_token_id == [*TOK.stop_ids, 2]
+    streams = _mixed(text.to_iterable_dataset(), long_chats.to_iterable_dataset())
+    with pytest.raises(ConfigError, match="max_length of 1,024"):
+        _sft_trainer(model, streams, tmp_path)
+
+
+def test_a_second_run_from_the_cache_of_a_map_is_refused_as_the_first_was(chats, tmp_path):
+    files = []
+    for _run in range(2):
+        rows = to_dataset(chats).map(_with_source)
+        files.append(rows.cache_files)
+        with pytest.raises(MismatchError, match="lets a sample see"):
+            _sft_trainer(_model(model_type="bloom"), rows, tmp_path, packing=True).train()
+    assert files[0] == files[1]
+
+
+def test_any_collator_that_trains_prompts_or_joins_samples_is_refused(chats, tmp_path):
+    def relabelling(rows):
+        ids = torch.tensor([row["input_ids"] for row in rows])
+        return {"input_ids": ids, "labels": ids}
+
+    def train(collator, model_type="llama"):
+        rows = torch.utils.data.Subset(to_dataset(chats, sequence_length=99), [0, 1])
+        options = _arguments(transformers.TrainingArguments, tmp_path)
+        transformers.Trainer(_model(model_type=model_type), options, collator, rows).train()
+
+    flattening = transformers.DataCollatorWithFlattening
+    with pytest.raises(ConfigError, match="replaces the labels"):
+        train(relabelling)
+    for options in ({"return_position_ids": False}, {"position_ids_start": 2}):
+        with pytest.raises(MismatchError, match="start again at 0"):
+            train(flattening(**options))
+    with pytest.raises(MismatchError, match="lets a sample see"):
+        train(lambda rows: flattening()(rows), "bloom")
+
+
+def _chatml_after(start):
+    markers = MARKERS[CHATML]
+    return SFTTokenizer(tokenizer("bytes"), chat_template=start + CHATML, special_tokens=markers)
+
+
+def test_a_trainer_saves_the_trained_template_or_is_refused(tmp_path):
+    date = "{{ strftime_now('%d %b %Y') }}"
+    tok, base, question = _chatml_after(date), tmp_path / "base", turns("Q")
+    name = _stored(tmp_path, [{"messages": turns("Q", "A")}], tok, samples=ConversationSamples())
+    _model().save_pretrained(base)
+    tok.save_pretrained(base)
+
+    def trainer(template, rows):
+        (base / "chat_template.jinja").write_text(template)
+        return trl.SFTTrainer(str(base), _arguments(trl.SFTConfig, tmp_path), train_dataset=rows)
+
+    for given in (None, tok, TOK):
+        with pytest.raises(MismatchError, match=r"processing_class=tok\.to_huggingface"):
+            trainer(CHATML, to_dataset(name, tokenizer=given))
+    trainer(date + CHATML + "\n", to_dataset(name)).save_model(tmp_path / "tuned")
+    served = transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned")
+    prompt = served.apply_chat_template(question, add_generation_prompt=True).input_ids
+    (row,) = to_dataset(name)
+    assert prompt == row["input_ids"][: row["labels"].index(ord("A"))]
+
+    options = _arguments(transformers.TrainingArguments, tmp_path)
+    saved_too = transformers.DataCollatorForSeq2Seq(TOK.to_huggingface())
+    plain = transformers.Trainer(_model(), options, saved_too, to_dataset(name))
+    with pytest.raises(MismatchError, match="other prompts"):
+        plain.train()
+    assert transformers.Trainer(_model(), options, saved_too).evaluate(to_dataset(name))
+
+
+def test_a_merge_of_samples_with_two_templates_is_served_with_either(tmp_path):
+    toks, manifests = [TOK, _chatml_after("Hi")], []
+    for tok in toks:
+        name = _stored(tmp_path, [{"messages": CHATS[0]}], tok, samples=ConversationSamples())
+        manifests.append(IndexedReader(name).manifest)
+    expected = {template_digest(tok.to_huggingface().chat_template) for tok in toks}
+    assert len(expected) == 2
+    assert set(join_manifests(manifests).tokenizer.template_digests) == expected
+
+
+def test_rows_of_the_wrong_kind_and_a_needless_setting_say_what_to_do(chats, tmp_path):
+    samples, theirs = to_dataset(chats), TOK.to_huggingface()
+    pairs = to_dataset(_stored(tmp_path, PAIRS, samples=PreferenceSamples()))
+    with pytest.raises(ConfigError, match="Leave out assistant_only_loss"):
+        _sft_trainer(_model(), samples, tmp_path, assistant_only_loss=True)
+    with pytest.raises(ConfigError, match="Give them to DPOTrainer"):
+        _sft_trainer(_model(), pairs, tmp_path)
+    options = _arguments(trl.DPOConfig, tmp_path)
+    with pytest.raises(ConfigError, match="Give them to SFTTrainer"):
+        trl.DPOTrainer(_model(), _model(), options, train_dataset=samples, processing_class=theirs)
 
 
 def test_a_trained_model_names_its_stops_whatever_is_saved_last(tmp_path):
@@ -273,7 +408,7 @@ def test_no_trainer_cuts_changes_or_leaves_out_a_pair(tmp_path):
     records = [*PAIRS, PAIRS[0] | {"rejected": "N" * 1100}]
     name, theirs = _stored(tmp_path, records, samples=PreferenceSamples()), TOK.to_huggingface()
     given = {"train_dataset": to_dataset(name, tokenizer=TOK), "processing_class": theirs}
-    with pytest.raises(ConfigError, match=r"DPOConfig\(max_length=11"):
+    with pytest.raises(ConfigError, match=r"DPOConfig\(max_length=11.* 1024 --too-long drop"):
         trl.DPOTrainer(_model(), _model(), _arguments(trl.DPOConfig, tmp_path), **given)
     given["train_dataset"] = to_dataset(name)
     scorer = _model(transformers.AutoModelForSequenceClassification, num_labels=1)

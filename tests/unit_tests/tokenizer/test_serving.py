@@ -16,6 +16,7 @@ from megatok import build_tokenizer
 from megatok.data import ConversationSamples
 from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer
+from megatok.tokenizer.chat.serving import template_digest
 from megatok.tokenizer.extended import ExtendedTokenizer
 from megatok.tokenizer.templates.prompt_formats import FORMATS
 from megatok.tools.megatron import stopping
@@ -55,6 +56,7 @@ def _hold_to_the_law(tok, stock, conversation):
     assert _served(stock, conversation[:-1]) == tok.tokenize(conversation[:-1]) == before
     said = [each for each in ids[mask].tolist() if tok.detokenize([each]).strip()]
     assert said[-1] == stock.eos_token_id == tok.stop_ids[0]
+    assert [template_digest(stock.chat_template)] == tok.template_digests  # no trainer refuses it
 
 
 @pytest.fixture(scope="module", params=FORMATS)

@@ -1,0 +1,62 @@
+"""What a model learns from our samples besides its weights, and must be saved with."""
+
+from typing import Any, NamedTuple
+
+from megatok.data.rows.calling_trainer import Training
+from megatok.data.store.manifest import Manifest
+from megatok.errors import MismatchError
+from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.chat.serving import template_digest, with_fixed_date, with_stops_first
+
+
+class Served(NamedTuple):
+    """Both are empty for plain text."""
+
+    stop_ids: tuple[int, ...] = ()
+    template_digests: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, manifest: Manifest | None, tokenizer: Tokenizer | None) -> "Served":
+        """A tokenizer fits the data whatever its template, so the manifest knows that better."""
+        made_by = manifest and manifest.tokenizer
+        stop_ids = getattr(tokenizer or made_by, "stop_ids", ())
+        recorded = made_by and made_by.template_digests
+        return cls(tuple(stop_ids), tuple(recorded or getattr(tokenizer, "template_digests", ())))
+
+    def joined(self, other: "Served") -> "Served":
+        return Served(
+            tuple(dict.fromkeys(self.stop_ids + other.stop_ids)),
+            tuple(dict.fromkeys(self.template_digests + other.template_digests)),
+        )
+
+    def teach_stops(self, model: Any) -> None:
+        """Have the model itself name the ends that it is trained on, however it is saved."""
+        if self.stop_ids and (settings := getattr(model, "generation_config", None)):
+            settings.eos_token_id = with_stops_first(self.stop_ids, settings.eos_token_id)
+
+    def teach_date(self, training: Training) -> None:
+        """A template that asks for today's date was trained with a fixed one."""
+        saved = _saved_tokenizer(training)
+        if self._is_trained(templates := getattr(saved, "chat_template", None)):
+            saved.chat_template = with_fixed_date(templates)
+
+    def check_template(self, training: Training) -> None:
+        saved = _saved_tokenizer(training)
+        is_known = self.template_digests and hasattr(saved, "chat_template")
+        if is_known and not self._is_trained(saved.chat_template):
+            raise MismatchError(
+                f"{type(training.trainer).__name__} would save a tokenizer that lacks the chat "
+                "template of these samples, so the model would be served other prompts than it "
+                "was trained on. Give processing_class=tok.to_huggingface(), of the tokenizer "
+                "that made them, or give your processor the chat_template of that."
+            )
+
+    def _is_trained(self, templates: Any) -> bool:
+        return bool(templates) and template_digest(templates) in self.template_digests
+
+
+def _saved_tokenizer(training: Training) -> Any:
+    """The one that `Trainer` puts beside the model."""
+    if training.processing_class is not None:
+        return training.processing_class
+    return getattr(training.data_collator, "tokenizer", None)
