@@ -76,7 +76,10 @@ def build_tokenizer(args: object) -> Tokenizer:
         subject, used = str(config.tokenizer_type), _options_used(config, base_folder=folder)
         warnings = tokenizer.warnings()
     if ignored := config.given() - used - _FOR_EVERY_TYPE:
-        warnings.append(f"{subject} does not use {', '.join(sorted(ignored))}: ignored.")
+        warnings.append(
+            f"{subject} does not use {', '.join(sorted(ignored))}: ignored."
+            + _wrapper_that_uses(ignored)
+        )
     is_open = config.megatron_compat is None and not folder
     if is_open and (change := compat_change(config, tokenizer)):
         warnings.append(
@@ -87,6 +90,14 @@ def build_tokenizer(args: object) -> Tokenizer:
         for warning in warnings:
             logger.warning(warning)
     return apply_padding(tokenizer, args)
+
+
+def _wrapper_that_uses(options: set[str]) -> str:
+    """Advice, if only the type is missing."""
+    names = [
+        name for name, kind in TYPES.items() if kind.wraps and options <= kind.options_under("")
+    ]
+    return f" That takes --tokenizer-type {' or '.join(names)}." if names else ""
 
 
 def _edit(tokenizer: Tokenizer, config: TokenizerConfig) -> Tokenizer:

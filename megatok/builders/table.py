@@ -102,7 +102,8 @@ def type_named(name: str | None) -> TokenizerType:
     if name not in TYPES:
         found = "No tokenizer_type is set" if name is None else f"Unknown tokenizer_type {name!r}"
         raise ConfigError(
-            f"{found}. Give a folder that megatok saved as tokenizer_model, or one of these types: "
+            f"{found}. For a Hub name or a model's folder, give --tokenizer-type "
+            "HuggingFaceTokenizer. A folder that megatok saved needs no type. The types are "
             f"{', '.join(TYPES)}."
         )
     return TYPES[name]

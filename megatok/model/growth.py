@@ -9,8 +9,8 @@ from megatok.model.adapters.wrapping import follow_into_adapters
 from megatok.model.origin import added_ids, growth_of, note_added_ids, note_growth
 from megatok.model.resizing import checked_change, enlarge
 from megatok.model.spare_rows import NewIds, find_new_ids
-from megatok.model.starts import named_starts, plan_starts, write_starts
-from megatok.model.tables import Model, find_tables, peft_model_in
+from megatok.model.starts import first_untrained, named_starts, plan_starts, write_starts
+from megatok.model.tables import Model, find_tables, peft_model_in, transformers_model_in
 from megatok.model.trainable_rows import altered_ids, rows_released
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer
@@ -33,6 +33,7 @@ def grow_embeddings(
 
     A token that spells text starts at the mean of its old pieces, and any other at a random blend
     of a few known rows. A row that may have been trained is kept, unless `known` says otherwise.
+    The ids of `megatok extend --model` have rows already, and are new until those are trained.
 
     Args:
         tokenizer: One of megatok's or of transformers'.
@@ -43,7 +44,10 @@ def grow_embeddings(
     if not (isinstance(tokenizer, Tokenizer) or hasattr(tokenizer, "get_vocab")):
         raise ConfigError(f"Expected a tokenizer, but found {tokenizer!r:.60}.")
     tok, rows = as_tokenizer(tokenizer), min(table.size for table in find_tables(model))
-    size = tok.layout.padded_size if pad and peft_model_in(model) is None else tok.vocab_size
+    padded_size = tok.layout.padded_size
+    if transformers_model_in(model) is not None:
+        tok = tok.for_transformers()
+    size = padded_size if pad and peft_model_in(model) is None else tok.vocab_size
     earlier, before = added_ids(model), growth_of(model)
     new, doubtful = _new_ids(model, tok, known, rows)
     _check_starts(tok, starts or {}, {*new, *(earlier or ())} - doubtful)
@@ -66,7 +70,9 @@ def grow_embeddings(
     if new:
         note_added_ids(model, range(min((earlier or new).start, new.start), new.stop))
     note_growth(model, base_rows=before.base_rows if before else rows, tokenizer=tokenizer)
-    return new
+    if known is not None:
+        return new
+    return range(first_untrained(find_tables(model)[0], tok, new.start), new.stop)
 
 
 def _check_starts(tok: Tokenizer, starts: Mapping[str, str], started: set[int]) -> None:

@@ -20,7 +20,7 @@ from megatok.errors import ConfigError, ExportError, TokenizationError
 from megatok.model.tables import Table
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer
-from megatok.tokenizer.extension import old_pieces
+from megatok.tokenizer.extension import extensions, old_pieces
 
 Start = list[tuple[int, float]]
 """Known ids, with weights that add up to 1."""
@@ -28,6 +28,7 @@ Start = list[tuple[int, float]]
 _BLENDED_ROWS = 4
 _SHARE_TO_DIFFER = 1 / 16  # little, but far above what bf16 rounds away
 _COMPARED_COLUMNS = 64
+_ROUNDING = 2**-7  # twice the most that bf16 changes a row, in its lengths
 _CODE = re.compile(r"<\S*\d\S*>|\[\S*\d\S*\]")  # such as <M7>, if added as an ordinary token
 
 
@@ -54,6 +55,23 @@ def write_starts(
         if table.rows.dim() == 2:  # a bias goes with the weight before it
             distinct = _told_apart(starts, _first_columns(table, known), seed)
         table.write(ids, _weighted_sums(distinct, table.read))
+
+
+def first_untrained(table: Table, tokenizer: Tokenizer, known: int) -> int:
+    """`known`, or the start of the extensions below it whose rows are still where they started.
+
+    `megatok extend --model` saves such a model. Under tensor parallelism every rank must call it.
+    """
+    first = known
+    for added in reversed([each for each in extensions(tokenizer) if each.stop <= known]):
+        pieces = old_pieces(tokenizer, added.start)
+        if ids := [each for each in added if each in pieces]:
+            means = _weighted_sums([_mean(pieces[each]) for each in ids], table.read)
+            moved = (table.read(torch.tensor(ids)) - means).norm(dim=1) / means.norm(dim=1)
+            if not moved.median() < _ROUNDING:  # a few start elsewhere, to be told apart
+                break
+            first = added.start
+    return first
 
 
 def blends(new: range, seed: int | Sequence[int]) -> list[Start]:

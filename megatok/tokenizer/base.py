@@ -250,8 +250,13 @@ class Tokenizer(MegatronMembers):
 
     def autotokenizer_files(self) -> dict[str, bytes]:
         """The files from which stock AutoTokenizer gets the same ids. ExportError if none do."""
-        files, for_prompts = self.huggingface_files(), self._writes_control_tokens()
-        return stock_files.settled(files, self.special_ids, for_prompts=for_prompts)
+        served = self.for_transformers()
+        files, for_prompts = served.huggingface_files(), served._writes_control_tokens()
+        return stock_files.settled(files, served.special_ids, for_prompts=for_prompts)
+
+    def for_transformers(self) -> "Tokenizer":
+        """The tokenizer whose ids a transformers model and its `AutoTokenizer` are to have."""
+        return self
 
     def _writes_control_tokens(self) -> bool:
         """Whether a prompt may spell one."""

@@ -55,7 +55,7 @@ def apply_conditions(batch: Batch, conditions: Sequence[Condition]) -> None:
         if lacking := outcomes.count(None):
             batch.notes[f"records filtered out for lack of {condition.field!r}"] += lacking
         removed = len(batch.split_off(list(map(not_, outcomes))).records)
-        batch.notes[f"records removed by {condition.spelling}"] += removed
+        batch.notes[f"records removed by {condition.label}"] += removed
         batch.filtered += removed
 
 

@@ -326,9 +326,9 @@ def content_of(conversation: ConversationRecord) -> Any:
 def _conversational(tokenizer: Tokenizer) -> ConversationTokenizer:
     if not isinstance(tokenizer, ConversationTokenizer):
         raise ConfigError(
-            f"{tokenizer!r} does not encode conversations. Use --tokenizer-type SFTTokenizer with "
-            "--sft-tokenizer-prompt-format default for the model's own template, or "
-            "MultimodalTokenizer for images."
+            f"{tokenizer!r} does not encode conversations. Add --tokenizer-type SFTTokenizer, "
+            "which follows --sft-tokenizer-prompt-format or --chat-template, or for images "
+            "MultimodalTokenizer."
         )
     return tokenizer
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from megatok.checks import whole_number
 from megatok.data.rows.pair_texts import PairTexts
 from megatok.data.rows.served import Served
-from megatok.data.store.manifest import check_fit
+from megatok.data.store.fit import check_dataset_fit
 from megatok.data.store.reader import IndexedReader
 from megatok.errors import ConfigError
 from megatok.io.files import output_path, write_atomically
@@ -59,8 +59,8 @@ def to_dataset(
     if sequence_length is not None:
         sequence_length = whole_number("sequence_length", sequence_length, least=2)
     _check(reader, sequence_length)
-    if tokenizer and reader.manifest:
-        check_fit(reader.manifest, tokenizer, reader.prefix)
+    if tokenizer:
+        check_dataset_fit(data, tokenizer)
 
     facts: list[object] = [
         _LAYOUT,

@@ -6,7 +6,7 @@ from megatok.data.rows.calling_trainer import Training
 from megatok.data.store.manifest import Manifest
 from megatok.errors import MismatchError
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.chat.serving import template_digest, with_fixed_date, with_stops_first
+from megatok.tokenizer.chat.serving import teach_stops, template_digest, with_fixed_date
 
 
 class Served(NamedTuple):
@@ -30,9 +30,7 @@ class Served(NamedTuple):
         )
 
     def teach_stops(self, model: Any) -> None:
-        """Have the model itself name the ends that it is trained on, however it is saved."""
-        if self.stop_ids and (settings := getattr(model, "generation_config", None)):
-            settings.eos_token_id = with_stops_first(self.stop_ids, settings.eos_token_id)
+        teach_stops(model, self.stop_ids)
 
     def teach_date(self, training: Training) -> None:
         """A template that asks for today's date was trained with a fixed one."""

@@ -13,7 +13,7 @@ from megatok.data.rows.isolation import check_now, guard
 from megatok.data.rows.packing import pack
 from megatok.data.rows.served import Served
 from megatok.data.rows.transformers_rows import check_loaders_collator, model_inputs
-from megatok.data.store.manifest import check_fit
+from megatok.data.store.fit import check_dataset_fit
 from megatok.data.store.reader import IndexedReader
 from megatok.data.store.sources import Source
 from megatok.errors import ConfigError, FileError, import_extra
@@ -88,8 +88,8 @@ class PackedSFTDataset(torch.utils.data.Dataset[MutableMapping[str, "torch.Tenso
             )
         self._ids, self._mask = self._open(prefix)
         self._ids.dataset.check_not_pairs()
-        if check_tokenizer and self._ids.manifest:
-            check_fit(self._ids.manifest, tokenizer, prefix)
+        if check_tokenizer:
+            check_dataset_fit(self._ids.dataset, tokenizer)
         # The mask is by position, so a tokenizer without a pad may fill with any real id.
         # A stock transformers model lacks a pad that we have added.
         self._pad, self._format = max(tokenizer.pad, 0) if format == "megatron" else 0, format

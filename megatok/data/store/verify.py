@@ -3,6 +3,7 @@
 import numpy as np
 
 from megatok.data.store.datasets import Dataset
+from megatok.data.store.fit import check_not_outdated
 from megatok.data.store.manifest import Manifest, check_fit
 from megatok.data.store.pairs import Pair, check_mask
 from megatok.errors import MismatchError
@@ -42,6 +43,8 @@ def verify(
         passed.add("loss mask")
     elif not (dataset.content == "mask" and dataset.has_ids_beside):
         dataset.check_not_half()
+    if tokenizer and "tokenizer" in passed:  # last, since it decodes ids
+        check_not_outdated(dataset, tokenizer)
     return sorted(passed, key=_CHECKS.index)
 
 

@@ -34,6 +34,7 @@ from megatok.model.trainable_rows import (
     write_rows,
 )
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.chat.serving import GENERATION_CONFIG, add_stop_ids
 from megatok.tokenizer.formats import saved_folder
 from megatok.tokenizer.formats.saved_folder import is_saved_folder
 
@@ -120,13 +121,16 @@ def write_folder(model: Model, folder: Path, *, peft_saved_in: Path | None, comp
     else:
         files = checked = peft_files.adapter_with_rows(model, ids, peft_saved_in, compact=compact)
     files = files | {rows_path(model, folder).name: _rows_file(model, checked)}
+    if settings := getattr(transformers_model_in(model), "generation_config", None):
+        files[GENERATION_CONFIG] = settings.to_json_string().encode()  # PEFT saves none
 
     group = tables[0].group
     if group is None or group.rank() == 0:
-        _save_tokenizer(model, folder, is_checkpoint=peft_saved_in == folder)
         for name, content in files.items():
             with write_atomically(folder / name) as file:
                 file.write(content)
+        # After the generation config, to which it adds its stops.
+        _save_tokenizer(model, folder, is_checkpoint=peft_saved_in == folder)
     if group is not None:
         torch.distributed.barrier(group)
 
@@ -186,6 +190,7 @@ def _save_tokenizer(model: Model, folder: Path, *, is_checkpoint: bool) -> None:
     if is_checkpoint and isinstance(tokenizer, Tokenizer) and not is_saved_folder(folder):
         with suppress(ExportError):
             saved_folder.write(tokenizer.autotokenizer_files(), folder)
+            add_stop_ids(folder, getattr(tokenizer, "stop_ids", []))
             return
     try:
         tokenizer.save_pretrained(folder)

@@ -23,6 +23,7 @@ from megatok.model.tables import (
     transformers_model_in,
 )
 from megatok.model.trainable_rows import rows_released
+from megatok.tokenizer.chat.serving import saved_stop_ids, teach_stops
 
 logger = logging.getLogger("megatok")
 
@@ -30,8 +31,8 @@ logger = logging.getLogger("megatok")
 def save_adapter(model: Model, folder: str | os.PathLike[str], *, compact: bool = False) -> None:
     """Write the PEFT adapter, if any, and the rows from `grow_embeddings` and `train_only_rows`.
 
-    The tokenizer that `grow_embeddings` was given is saved too. Under tensor parallelism every rank
-    must call this, and the first one writes.
+    The tokenizer that `grow_embeddings` was given is saved too, and the generation config with the
+    stop tokens. Under tensor parallelism every rank must call this, and the first one writes.
 
     Args:
         compact: Leave out the whole tables, which stock PEFT needs to train the adapter further.
@@ -96,6 +97,7 @@ def load_adapter(model: Model, folder: str | os.PathLike[str], *, trainable: boo
         join_adapter(model, header.ids, frozen=True)
     rows.write_into(model)
     follow_into_adapters(model)
+    teach_stops(transformers_model_in(model), saved_stop_ids(Path(folder)))
     if trainable:
         train_only_rows(model, header.trained_ids)
     return model

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from megatok.errors import ConfigError, ExportError, TokenizationError
 from megatok.io.files import output_path
 from megatok.tokenizer.base import Tokenizer
-from megatok.tokenizer.chat.pad import choose_pad
+from megatok.tokenizer.chat.pad import choose_pad, new_pad, pad_with_a_row
 from megatok.tokenizer.chat.rollout import Rollout
 from megatok.tokenizer.chat.serving import (
     add_stop_ids,
@@ -371,6 +371,13 @@ class ConversationTokenizer(ExtendedTokenizer):
             "special_tokens_in_text": self._in_text,
             "pad_token": self._pad_token,
         }
+
+    def for_transformers(self) -> Tokenizer:
+        """Without the pad that we have added for Megatron, if a model need grow for no other id."""
+        if self.new_tokens != [new_pad(self.base, self._declared)]:
+            return self
+        pad = pad_with_a_row(self.base, self._renderer, self._declared)
+        return self.rebuilt_over(self.base, pad_token=pad) if pad else self
 
     def huggingface_files(self) -> dict[str, bytes]:
         if self.prefix != self.base.prefix:

@@ -15,7 +15,7 @@ from megatok.tokenizer.templates.renderers import FIXED_DATE
 
 _DATE = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _SET_EOS = re.compile(r"^\{% set eos_token = .* %\}\n", re.MULTILINE)
-_GENERATION_CONFIG = "generation_config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 
 def served_template(template: str, *, eos: str | None, system_message: str | None) -> str:
@@ -55,7 +55,7 @@ def add_stop_ids(folder: Path, stop_ids: Sequence[int]) -> None:
     """Have `generate` stop on them, if a model or a PEFT adapter lies in `folder`."""
     if not stop_ids:
         return
-    if path := existing_path(folder / _GENERATION_CONFIG):
+    if path := existing_path(folder / GENERATION_CONFIG):
         settings = read_json(path, dict[str, Any])
     elif path := existing_path(folder / "config.json"):
         settings = _token_ids(read_json(path, dict[str, Any]))
@@ -64,8 +64,19 @@ def add_stop_ids(folder: Path, stop_ids: Sequence[int]) -> None:
     else:
         return
     settings["eos_token_id"] = with_stops_first(stop_ids, settings.get("eos_token_id"))
-    with write_atomically(folder / _GENERATION_CONFIG) as file:
+    with write_atomically(folder / GENERATION_CONFIG) as file:
         file.write(json.dumps(settings, indent=2).encode() + b"\n")
+
+
+def saved_stop_ids(folder: Path) -> list[int]:
+    path = existing_path(folder / GENERATION_CONFIG)
+    return with_stops_first([], read_json(path, dict[str, Any]).get("eos_token_id")) if path else []
+
+
+def teach_stops(model: Any, stop_ids: Sequence[int]) -> None:
+    """Have the model itself name the ends that it is trained on, however it is saved."""
+    if stop_ids and (settings := getattr(model, "generation_config", None)):
+        settings.eos_token_id = with_stops_first(stop_ids, settings.eos_token_id)
 
 
 def with_stops_first(stop_ids: Sequence[int], known: int | list[int] | None) -> list[int]:

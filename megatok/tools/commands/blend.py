@@ -12,6 +12,7 @@ from megatok.data.store import indexed
 from megatok.io.files import output_path, write_atomically
 from megatok.io.urls import is_remote
 from megatok.tools.flags.dataset import add_combining_flags, combining_options, optional_tokenizer
+from megatok.tools.flags.help import introduce
 from megatok.tools.terminal import print_fields
 
 _UNITS = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
@@ -20,6 +21,11 @@ _DESCRIPTORS_PER_PAIR = 12  # in a stock job with three splits and a cached inde
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    introduce(
+        parser,
+        "NAME=WEIGHT:DIR ...",
+        "web=0.7:out/web code=0.3:out/code --tokens 300B --output blend.txt",
+    )
     parser.add_argument(
         "sources",
         nargs="+",

@@ -7,10 +7,12 @@ import sys
 from megatok.builders.build import build_tokenizer
 from megatok.builders.flags import add_tokenizer_args
 from megatok.errors import TokenizationError
+from megatok.tools.flags.help import introduce
 from megatok.tools.terminal import add_json_flag, print_json, printable, read_standard_input
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    introduce(parser, "[ID ...]", "15496 995 --tokenizer-model my-tokenizer")
     parser.add_argument("ids", nargs="*", help="as 1 2 3 or [1, 2, 3] (default: standard input)")
     parser.add_argument("--skip-special-tokens", action="store_true", help="leave those out")
     add_json_flag(parser)

@@ -5,10 +5,14 @@ import argparse
 from megatok.builders.build import build_tokenizer
 from megatok.builders.flags import add_tokenizer_args
 from megatok.tokenizer.base import Tokenizer
+from megatok.tools.flags.help import introduce
 from megatok.tools.terminal import add_json_flag, print_json, print_marked, read_standard_input
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    introduce(
+        parser, "[TEXT | --conversation FILE]", "'Hello, world' --tokenizer-model my-tokenizer"
+    )
     what = parser.add_mutually_exclusive_group()
     what.add_argument("text", nargs="?", help="the text (default: standard input)")
     what.add_argument(

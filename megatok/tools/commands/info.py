@@ -6,10 +6,16 @@ from collections.abc import Iterable
 from megatok.builders.build import build_tokenizer
 from megatok.builders.flags import add_tokenizer_args
 from megatok.tokenizer.core.layout import as_ranges
+from megatok.tools.flags.help import introduce
 from megatok.tools.terminal import add_json_flag, print_fields, print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    introduce(
+        parser,
+        "(--tokenizer-model DIR | --tokenizer-type TYPE)",
+        "--tokenizer-model my-tokenizer --tensor-model-parallel-size 2",
+    )
     add_json_flag(parser)
     add_tokenizer_args(parser)
 

@@ -20,6 +20,7 @@ from megatok.errors import ConfigError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tools.commands import show_document as show
 from megatok.tools.flags.dataset import add_mismatch_flag, optional_tokenizer
+from megatok.tools.flags.help import introduce
 from megatok.tools.terminal import add_json_flag, print_fields, print_json, printable
 
 _BAR_WIDTH = 40
@@ -27,6 +28,7 @@ _SHOWN_TOKENS, _SHOWN_TOKENS_WITH_MASK = 48, 1024  # a prompt may be long, and i
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    introduce(parser, "DATA", "out/web --document 3 --tokenizer-model my-tokenizer")
     parser.add_argument(
         "prefix", metavar="DATA", help="a dataset's prefix or folder; tokenizer flags decode it"
     )

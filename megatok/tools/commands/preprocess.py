@@ -17,19 +17,18 @@ from megatok.errors import ConfigError
 from megatok.tools.flags import conversation as conversation_flags
 from megatok.tools.flags import motion as motion_flags
 from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
+from megatok.tools.flags.help import introduce
 from megatok.tools.flags.running import add_running_args, add_shard_flag, byte_size
 from megatok.tools.progress import progress_display
 from megatok.tools.terminal import print_fields
 
 logger = logging.getLogger("megatok")
 
-_USAGE = "%(prog)s --input FILES (--output-dir DIR | --output-prefix P) [options]"
-_MOST_RUNS = """
-
-Most runs need four flags:
-
-  megatok preprocess --input data/web --output-dir out/web --append-eod \\
+_MOST_RUNS = """\
+--input data/web --output-dir out/web --append-eod \\
       --tokenizer-model my-tokenizer
+
+Most runs need only these four flags:
 
   --input            files, folders, globs or URLs; the text is in the field "text"
   --output-dir       a dataset folder, which can grow (--output-prefix writes one file)
@@ -50,8 +49,7 @@ Row = tuple[str, object]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage, parser.formatter_class = _USAGE, argparse.RawDescriptionHelpFormatter
-    parser.description = f"{parser.description}{_MOST_RUNS}"
+    introduce(parser, "--input FILES (--output-dir DIR | --output-prefix P)", _MOST_RUNS)
     add = parser.add_argument_group("output").add_argument
     add("--output-dir", metavar="DIR", help="a dataset folder: a path, or a URL such as s3://")
     add("--output-prefix", metavar="P", help="one file instead: P_KEY_document.{bin,idx,json}")

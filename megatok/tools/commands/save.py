@@ -12,6 +12,7 @@ from megatok.errors import ExportError
 from megatok.io.files import existing_path, output_path
 from megatok.tokenizer.formats import saved_folder, stock_check
 from megatok.tokenizer.formats.stock_check import Comparison, Difference
+from megatok.tools.flags.help import introduce
 from megatok.tools.terminal import add_json_flag, print_fields, print_json
 
 logger = logging.getLogger("megatok")
@@ -20,6 +21,11 @@ _EXAMPLES = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    introduce(
+        parser,
+        "--output DIR --tokenizer-type TYPE",
+        "--output my-tokenizer --tokenizer-type HuggingFaceTokenizer --tokenizer-model gpt2",
+    )
     parser.add_argument("--output", required=True, metavar="DIR", help="where to save")
     add_json_flag(parser)
     add_tokenizer_args(parser)
@@ -37,10 +43,10 @@ def run(args: argparse.Namespace) -> None:
     if is_replacing:
         logger.warning("Replaced the tokenizer that was in %s.", folder)
 
-    comparison, reason = None, None
+    served, comparison, reason = tokenizer.for_transformers(), None, None
     try:
         tokenizer.autotokenizer_files()  # for its error, which says more than transformers' would
-        comparison = stock_check.compare(tokenizer, folder, tokenizer.apply_chat_template)
+        comparison = stock_check.compare(served, folder, served.apply_chat_template)
     except ExportError as error:
         reason = str(error)
 

@@ -15,10 +15,16 @@ from megatok.io.urls import without_secrets
 from megatok.tokenizer.base import Tokenizer
 from megatok.tools.commands import show_document as show
 from megatok.tools.flags.dataset import add_mismatch_flag, optional_tokenizer
+from megatok.tools.flags.help import introduce
 from megatok.tools.terminal import add_json_flag, print_json, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    introduce(
+        parser,
+        "CACHE (--iteration I | --samples A:B)",
+        "out/cache --iteration 3 --tokenizer-model my-tokenizer",
+    )
     parser.add_argument(
         "cache",
         type=Path,

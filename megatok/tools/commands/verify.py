@@ -7,10 +7,12 @@ from megatok.data.store.datasets import find_datasets
 from megatok.data.store.verify import verify
 from megatok.io.urls import without_secrets
 from megatok.tools.flags.dataset import add_mismatch_flag, optional_tokenizer
+from megatok.tools.flags.help import introduce
 from megatok.tools.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    introduce(parser, "DATA", "out/web --tokenizer-model my-tokenizer")
     parser.add_argument(
         "prefix",
         metavar="DATA",

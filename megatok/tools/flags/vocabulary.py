@@ -51,8 +51,8 @@ def add_table_flag(group: argparse._ArgumentGroup) -> None:
 
 def dropped(share: float) -> tuple[str, str]:
     """A row of a summary, on the words that did not fit into `--table-bytes`."""
-    rarest = f"the rarest words, {share * 100:.3g}% of the text; --table-bytes keeps more"
-    return "dropped", rarest if share else "nothing"
+    rarest = f"the rarest, {share * 100:.3g}% of the text; --table-bytes keeps more"
+    return "words dropped", rarest if share else "none: all were counted"
 
 
 def check_empty(folder: Path) -> None:

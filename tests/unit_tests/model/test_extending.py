@@ -7,12 +7,24 @@ import runpy
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers as hf
 
 from megatok import build_tokenizer
-from megatok.model import bits_per_byte, grow_embeddings
+from megatok.data import IndexedReader, PackedSFTDataset, preprocess, to_dataset
+from megatok.data.records.pretokenized import PretokenizedSamples
+from megatok.data.store.verify import verify
+from megatok.errors import MismatchError
+from megatok.model import (
+    bits_per_byte,
+    grow_embeddings,
+    load_adapter,
+    save_adapter,
+    train_only_rows,
+)
+from megatok.tokenizer import SFTTokenizer
 from megatok.vocabulary import extend, train_bpe
 from tests.motion_models import tables, tiny_llama
 from tests.stored_data import write_records
@@ -74,7 +86,95 @@ def test_the_grown_model_is_saved_with_rows_from_the_old_pieces(base, run, tmp_p
         model = hf.AutoModelForCausalLM.from_pretrained(base)
         assert grow_embeddings(model, tok, pad=False) == range(OLD, OLD + NEW)
         assert all(map(torch.equal, tables(model), tables(grown)))
-        assert not grow_embeddings(grown, tok, pad=False)
+        assert grow_embeddings(grown, tok, pad=False) == range(OLD, OLD + NEW)
+        assert all(map(torch.equal, tables(model), tables(grown)))
+
+
+def extended(run, model, letters, out):
+    text = corpus(out.with_suffix(".jsonl"), letters)
+    flags = ["--input", text, "--new-tokens", NEW, "--workers", 1, "--score-bytes", 0]
+    run("extend", "--model", model, "--output", out, *flags)
+    return out
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_ids_of_a_grown_folder_are_new_until_they_are_trained(dtype, base, run, tmp_path):
+    once = extended(run, base, "жук", tmp_path / "once")
+    twice = extended(run, once, "γάτα", tmp_path / "twice")
+    tok = build_tokenizer({"tokenizer_model": twice, "add_special_tokens": ["<tool>"]})
+
+    def new_ids(trained):
+        model = hf.AutoModelForCausalLM.from_pretrained(twice, dtype=dtype)
+        model.get_input_embeddings().weight.data[trained] += 0.01
+        return grow_embeddings(model, tok)
+
+    end = OLD + 2 * NEW
+    assert new_ids(slice(0)) == range(OLD, end + 1)
+    assert new_ids(slice(OLD, OLD + NEW)) == range(OLD + NEW, end + 1)
+    assert new_ids(slice(OLD, end)) == range(end, end + 1)
+
+
+def test_lora_on_a_grown_folder_trains_its_rows_and_saves_its_stops(base, run, tmp_path):
+    grown = extended(run, base, "жук", tmp_path / "grown")
+    plain = build_tokenizer({"tokenizer_model": grown})
+    tok = SFTTokenizer(plain, chat_template="{% for m in messages %}{{ m.content }}{% endfor %}")
+    assert tok.pad == OLD + NEW
+    own_stop = 7
+    hf.GenerationConfig(eos_token_id=own_stop).save_pretrained(grown)
+    model = hf.AutoModelForCausalLM.from_pretrained(grown)
+    assert tok.stop_ids not in ([], [own_stop])
+
+    new_ids = grow_embeddings(model, tok)
+    assert new_ids == range(OLD, OLD + NEW)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    train_only_rows(model, new_ids)
+    ids = torch.tensor([new_ids])
+    model(input_ids=ids, labels=ids).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    save_adapter(model, tmp_path / "adapter")
+    model.save_pretrained(tmp_path / "checkpoint")
+
+    for folder in (tmp_path / "adapter", tmp_path / "checkpoint"):
+        stops = hf.GenerationConfig.from_pretrained(folder)
+        for served in (
+            peft.AutoPeftModelForCausalLM.from_pretrained(folder, generation_config=stops),
+            load_adapter(hf.AutoModelForCausalLM.from_pretrained(grown), folder),
+        ):
+            torch.testing.assert_close(served(ids).logits, model.eval()(ids).logits)
+            for stop in (*tok.stop_ids, own_stop):
+                bias = [[[stop], 99.0]]
+                said = served.generate(input_ids=ids, max_new_tokens=3, sequence_bias=bias)
+                assert said[0, NEW:].tolist() == [stop]
+
+
+def test_data_from_before_an_extension_is_refused_if_its_text_gets_new_ids(base, run, tmp_path):
+    grown = extended(run, base, "жук", tmp_path / "grown")
+    old, new = (build_tokenizer({"tokenizer_model": each}) for each in (base, grown))
+    marked = build_tokenizer({"tokenizer_model": base, "add_special_tokens": ["<tool>"]})
+    ids = old.tokenize("жук кук")
+    masked = [{"input_ids": ids, "labels": ids}]
+    for name, inputs, samples in (
+        ("russian", grown.with_suffix(".jsonl"), None),
+        ("english", tmp_path / "english.jsonl", None),
+        ("masked", write_records(tmp_path / "m.jsonl", masked), PretokenizedSamples(masked=True)),
+    ):
+        preprocess(inputs, tokenizer=old, output_dir=tmp_path / name, samples=samples, workers=1)
+
+    def verified(name, tok):
+        return verify(IndexedReader(name).dataset, tok)
+
+    def rows(name, tok):
+        return to_dataset(name, tokenizer=tok, cache_dir=tmp_path / "cache")
+
+    def packed(name, tok):
+        return PackedSFTDataset(name, tok, sequence_length=256)
+
+    for use, name in ((verified, "russian"), (rows, "russian"), (packed, "masked")):
+        assert len(use(tmp_path / name, marked))
+        with pytest.raises(MismatchError, match=f"before the ids from {OLD} were added"):
+            use(tmp_path / name, new)
+    assert "tokenizer" in verified(tmp_path / "english", new)
+    assert len(rows(tmp_path / "english", new)) == 300
 
 
 def test_a_model_that_knows_nothing_needs_the_bits_of_an_id_for_each_byte():

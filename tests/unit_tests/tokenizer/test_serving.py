@@ -163,6 +163,42 @@ def test_what_trainer_saves_stops_on_every_trained_end(given_as, tmp_path):
     assert _served(stock, turns("Q")) == tok.tokenize(turns("Q"))
 
 
+@pytest.mark.parametrize(
+    ("name", "prompt_format", "pad"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M", "qwen2p0", "<empty_output>"),
+        ("openai-community/gpt2", "mistral", "<|endoftext|>"),
+    ],
+)
+def test_transformers_gets_no_pad_that_the_model_has_no_row_for(name, prompt_format, pad, tmp_path):
+    tok = SFTTokenizer(name, prompt_format)
+    rows = tok.base.vocab_size
+    assert tok.pad == rows  # Megatron's
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=rows, num_hidden_layers=1, **sizes)
+    model, chats = transformers.LlamaForCausalLM(config), [turns("Q"), turns("What is <pad>?")]
+    for stock in (_stock(tok, tmp_path), tok.to_huggingface()):
+        assert (len(stock), stock.pad_token) == (rows, pad)
+        assert _served(stock, chats) == [tok.tokenize(each) for each in chats]
+        batch = _served(stock, chats, padding=True, return_dict=True, return_tensors="pt")
+        assert len(model.generate(**batch, max_new_tokens=1)) == 2
+    assert build_tokenizer({"tokenizer_model": tmp_path}).fingerprint == tok.fingerprint
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pad_token": "[PAD]"},
+        {"special_tokens": ["<tool>"]},
+        {"special_tokens": ["<pad>"], "pad_token": "<pad>"},
+    ],
+)
+def test_transformers_gets_the_new_pad_if_tokens_were_asked_for(options):
+    tok = SFTTokenizer(tokenizer("gpt2"), "mistral", **options)
+    stock = tok.to_huggingface()
+    assert (len(stock), stock.pad_token_id) == (tok.vocab_size, tok.pad)
+
+
 def test_an_adapters_folder_holds_the_stops_for_generate(tmp_path):
     import peft
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import subprocess
 
 import pytest
@@ -76,6 +77,33 @@ def test_a_url_is_not_taken_for_a_local_folder(command, tmp_path, monkeypatch, c
     assert main([*command, "--output", "memory://bucket/out"]) == 1
     assert "Cannot save to the URL memory://bucket/out" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_help_with_the_tokenizers_flags_has_a_short_usage_and_an_example_that_parses():
+    for name in sorted(COMMANDS.keys() - {"launch"}):
+        parser = command_parser(name)
+        if "--tokenizer-type" not in parser._option_string_actions:
+            continue
+        usage, _, _, example, *_ = parser.format_help().split("\n\n")
+        assert len(usage.splitlines()) == 1
+        words = shlex.split(example.replace("\\\n", ""))
+        assert words[:2] == ["megatok", name]
+        parser.parse_args(words[2:])
+
+
+def test_a_missing_type_is_named(tmp_path, capsys):
+    saved, chats = str(tmp_path / "saved"), tmp_path / "chats.jsonl"
+    chats.write_text('{"messages": [{"role": "assistant", "content": "A"}]}')
+    assert main(["save", "--tokenizer-type", "ByteLevelTokenizer", "--output", saved]) == 0
+    flags = ["preprocess", "--input", str(chats), "--output-dir", str(tmp_path / "out")]
+    flags += ["--conversations", "--sft-tokenizer-prompt-format", "qwen2p0"]
+    assert main([*flags, "--tokenizer-model", "openai-community/gpt2"]) == 1
+    assert "give --tokenizer-type HuggingFaceTokenizer." in capsys.readouterr().err
+    assert main([*flags, "--tokenizer-model", saved]) == 1
+    told = capsys.readouterr().err
+    assert "That takes --tokenizer-type SFTTokenizer." in told
+    assert "Add --tokenizer-type SFTTokenizer," in told
+    assert main([*flags, "--tokenizer-model", saved, "--tokenizer-type", "SFTTokenizer"]) == 0
 
 
 def test_the_help_lists_each_command_once_under_a_title(capsys):

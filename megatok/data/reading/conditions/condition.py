@@ -33,6 +33,11 @@ class Condition(ABC):
     list_checksum: str | None = None
     """Of its `@FILE`, if it has one."""
 
+    @property
+    def label(self) -> str:
+        """What the summary calls it."""
+        return self.spelling
+
     def holds(self, value: Any) -> bool | None:
         """None where the value is missing, unless that is what the condition asks about."""
         is_missing = value is None or value != value  # only NaN differs from itself
@@ -122,6 +127,11 @@ class Listed(Condition):
     """Whether a value is a line of a file: the same text, or the same whole number."""
 
     lines: frozenset[str]
+
+    @property
+    def label(self) -> str:
+        """Beside the number of records removed, the list's length shows that some were missed."""
+        return f"{self.spelling} ({len(self.lines):,} listed)"
 
     def _matches_missing(self) -> None:
         """To keep such a record could defeat a takedown, and to drop it could lose a corpus."""

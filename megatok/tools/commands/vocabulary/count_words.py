@@ -9,6 +9,7 @@ from megatok.builders.flags import add_tokenizer_args
 from megatok.errors import ConfigError
 from megatok.io.files import output_path
 from megatok.tools.flags.corpus import corpus_inputs
+from megatok.tools.flags.help import introduce
 from megatok.tools.flags.running import add_running_args, add_shard_flag, running_options
 from megatok.tools.flags.vocabulary import (
     add_pattern_flag,
@@ -27,6 +28,7 @@ _WITHOUT_A_TOKENIZER = {"tiktoken_pattern", "add_special_tokens", "add_special_t
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    introduce(parser, "--input FILES --output FILE", "--input data/web --output counts.parquet")
     group = parser.add_argument_group("counting (by a pattern, or by a tokenizer's own rules)")
     group.add_argument(
         "--output", type=output_path, required=True, metavar="FILE", help="a Parquet file"

@@ -8,6 +8,7 @@ from megatok.builders.flags import add_tokenizer_args
 from megatok.io.files import output_path
 from megatok.tokenizer.base import Tokenizer
 from megatok.tools.flags.corpus import corpus_inputs
+from megatok.tools.flags.help import introduce
 from megatok.tools.flags.model import load_model, save_model
 from megatok.tools.flags.running import add_running_args, byte_size, running_options
 from megatok.tools.flags.vocabulary import (
@@ -24,6 +25,11 @@ from megatok.vocabulary.extending import Extended, extend
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    introduce(
+        parser,
+        "--input FILES --new-tokens N --output DIR",
+        "--model my-model --input ru --scripts Cyrillic --new-tokens 8000 --output grown",
+    )
     group = parser.add_argument_group("extending")
     add = group.add_argument
     add("--output", type=output_path, required=True, metavar="DIR", help="a new or empty folder")

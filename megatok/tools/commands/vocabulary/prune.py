@@ -13,6 +13,7 @@ from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.pruned import id_map
 from megatok.tools.flags import conversation as conversation_flags
 from megatok.tools.flags.corpus import add_corpus_args, corpus_inputs, corpus_options
+from megatok.tools.flags.help import introduce
 from megatok.tools.flags.model import load_model, save_model
 from megatok.tools.flags.running import add_running_args, running_options
 from megatok.tools.flags.vocabulary import base_tokenizer, check_empty
@@ -22,6 +23,11 @@ from megatok.vocabulary.pruning import check_limits, prune
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    introduce(
+        parser,
+        "--input FILES --output DIR",
+        "--model my-model --input data/web --target-size 16000 --output small",
+    )
     group = parser.add_argument_group("pruning")
     add = group.add_argument
     add("--output", type=output_path, required=True, metavar="DIR", help="a new or empty folder")

@@ -176,13 +176,13 @@ def test_many_phrases_are_found_as_each_is_alone(tmp_path):
 
 
 def test_the_summary_tells_what_each_condition_removed(tmp_path, capsys):
-    write(tmp_path / "list", "1\n2\n")
+    write(tmp_path / "list", "1\n2\n2\n99\n")
     rows = corpus(tmp_path, [{"text": f"text {n}", "id": n} for n in range(10)])
     where = ["id not in @list", "id>=2 and text not contains zebra"]
     flags = ["--output-prefix", "o", "--tokenizer-type", "ByteLevelTokenizer"]
     assert main(["preprocess", "--input", str(rows), "--where", *where, *flags]) == 0
     printed = capsys.readouterr().out
-    for told in ("id not in @list: 2", "id>=2: 1", "text not contains zebra: 0"):
+    for told in ("id not in @list (3 listed): 2", "id>=2: 1", "text not contains zebra: 0"):
         assert f"records removed by {told}" in printed
 
 

@@ -14,15 +14,20 @@ _SAMPLE_TOKENS = 1024
 
 
 def check_dataset_fit(dataset: Dataset, tokenizer: Tokenizer, *, among: int = 1) -> None:
-    """Raise unless the ids mean the same to `tokenizer`, and it would give them again.
+    """Raise unless the ids mean the same to `tokenizer`, and it would give them again."""
+    if dataset.manifest:
+        check_fit(dataset.manifest, tokenizer, dataset.name)
+        check_not_outdated(dataset, tokenizer, among=among)
 
-    A tokenizer that appends ids keeps the old ones' meaning, but may use its new ones for the same
-    texts. That is tried on a sample, which is smaller for a dataset `among` many.
+
+def check_not_outdated(dataset: Dataset, tokenizer: Tokenizer, *, among: int = 1) -> None:
+    """A tokenizer that appends ids keeps the old ones' meaning, but may use its new ones instead.
+
+    That is tried on a sample, which is smaller for a dataset `among` many.
     """
     manifest = dataset.manifest
-    if manifest is None:
+    if manifest is None or manifest.content == "mask":
         return
-    check_fit(manifest, tokenizer, dataset.name)
     first_new = manifest.tokenizer.vocab_size
     if tokenizer.vocab_size == first_new or not dataset.sequences:
         return
