@@ -31,9 +31,12 @@ def with_tiny_model(page, folder):
         vocab_size=tok.vocab_size, num_attention_heads=2, eos_token_id=tok.eod, **sizes
     )
     torch.manual_seed(0)
-    LlamaForCausalLM(config).save_pretrained(model)
+    tiny = LlamaForCausalLM(config)
+    tiny.model.norm.weight.data *= 20  # or under LoRA no frozen row's logit could stand out
+    tiny.save_pretrained(model)
     tok.save_pretrained(model)
     copy = folder / page.name
     text = page.read_text().replace(name, str(model))
-    copy.write_text(text.replace("5e-4", "3e-2").replace("max_steps=30", "max_steps=100"))
+    text = re.sub("5e-4|2e-3", "1e-2", text)
+    copy.write_text(re.sub("max_steps=[34]0", "max_steps=100", text))
     return copy

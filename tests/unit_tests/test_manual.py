@@ -52,6 +52,7 @@ def test_a_model_learns_a_new_language_and_to_stop(in_a_clone, tmp_path):
 
     names = run_examples(page)
     assert re.fullmatch(r"[А-яё ]+\.<\|im_end\|>", names["answer"])
+    assert re.fullmatch(r"[А-яё ]+\.<\|im_end\|>", names["tokenizer"].decode(names["said"]))
     assert names["new_ids"] == range(49_152, 49_152 + 128)
     assert len(names["tokenizer"]) == names["model"].config.vocab_size == 49_152 + 128
     assert names["ids"][0, names["prompt"]["input_ids"].shape[1] :].max() >= 49_152
