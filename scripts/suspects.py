@@ -17,11 +17,12 @@ from tokenizers.pre_tokenizers import Digits
 
 from megatok import Tokenizer
 from megatok.tokenizer.core.layout import as_ranges
-from megatok.tokenizer.engines import suspects, tokie_routes
+from megatok.tokenizer.engines import suspects
 from megatok.tokenizer.engines.choice import route_for
 from megatok.tokenizer.engines.encoded import NO_ROOM
 from megatok.tokenizer.engines.families import FAMILIES, GPT2, Family, is_portable
 from megatok.tokenizer.engines.libraries import JOINT
+from megatok.tokenizer.engines.routes import tokie
 from megatok.tokenizer.engines.sweep import CODE_POINTS, among_accents, among_classes
 from megatok.tokenizer.formats import tokenizer_json, wordpiece
 from megatok.tokenizer.formats.tokenizer_json import Definition
@@ -169,7 +170,7 @@ def main() -> None:
     for original in (False, True):
         for lower_case in (False, True):
             variant = {"lower_case": lower_case, "original": original}
-            sets[tokie_routes.bert_variant(**variant)] = set(bert_differences(settled, **variant))
+            sets[tokie.bert_variant(**variant)] = set(bert_differences(settled, **variant))
     for name, codes in sets.items():
         print(f"{name}: {len(codes):,} code points")
     spelled = {name: spell(codes) for name, codes in sets.items()}

@@ -37,6 +37,7 @@ class PieceTable:
                 else:
                     kinds[token_id] = _SILENT
         self._kinds = np.array(kinds, np.uint8)
+        self._any_reopens = _REOPENS in kinds
         self._kinds_without_special = self._kinds.copy()
         self._kinds_without_special[list(special_ids)] = _SILENT
         self._nothing = 2 * vocab_size  # the last entry
@@ -95,8 +96,10 @@ class PieceTable:
             entries[firsts] += vocab_size
             return entries
         shown = np.flatnonzero(kinds != _SILENT)
-        is_opening = np.append(False, kinds[shown] == _REOPENS)
+        is_opening = np.zeros(len(shown) + 1, bool)
         is_opening[shown.searchsorted(firsts)] = True
+        if self._any_reopens:
+            is_opening[1:] |= kinds[shown] == _REOPENS
         entries[shown[is_opening[:-1]]] += vocab_size
         entries[kinds == _SILENT] = self._nothing
         return entries

@@ -11,9 +11,9 @@ from megatok.tokenizer.core.description import (
     SentencePieceModel,
     TokenizersModel,
 )
-from megatok.tokenizer.engines import byte_fallback_routes, byte_level_routes, tokie_routes
 from megatok.tokenizer.engines.libraries import Bytes
 from megatok.tokenizer.engines.route import REFERENCES, NoRouteError, Route
+from megatok.tokenizer.engines.routes import byte_fallback, byte_level, tokie
 from megatok.tokenizer.formats.tokenizer_json import Definition
 
 
@@ -32,9 +32,9 @@ def _work_out(description: Description) -> Route | str:
     try:
         match description.model:
             case RankTable() as table:
-                return byte_level_routes.for_ranks(table)
+                return byte_level.for_ranks(table)
             case SentencePieceModel() as model:
-                return byte_fallback_routes.for_sentencepiece(model)
+                return byte_fallback.for_sentencepiece(model)
             case TokenizersModel(content):
                 return _for_definition(msgspec.json.decode(content))
     except NoRouteError as error:
@@ -51,9 +51,9 @@ def _work_out(description: Description) -> Route | str:
 def _for_definition(definition: Definition) -> Route:
     model = definition["model"]
     if "merges" not in model:
-        return tokie_routes.for_definition(definition)
+        return tokie.for_definition(definition)
     if any(map(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix"))):
         raise NoRouteError("no engine has BPE with dropout, or with marks for the ends of words")
     if model.get("byte_fallback"):
-        return byte_fallback_routes.for_definition(definition)
-    return byte_level_routes.for_definition(definition)
+        return byte_fallback.for_definition(definition)
+    return byte_level.for_definition(definition)

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from megatok.tokenizer.engines.digits import cut_before_digits
 from megatok.tokenizer.engines.encoded import (
+    NO_ROOM,
     SPARE,
     Array,
     Encoded,
@@ -56,10 +58,12 @@ class ByteLevel(msgspec.Struct, tag=True):
     stages: Definition
     size: int
     """One more than its largest id."""
+    splits_digits: bool = False
 
     def __call__(self, markers: Mapping[str, int]) -> Library:
         markers = _with_joint(markers, self.size)
-        return _as_one_text(_gigatoken(self.model, self.stages, markers), markers[JOINT])
+        library = _as_one_text(_gigatoken(self.model, self.stages, markers), markers[JOINT])
+        return _splitting_digits(library) if self.splits_digits else library
 
 
 class ByteFallback(msgspec.Struct, tag=True):
@@ -156,6 +160,16 @@ def _as_one_text(tokenizer: Any, joint_id: int) -> Library:
         return Encoded(ids, np.diff(bounds))
 
     return Library(encode, lambda: tokenizer.vocab)
+
+
+def _splitting_digits(library: Library) -> Library:
+    def encode(strings: Sequence[str], room: Room) -> Encoded:
+        stretches = cut_before_digits(texts := Texts.of(strings))
+        encoded = library.encode(stretches, NO_ROOM)
+        bounds = encoded.bounds()[stretches.offsets.searchsorted(texts.offsets)]
+        return Encoded(encoded.ids, np.diff(bounds)).with_room(room)
+
+    return library._replace(encode=encode)
 
 
 def _one_by_one(encode: Callable[[Any], Array], texts: Iterable[Any]) -> Encoded:

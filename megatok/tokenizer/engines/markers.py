@@ -6,6 +6,7 @@ that stays text, and has rules for the spaces around some. The two agree whereve
 different passes overlap, and no such rule applies.
 """
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -42,6 +43,8 @@ class Markers:
 
     def _can_be_found(self, spelling: str) -> bool:
         if not self._route.finds_markers or self._rules[spelling].needs_reference:
+            return False
+        if self._route.breaks_markers and re.search(self._route.breaks_markers, spelling):
             return False
         # The engine sees our dummy prefix as a space of the text.
         return self._route.dummy_prefix is DummyPrefix.NEVER or " " not in spelling

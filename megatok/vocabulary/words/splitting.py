@@ -18,8 +18,9 @@ from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.character.counts import code_points
 from megatok.tokenizer.core.description import MarkerRule
 from megatok.tokenizer.core.markers import Spellings
-from megatok.tokenizer.engines.byte_level_routes import DIGITS, family_of_steps
+from megatok.tokenizer.engines.digits import DIGITS
 from megatok.tokenizer.engines.families import GPT2, PATTERNS, Family, family_of, portable_form
+from megatok.tokenizer.engines.routes.byte_level import family_of_steps
 from megatok.tokenizer.engines.suspects import Strings
 from megatok.tokenizer.engines.texts import Texts
 from megatok.tokenizer.formats import tokenizer_json

@@ -21,6 +21,7 @@ from megatok.tokenizer.engines.choice import route_for
 from megatok.tokenizer.engines.cuts import Cuts
 from megatok.tokenizer.engines.families import FAMILIES, GPT2, PATTERNS, family_of
 from megatok.tokenizer.engines.suspects import CodePoints
+from megatok.tokenizer.formats.tokenizer_json import byte_level, define
 from scripts import suspects as sweep
 from tests import families
 from tests.corpora import sentences
@@ -95,6 +96,21 @@ def test_a_splitting_rule_agrees_on_code_points_and_on_runs(family):
             assert_cuts_change_nothing(tok, mixtures(random.Random(0), 150, AROUND_CUTS))
             if pattern == family.pattern:
                 assert engine_share(tok, swept, encoder) > 0.95
+
+
+def test_the_step_for_digits_agrees_after_every_kind_of_space_and_in_markers():
+    definition = sweep.as_definition(sweep.revealing_ranks(), [GPT2.pattern])
+    steps = [{"type": "Digits", "individual_digits": True}, byte_level(use_regex=True)]
+    definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    markers, size = ["<a1>", "<  2>", " 3x", "猫4"], len(definition["model"]["vocab"])
+    specials = {marker: size + place for place, marker in enumerate(markers)}
+    definition["added_tokens"] = define({}, specials=specials)["added_tokens"]
+    tok, draw = sweep.from_definition(definition), random.Random(0)
+    atoms = [*"0919 \n\t\r\x1c\x7f\x85\xa0\u3000a.猫", "  ", "'s", *markers]
+    texts = ["".join(draw.choices(atoms, k=draw.randint(0, 7))) for _ in range(5000)]
+    assert engine_share(tok, texts) > 0.3
+    assert engine_share_of_spans(tok, texts[:500]) > 0.3
+    assert engine_share(tok, [f"a{c}{c}1 {c}2{c}" for c in map(chr, code_points())]) > 0.8
 
 
 def test_nfc_agrees_on_code_points():

@@ -7,6 +7,7 @@ from itertools import groupby
 import msgspec
 
 from megatok.tokenizer.core.description import RankTable
+from megatok.tokenizer.engines.digits import CUT_BEFORE_DIGIT, DIGITS, can_form
 from megatok.tokenizer.engines.families import GPT2, Family, family_of, is_portable
 from megatok.tokenizer.engines.libraries import GIGATOKEN, JOINT, ByteLevel, Loader, Ranks
 from megatok.tokenizer.engines.route import (
@@ -36,7 +37,6 @@ _CUTS = rf"[ {_STOPS}0-9](?:(?<=\S )|(?<=[0-9{_LETTERS}][{_STOPS}])|(?<=[A-Za-z]
 _LONGEST_FOR_TIKTOKEN = 500_000
 _ALPHABET = tokenizer_json.spell_bytes(bytes(range(256)))
 _IN_ALPHABET = re.compile(f"[{re.escape(_ALPHABET)}]+")
-DIGITS = {"type": "Digits", "individual_digits": True}
 
 
 def for_ranks(table: RankTable) -> Route:
@@ -79,10 +79,14 @@ def for_definition(definition: Definition) -> Route:
     # No word has a token that is spelled outside the alphabet, but gigatoken reads it as bytes.
     model = definition["model"]
     own = {token: each for token, each in model["vocab"].items() if _IN_ALPHABET.fullmatch(token)}
+    if splits_digits:
+        own = {token: each for token, each in own.items() if can_form(token)}
     # The reference drops a byte that has no token. The engine needs all 256.
     vocab, model_ids = with_fillers(model["vocab"], set(_ALPHABET) - own.keys())
     vocab = own | {letter: vocab[letter] for letter in _ALPHABET}
     merges = merges_among(model, own)
+    if splits_digits:
+        merges = [pair for pair in merges if can_form("".join(pair))]
     whole_words = bool(model.get("ignore_merges"))
     if family.engine_scheme:
         added = {token["content"] for token in definition.get("added_tokens", ())}
@@ -93,7 +97,7 @@ def for_definition(definition: Definition) -> Route:
         plain = {"type": "BPE", "ignore_merges": whole_words, "vocab": vocab, "merges": merges}
         normalizer = {"type": "NFC"} if normalizers else None
         engine_stages = {"normalizer": normalizer, "pre_tokenizer": _splitting(family)}
-        load = ByteLevel(msgspec.json.encode(plain), engine_stages, len(model_ids))
+        load = ByteLevel(msgspec.json.encode(plain), engine_stages, len(model_ids), splits_digits)
 
     sets = [family.names[0], *unicode_sets(_letters_for_tokenizers)]
     if normalizers:
@@ -105,8 +109,7 @@ def for_definition(definition: Definition) -> Route:
         load=load,
         model_ids=model_ids,
         finds_markers=True,
-        # gigatoken has no step for digits, but a marker cuts the text in just the same way.
-        own_markers={digit: vocab[digit] for digit in "0123456789" if splits_digits},
+        breaks_markers=CUT_BEFORE_DIGIT if splits_digits else None,
         normalizes=bool(normalizers),
         cuts=_CUTS,
         most_unbroken=MOST_UNBROKEN_FOR_TOKENIZERS,
