@@ -12,12 +12,13 @@ from megatok.errors import MismatchError
 from megatok.io import storage
 from megatok.io.files import parse_json
 from megatok.tokenizer.base import Tokenizer
-from megatok.tools.megatron import blends, low_level, order, packed
+from megatok.tools.megatron import packed
 from megatok.tools.megatron.checkpoints import DATA, DATA_SIZE, Checkpoint
 from megatok.tools.megatron.data import Blend, blends_in, check_data, named_blends, open_blends
+from megatok.tools.megatron.datasets import blends, low_level, order
+from megatok.tools.megatron.datasets.loaders import record_loader
+from megatok.tools.megatron.datasets.packed_dataset import MegatronPackedSFTDataset
 from megatok.tools.megatron.job_data import JobData, JobDataset
-from megatok.tools.megatron.loaders import record_loader
-from megatok.tools.megatron.packed_dataset import MegatronPackedSFTDataset
 
 logger = logging.getLogger("megatok")
 

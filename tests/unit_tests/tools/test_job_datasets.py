@@ -14,7 +14,7 @@ from megatok.data import IndexedReader, preprocess
 from megatok.data.store import indexed
 from megatok.errors import ConfigError, FileError, MismatchError
 from megatok.io import storage
-from megatok.tools.megatron.fim import with_real_eod
+from megatok.tools.megatron.datasets.fim import with_real_eod
 from tests.corpora import jsonl, sentences, write
 from tests.launched_data import (  # noqa: F401 - a fixture
     TOK,

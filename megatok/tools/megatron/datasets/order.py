@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from megatok.data.store.reader import IndexedReader
-from megatok.tools.megatron.low_level import DataPath, stock_kinds
-from megatok.tools.megatron.packed_dataset import MegatronPackedSFTDataset
+from megatok.tools.megatron.datasets.low_level import DataPath, stock_kinds
+from megatok.tools.megatron.datasets.packed_dataset import MegatronPackedSFTDataset
 
 # Checkpoints store the settings under these names.
 SEED, LENGTH, SAMPLES = "--seed", "--seq-length", "the number of training samples"

@@ -9,10 +9,10 @@ from megatok.data.blends.snapshot import Snapshot
 from megatok.data.store import indexed
 from megatok.errors import ConfigError, FileError
 from megatok.io.urls import is_remote
-from megatok.tools.megatron import fim
 from megatok.tools.megatron.data import ALL_SPLITS, SPLITS, Blend
+from megatok.tools.megatron.datasets import fim
+from megatok.tools.megatron.datasets.low_level import DataPath, stock_kinds
 from megatok.tools.megatron.job_data import JobData, JobDataset
-from megatok.tools.megatron.low_level import DataPath, stock_kinds
 
 
 def configured(config: Any, data: JobData, kind: type, sizes: Sequence[int | None]) -> Any:

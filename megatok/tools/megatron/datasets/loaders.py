@@ -10,7 +10,7 @@ from typing import Any
 from megatok.data.trace.index_cache import DEFAULT_CACHE, CachedIndex
 from megatok.data.trace.runs import Run, write_run
 from megatok.errors import FileError
-from megatok.tools.megatron.low_level import DataPath
+from megatok.tools.megatron.datasets.low_level import DataPath
 
 logger = logging.getLogger("megatok")
 

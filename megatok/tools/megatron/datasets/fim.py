@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from megatok.errors import ConfigError
-from megatok.tools.megatron.low_level import DataPath
+from megatok.tools.megatron.datasets.low_level import DataPath
 from megatok.tools.megatron.patching import Function, wrap
 
 _DEFAULT_EOD = "<|endoftext|>"

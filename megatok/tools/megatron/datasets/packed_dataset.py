@@ -13,7 +13,7 @@ from megatok.data.store.reader import IndexedReader
 from megatok.data.trace.index_cache import CachedIndex, IndexDescription
 from megatok.errors import ConfigError
 from megatok.io.files import write_atomically
-from megatok.tools.megatron.low_level import DataPath
+from megatok.tools.megatron.datasets.low_level import DataPath
 
 
 class MegatronPackedSFTDataset(PackedSFTDataset):
