@@ -306,7 +306,7 @@ class ConversationSamples:
                     f"max_length {limit:,} falls inside {kind} {number}, which takes the positions "
                     f"{start:,} to {stop - 1:,}. Raise it, or use --too-long drop."
                 )
-        if not mask[1:limit].any():  # the first id is no position's label
+        if not np.count_nonzero(mask[1:limit]):  # the first id is no position's label
             notes[NOTHING_TO_TRAIN] += 1
             return None
         if len(ids) > limit:

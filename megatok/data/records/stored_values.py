@@ -53,11 +53,13 @@ def at(value: Any, *keys: str) -> Any:
 
 def first_of(fields: Mapping[str, Any], names: Sequence[str]) -> str | None:
     """The first of `names` with a value. A CSV file has "" for the fields of other rows."""
+    if fields.keys().isdisjoint(names):
+        return None
     found = [name for name in names if name in fields]
-    return next((name for name in found if fields[name] != ""), found[0] if found else None)
+    return next((name for name in found if fields[name] != ""), found[0])
 
 
 def take(fields: dict[str, Any], *names: str) -> Any:
     """Remove the first of `names` with a value from `fields`, and give that value."""
-    name = first_of(fields, names) if fields else None
+    name = first_of(fields, names)
     return None if name is None else fields.pop(name)

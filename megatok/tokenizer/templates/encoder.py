@@ -223,7 +223,7 @@ class ConversationEncoder:
         if transcript.literal:
             self._check_kept_as_text(transcript, ids, starts, ends)
         sample = sample_of(transcript, ids, starts, ends, self.tokenizer.special_ids)
-        if self._pad is not None and sample.mask[ids == self._pad].any():
+        if self._pad is not None and np.count_nonzero(sample.mask[ids == self._pad]):
             raise TokenizationError(
                 f"A trained turn holds the pad token {self.tokenizer.inv_vocab[self._pad]}, whose "
                 "loss Megatron drops. Remove it from the conversation, or give another pad_token."

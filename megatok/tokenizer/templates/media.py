@@ -125,6 +125,8 @@ def check_count(media: Sequence[Medium], kind: str, listed: int | None) -> None:
 def sizes_of(media: Sequence[Medium], image_tokens: Any) -> list[int]:
     """The positions that each of `media` takes."""
     is_each = isinstance(image_tokens, list | tuple | np.ndarray)
+    if not (media or is_each):
+        return []
     sizes: list[Any] = list(image_tokens) if is_each else [image_tokens] * len(media)
     if not all(isinstance(size, int | np.integer) and size >= 1 for size in sizes) or (
         sum(map(int, sizes)) > MAX_IMAGE_POSITIONS

@@ -117,7 +117,7 @@ class JinjaRenderer(Renderer):
             turns.append(turn)
         given = {**self._variables, **options, "messages": turns, "add_generation_prompt": prompt}
         try:
-            chunks = list(self._template.generate(given))
+            chunks = list(self._template.root_render_func(self._template.new_context(given)))
         except Exception as error:  # a template can fail in any way that Python can
             raise _refusal(error) from error
         text, blocks, tagged = _follow(chunks)

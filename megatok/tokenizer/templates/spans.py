@@ -79,9 +79,11 @@ def unserved_turns(
 ) -> Iterator[str]:
     """A note for each of `turns` that does not open with the generation prompt."""
     switches, differing = probes.switches_of(options), []
+    prompt = None
     for index in turns:
         if index and index in rendering.blocks and messages[index - 1]["role"] == "user":
-            prompt, start = probes.question_prompt(renderer, switches), rendering.blocks[index][0]
+            prompt = prompt or probes.question_prompt(renderer, switches)
+            start = rendering.blocks[index][0]
             if rendering.text.find(prompt, max(start - len(prompt), 0), start + len(prompt)) < 0:
                 differing.append(index)
     last = len(messages) - 1
