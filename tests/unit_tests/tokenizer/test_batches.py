@@ -24,9 +24,9 @@ def engine_calls(monkeypatch):
     """The number of texts in each call of an engine. One is due with the second batch."""
     calls, encode = [], Engine.encode
 
-    def counted(self, texts):
+    def counted(self, texts, room):
         calls.append(len(texts))
-        return encode(self, texts)
+        return encode(self, texts, room)
 
     monkeypatch.setattr(Engine, "encode", counted)
     monkeypatch.setattr(base, "CHARACTERS_THAT_PAY_FOR_ENGINE", 2 * CHARACTERS)
@@ -79,8 +79,8 @@ def test_a_large_batch_takes_what_a_small_one_takes():
 def test_a_wrong_engine_is_an_error_that_names_the_way_out(monkeypatch):
     tok, encode = ByteLevelTokenizer(), Engine.encode
 
-    def wrong_after_the_probe(self, texts):
-        return encode(self, [text.replace("xyzzy", "xyzzz") for text in texts])
+    def wrong_after_the_probe(self, texts, room):
+        return encode(self, [text.replace("xyzzy", "xyzzz") for text in texts], room)
 
     monkeypatch.setattr(Engine, "encode", wrong_after_the_probe)
     with pytest.raises(MismatchError, match=r"xyzzy.*engine='reference'"):

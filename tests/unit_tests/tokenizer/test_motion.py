@@ -109,9 +109,10 @@ def test_motiongpts_markers_are_the_numbers_after_the_codebook():
     assert tok.detokenize([tok.codebook().mask]) == "<motion_id_10>"
 
 
-def test_a_motiongpt_vocabulary_is_refused_under_another_codebook_size():
+def test_a_motiongpt_vocabulary_is_refused_under_another_codebook_size(tmp_path):
     held = byte_motion(motion_spelling="motiongpt")
-    assert MotionTokenizer(held, codebook_size=8, spelling="motiongpt").layout == held.layout
+    held.save_pretrained(tmp_path)
+    assert MotionTokenizer(tmp_path, codebook_size=8, spelling="motiongpt").layout == held.layout
     for size in (7, 9):
         with pytest.raises(MismatchError, match="codebook size"):
             MotionTokenizer(held, codebook_size=size, spelling="motiongpt")
