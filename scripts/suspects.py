@@ -89,7 +89,7 @@ def differences(
     route = route_for(tokenizer.describe())
     library, model_ids = route.load({}), np.array(route.model_ids)
     for first in range(0, len(codes), 1 << 12):
-        some = [code for code in codes[first : first + (1 << 12)] if chr(code) != JOINT]
+        some = [code for code in codes[first : first + (1 << 12)] if chr(code) != JOINT[-1]]
         texts = list(map(text_of, some))
         rows = library.encode(texts, NO_ROOM).split()
         for code, text, row in zip(some, texts, rows, strict=True):

@@ -31,8 +31,11 @@ from megatok.tokenizer.formats.tokenizer_json import Definition
 GIGATOKEN, TOKIE = "gigatoken", "tokie"
 DOUBT = 0
 """The first id of a unigram vocabulary that tokie is given. It stands for no token."""
-JOINT = "\U0010ffff"
-"""What gigatoken gets between texts, so it must get no text that holds it."""
+JOINT = "\x01\U0010ffff"
+"""What gigatoken gets between texts, so it must get no text that holds the last character.
+
+Its search for markers can take three times as long if one starts beyond ASCII.
+"""
 
 
 class Library(NamedTuple):
@@ -142,7 +145,7 @@ def _with_joint(markers: Mapping[str, int], size: int) -> dict[str, int]:
 def _as_one_text(tokenizer: Any, joint_id: int) -> Library:
     """A marker between two texts parts them, and its id leaves the room that is asked for.
 
-    gigatoken's own batches go through awkward arrays, which adds a fifth to its time.
+    gigatoken's own batches go through awkward arrays, which cost a millisecond a call.
     """
 
     def encode(strings: Sequence[str], room: Room) -> Encoded:

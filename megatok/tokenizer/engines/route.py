@@ -43,7 +43,7 @@ class Route:
     own_markers: Mapping[str, int] = field(default_factory=dict)
     """What the model itself takes whole from the text between markers, with the engine's ids."""
     breaks_markers: str | None = None
-    """A regex that matches in those markers that the engine would not get whole."""
+    """A regex that matches in those markers that a cut or a joint between texts could spoil."""
     dummy_prefix: DummyPrefix = DummyPrefix.NEVER
     prefixes_every_run: bool = False
     """Whether that space also comes after every marker."""

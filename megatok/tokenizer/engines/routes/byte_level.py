@@ -36,6 +36,7 @@ _CUTS = rf"[ {_STOPS}0-9](?:(?<=\S )|(?<=[0-9{_LETTERS}][{_STOPS}])|(?<=[A-Za-z]
 # tiktoken fails on a million spaces, and whether a text is bad must not depend on engines.
 _LONGEST_FOR_TIKTOKEN = 500_000
 _ALPHABET = tokenizer_json.spell_bytes(bytes(range(256)))
+_IN_JOINT = f"[{JOINT}]"
 _IN_ALPHABET = re.compile(f"[{re.escape(_ALPHABET)}]+")
 
 
@@ -58,10 +59,11 @@ def for_ranks(table: RankTable) -> Route:
         load=load,
         model_ids=model_ids,
         finds_markers=True,
+        breaks_markers=_IN_JOINT,
         cuts=_CUTS,
         longest=_LONGEST_FOR_TIKTOKEN,
         suspect_sets=[family.names[0], *unicode_sets(_letters_for_tiktoken)],
-        suspect_characters=[JOINT],
+        suspect_characters=[JOINT[-1]],
         suspect_pattern=family.differs_at,
     )
 
@@ -109,12 +111,12 @@ def for_definition(definition: Definition) -> Route:
         load=load,
         model_ids=model_ids,
         finds_markers=True,
-        breaks_markers=CUT_BEFORE_DIGIT if splits_digits else None,
+        breaks_markers=f"{_IN_JOINT}|{CUT_BEFORE_DIGIT}" if splits_digits else _IN_JOINT,
         normalizes=bool(normalizers),
         cuts=_CUTS,
         most_unbroken=MOST_UNBROKEN_FOR_TOKENIZERS,
         suspect_sets=sets,
-        suspect_characters=[JOINT],
+        suspect_characters=[JOINT[-1]],
         suspect_pattern=family.differs_at,
     )
 

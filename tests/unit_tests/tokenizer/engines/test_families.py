@@ -20,6 +20,7 @@ from megatok import build_tokenizer
 from megatok.tokenizer.engines.choice import route_for
 from megatok.tokenizer.engines.cuts import Cuts
 from megatok.tokenizer.engines.families import FAMILIES, GPT2, PATTERNS, family_of
+from megatok.tokenizer.engines.libraries import JOINT
 from megatok.tokenizer.engines.suspects import CodePoints
 from megatok.tokenizer.formats.tokenizer_json import byte_level, define
 from scripts import suspects as sweep
@@ -111,6 +112,14 @@ def test_the_step_for_digits_agrees_after_every_kind_of_space_and_in_markers():
     assert engine_share(tok, texts) > 0.3
     assert engine_share_of_spans(tok, texts[:500]) > 0.3
     assert engine_share(tok, [f"a{c}{c}1 {c}2{c}" for c in map(chr, code_points())]) > 0.8
+
+
+def test_a_marker_cannot_take_the_start_of_the_joint_between_two_texts():
+    definition = sweep.as_definition(sweep.revealing_ranks(), [GPT2.pattern])
+    specials = {f"a{JOINT[0]}": len(definition["model"]["vocab"])}
+    definition["added_tokens"] = define({}, specials=specials)["added_tokens"]
+    texts = ["Some text that ends in a", "b", f"a{JOINT[0]}", "a"] * 500
+    assert engine_share(sweep.from_definition(definition), texts) > 0.8
 
 
 def test_nfc_agrees_on_code_points():

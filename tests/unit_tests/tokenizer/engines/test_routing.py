@@ -185,7 +185,7 @@ def test_the_references_share_is_told_when_it_is_over_one_percent(tmp_path):
 @pytest.mark.parametrize("room", [Room(0, 0), Room(0, 1), Room(1, 0), Room(2, 3)])
 @pytest.mark.parametrize("short_texts", [0, 3000])
 def test_each_text_gets_its_room_and_no_neighbour_changes_it(name, room, short_texts):
-    ends = ["", " ", "a", "\n", "'", "s", "<|endof", "text|>", JOINT, f"a{JOINT}b c", NEW_LETTER]
+    ends = ["", " ", "a", "\n", "'", "s", "<|endof", "text|>", *JOINT, f"a{JOINT}b c", NEW_LETTER]
     texts = [PLAIN * 20, *random.Random(0).choices(ends, k=20 + short_texts), PLAIN * 20]
     tok = tokenizer(name)
     ids = {text: tok.tokenize(text, bos=False, eos=False) for text in set(texts)}
