@@ -29,11 +29,11 @@ def tokenize_text(prefix, tok, texts=TEXTS):
     return preprocess([source], prefix, tok, append_eod=True, workers=1).prefixes[0]
 
 
-def write_chats(path, count=60):
+def write_chats(path, count=60, asked="asked"):
     """Questions are in lower case and answers in upper case, so the trained tokens can be told."""
 
     def turns(number):
-        question = {"role": "user", "content": "asked" + "x" * (number % 7)}
+        question = {"role": "user", "content": asked + "x" * (number % 7)}
         return [question, {"role": "assistant", "content": "TOLD" + "Y" * (number % 5)}]
 
     return write_lines(path, [{"messages": turns(number)} for number in range(count)])

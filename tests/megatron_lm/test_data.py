@@ -98,7 +98,8 @@ def test_a_folder_its_blend_file_and_its_merge_have_the_same_losses(kind, run, t
             source, tok = write_lines(tmp_path / f"{name}.jsonl", texts), build_tokenizer(BYTES)
             make = partial(preprocess, source, tokenizer=tok, append_eod=True)
         else:
-            source, tok = write_chats(tmp_path / f"{name}.jsonl", count), build_tokenizer(SFT)
+            source = write_chats(tmp_path / f"{name}.jsonl", count, asked=name)
+            tok = build_tokenizer(SFT)
             make = partial(preprocess, source, tokenizer=tok, samples=ConversationSamples())
         made.append(cut_and_merged(run, tmp_path / name, make))
     (web, merged_web), (code, merged_code) = made

@@ -10,8 +10,8 @@ import pytest
 
 from megatok import MegatokError, build_tokenizer
 from megatok.data import IndexedReader, preprocess
+from megatok.data.store.checks.verify import verify
 from megatok.data.store.datasets import open_dataset
-from megatok.data.store.verify import verify
 from tests.stored_data import rows
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from megatok.data.store.combining import check_together
+from megatok.data.store.checks.combining import check_together
+from megatok.data.store.checks.fit import check_dataset_fit
 from megatok.data.store.datasets import Dataset, find_datasets
-from megatok.data.store.fit import check_dataset_fit
 from megatok.data.store.pairs import Pair
 from megatok.errors import ConfigError
 from megatok.io import storage

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from megatok.checks import whole_number
 from megatok.data.rows.pair_texts import PairTexts
 from megatok.data.rows.served import Served
-from megatok.data.store.fit import check_dataset_fit
+from megatok.data.store.checks.fit import check_dataset_fit
 from megatok.data.store.reader import IndexedReader
 from megatok.errors import ConfigError
 from megatok.io.files import output_path, write_atomically

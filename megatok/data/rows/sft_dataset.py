@@ -13,7 +13,7 @@ from megatok.data.rows.isolation import check_now, guard
 from megatok.data.rows.packing import pack
 from megatok.data.rows.served import Served
 from megatok.data.rows.transformers_rows import check_loaders_collator, model_inputs
-from megatok.data.store.fit import check_dataset_fit
+from megatok.data.store.checks.fit import check_dataset_fit
 from megatok.data.store.reader import IndexedReader
 from megatok.data.store.sources import Source
 from megatok.errors import ConfigError, FileError, import_extra

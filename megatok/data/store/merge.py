@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from megatok.data.store import indexed
-from megatok.data.store.combining import check_together
+from megatok.data.store.checks.combining import check_together
 from megatok.data.store.datasets import Dataset, find_datasets, open_dataset
 from megatok.data.store.manifest import check_replaceable
 from megatok.data.store.names import check_output_prefix, paired_prefixes

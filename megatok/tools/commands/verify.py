@@ -3,8 +3,8 @@
 import argparse
 
 from megatok.builders.flags import add_tokenizer_args
+from megatok.data.store.checks.verify import verify
 from megatok.data.store.datasets import find_datasets
-from megatok.data.store.verify import verify
 from megatok.io.urls import without_secrets
 from megatok.tools.flags.dataset import add_mismatch_flag, optional_tokenizer
 from megatok.tools.flags.help import introduce

@@ -8,9 +8,9 @@ from typing import Any
 
 from megatok.data.blends.regrouping import Member, open_blend
 from megatok.data.store import names
-from megatok.data.store.combining import check_made_alike
+from megatok.data.store.checks.combining import check_made_alike
+from megatok.data.store.checks.fit import check_dataset_fit
 from megatok.data.store.datasets import Dataset, open_dataset
-from megatok.data.store.fit import check_dataset_fit
 from megatok.data.store.folder import is_dataset_folder
 from megatok.data.store.manifest import Manifest
 from megatok.errors import ConfigError, FileError, MegatokError, MismatchError, first_few

@@ -15,7 +15,7 @@ import transformers as hf
 from megatok import build_tokenizer
 from megatok.data import IndexedReader, PackedSFTDataset, preprocess, to_dataset
 from megatok.data.records.pretokenized import PretokenizedSamples
-from megatok.data.store.verify import verify
+from megatok.data.store.checks.verify import verify
 from megatok.errors import MismatchError
 from megatok.model import (
     bits_per_byte,

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from megatok.data.store.checks.fit import check_not_outdated
 from megatok.data.store.datasets import Dataset
-from megatok.data.store.fit import check_not_outdated
 from megatok.data.store.manifest import Manifest, check_fit
 from megatok.data.store.pairs import Pair, check_mask
 from megatok.errors import MismatchError

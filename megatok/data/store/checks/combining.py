@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import msgspec
 
+from megatok.data.store.checks.repeats import check_no_repeats
 from megatok.data.store.datasets import Dataset
 from megatok.data.store.manifest import Manifest, TokenizerRecord, differences
-from megatok.data.store.repeats import check_no_repeats
 from megatok.errors import MismatchError
 from megatok.tokenizer.core.fingerprint import IDS_PER_DIGEST
 

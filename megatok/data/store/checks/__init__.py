@@ -1,0 +1,1 @@
+"""Whether finished datasets are whole, and suit a tokenizer and each other."""
