@@ -24,7 +24,7 @@ MAX_CACHE_BYTES = 2 << 30
 _FEWEST_BYTES_WORTH_KEEPING = 100_000  # a smaller vocabulary is worked out in a few milliseconds
 _CHECKSUM_BYTES = 16
 _LOCK_SECONDS = 600
-_DECIDING_CODE = ("*.py", "core/*.py", "formats/*.py", "engines/*.py", "engines/*.json")
+_DECIDING_CODE = ("**/*.py", "**/*.json", "**/*.jinja")
 
 
 class Entry(Generic[T]):

@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -95,6 +97,20 @@ def test_another_release_of_transformers_is_asked_again(folder, loads, monkeypat
     monkeypatch.setattr(loading, "installed_version", lambda library: "99")
     build(folder)
     assert len(loads) == 2
+
+
+def test_a_change_in_any_file_of_the_tokenizer_package_gives_entries_new_names(
+    tmp_path, monkeypatch
+):
+    package, copy = Path(loading.__file__).parent, tmp_path / "tokenizer"
+    shutil.copytree(package, copy, ignore=shutil.ignore_patterns("*.pyc", "*.pyi"))
+    monkeypatch.setattr(cache, "__file__", str(copy / "core" / "cache.py"))
+    monkeypatch.setattr(cache, "_code_digest", cache._code_digest.__wrapped__)
+    files, names = [path for path in copy.rglob("*") if path.is_file()], set()
+    for path in files:
+        path.write_bytes(path.read_bytes() + b"\n")
+        names.add(cache.Entry("test", bytes).path)
+    assert len(names) == len(files) > 50
 
 
 @pytest.mark.parametrize(
