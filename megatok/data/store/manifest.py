@@ -213,8 +213,8 @@ def check_fit(manifest: Manifest, tokenizer: Tokenizer, prefix: storage.PathOrUr
     if found := differences(made_by, ours):
         raise MismatchError(
             f"{prefix} was made by another tokenizer ({made_by.tokenizer_type}, megatron_compat "
-            f"{made_by.megatron_compat}): {found}. Use that tokenizer or preprocess again; "
-            "--allow-tokenizer-mismatch overrides this check."
+            f"{made_by.megatron_compat}): {found}. Use that tokenizer or preprocess again. "
+            "In a command, --allow-tokenizer-mismatch overrides this check."
         )
 
 

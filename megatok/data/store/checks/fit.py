@@ -48,6 +48,6 @@ def check_not_outdated(dataset: Dataset, tokenizer: Tokenizer, *, among: int = 1
             f"{dataset.name} was tokenized before the ids from {first_new:,} were added, and "
             f"{len(new_ids)} of {wanted} sampled texts now get such ids, as for "
             f"{tokenizer.detokenize(new_ids[:1])!r}. The model would not learn them there. "
-            "Preprocess it again with this tokenizer; --allow-tokenizer-mismatch overrides this "
-            "check."
+            "Preprocess it again with this tokenizer. In a command, --allow-tokenizer-mismatch "
+            "overrides this check."
         )
