@@ -53,10 +53,24 @@ def apply_conditions(batch: Batch, conditions: Sequence[Condition]) -> None:
             condition.holds, values
         )
         if lacking := outcomes.count(None):
-            batch.notes[f"records filtered out for lack of {condition.field!r}"] += lacking
+            batch.notes[_lacking_note(condition)] += lacking
         removed = len(batch.split_off(list(map(not_, outcomes))).records)
-        batch.notes[f"records removed by {condition.label}"] += removed
+        batch.notes[_removed_note(condition)] += removed
         batch.filtered += removed
+
+
+def in_order_of(conditions: Sequence[Condition], notes: dict[str, int]) -> dict[str, int]:
+    """The notes with theirs first, since what a condition removes depends on those before it."""
+    theirs = [note(each) for each in conditions for note in (_removed_note, _lacking_note)]
+    return {note: notes[note] for note in theirs if note in notes} | notes
+
+
+def _removed_note(condition: Condition) -> str:
+    return f"records removed by {condition.label}"
+
+
+def _lacking_note(condition: Condition) -> str:
+    return f"records filtered out for lack of {condition.field!r}"
 
 
 def check_options_used(reading: Reading, notes: Mapping[str, int], records: int) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
+from megatok.data.reading.selection import in_order_of
 from megatok.data.run.job import Job
 from megatok.data.run.schedule import Scheduler
 from megatok.data.store.manifest import Manifest
@@ -52,6 +53,8 @@ class Summary:
         if manifests[0] and manifests[0][0].counts.skipped:
             location = f"{prefixes[0][0]}.skipped"
             skipped_file = location if is_remote(location) else Path(location)
+        for manifest in manifests[0]:
+            manifest.notes = in_order_of(job.reading.conditions, manifest.notes)
         return cls(
             prefixes=prefixes[0],
             manifests=manifests[0],

@@ -61,7 +61,11 @@ def check_release(route: Route, codec: Codec) -> None:
     if (fault := entry.read()) is None:
         with entry.locked():
             if (fault := entry.read()) is None:
-                logger.warning("Checking %s %s on this tokenizer, once.", route.name, release)
+                logger.warning(
+                    "Checking %s %s on this tokenizer, once. That takes up to a minute.",
+                    route.name,
+                    release,
+                )
                 engine = Engine(description, route, description.markers, codec.all_markers())
                 fault = _first_fault(engine, Cuts(route, description), codec)
                 entry.write(fault)

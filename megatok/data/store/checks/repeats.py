@@ -19,22 +19,25 @@ class _Taking(NamedTuple):
 
     taker: Hashable
     conditions: str | None = None
-    side: str | None = None
-    """Of a holdout."""
+    hashes: tuple[float, float] = (0, 1)
+    """The range of content hashes, as fractions, that a holdout leaves to it."""
+
+    def avoids(self, other: "_Taking") -> bool:
+        starts, stops = zip(self.hashes, other.hashes, strict=True)
+        return self.taker == other.taker or max(starts) >= min(stops)
 
     def may_avoid(self, other: "_Taking") -> bool:
-        choices = ((self.conditions, other.conditions), (self.side, other.side))
-        return any(one and another and one != another for one, another in choices)
+        return bool(self.conditions and other.conditions and self.conditions != other.conditions)
 
 
 def check_no_repeats(datasets: Sequence[Dataset]) -> None:
-    """Different choices from one input are probably apart, and get a warning."""
+    """Different conditions on one input are probably apart, and get a warning."""
     takings: dict[Hashable, dict[_Taking, Dataset]] = defaultdict(dict)
     doubt = None
     for number, dataset in enumerate(datasets):
         for source, taking, what in _sources(dataset, number):
             for earlier, first in takings[source].items():
-                if earlier.taker == taking.taker:
+                if earlier.avoids(taking):
                     continue
                 if not earlier.may_avoid(taking):
                     raise MismatchError(
@@ -73,9 +76,11 @@ def _use_of_inputs(manifest: Manifest, run: str, *, holds_out: bool) -> tuple[_T
     policy = manifest.policy
     selection = (policy and policy.selection) or {}
     conditions = selection.get("where") and repr((selection["where"], selection.get("where_lists")))
-    side = selection.get("holdout") and ("kept" if holds_out else "held out")
+    hashes = (0.0, 1.0)
+    if fraction := selection.get("holdout"):
+        hashes = (fraction, 1.0) if holds_out else (0.0, fraction)
     way = policy and (policy.key, policy.samples, selection.get("rename"))
-    return _Taking(run, conditions, side), repr(way)
+    return _Taking(run, conditions, hashes), repr(way)
 
 
 def _run_of(dataset: Dataset) -> str:

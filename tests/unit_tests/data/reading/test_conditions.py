@@ -186,6 +186,19 @@ def test_the_summary_tells_what_each_condition_removed(tmp_path, capsys):
         assert f"records removed by {told}" in printed
 
 
+@pytest.mark.parametrize("output", ["--output-prefix", "--output-dir"])
+def test_it_tells_that_in_the_order_of_the_conditions(output, tmp_path, capsys):
+    rows = corpus(tmp_path, [{"text": "t", "z": z, "a": a} for z in (0, 1) for a in (0, 1, None)])
+    flags = ["--where", "z=1", "a=1", output, "o", "--tokenizer-type", "ByteLevelTokenizer"]
+    assert main(["preprocess", "--input", str(rows), *flags]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.removeprefix("note").strip() for line in lines if line.startswith("note")] == [
+        "records removed by z=1: 3",
+        "records removed by a=1: 2",
+        "records filtered out for lack of 'a': 1",
+    ]
+
+
 def test_a_folder_is_not_passed_off_as_filtered_by_a_list_that_has_changed(tmp_path):
     rows = corpus(tmp_path, [{"text": "a", "id": 1}, {"text": "b", "id": 2}])
     options = {"output_dir": "o", "tokenizer": ByteLevelTokenizer(), "where": "id not in @list"}

@@ -299,8 +299,11 @@ class TestCombining:
         for subset in (low, kept, tmp_path / "held", short):
             assert "would count twice" in combine(whole, subset, fails=True)
         assert "would count twice" in combine(low, kept, fails=True)
-        for apart in ((low, high), (kept, tmp_path / "held")):
-            assert "choose from the same input" in combine(*apart)
+        assert "choose from the same input" in combine(low, high)
+        assert combine(kept, tmp_path / "held") == ""
+        encode(corpus, tmp_path / "rest", holdout=0.8, holdout_output=tmp_path / "more")
+        assert combine(tmp_path / "rest", tmp_path / "held") == ""
+        assert "would count twice" in combine(kept, tmp_path / "more", fails=True)
         assert combine(whole, encode(corpus, tmp_path / "titles", rename={"title": "text"})) == ""
 
     @pytest.mark.parametrize(
