@@ -10,6 +10,7 @@ from megatok.model.origin import added_ids, growth_of, note_added_ids, note_grow
 from megatok.model.resizing import checked_change, enlarge
 from megatok.model.spare_rows import NewIds, find_new_ids
 from megatok.model.starts import first_untrained, named_starts, plan_starts, write_starts
+from megatok.model.stop_rows import watch_new_stops
 from megatok.model.tables import Model, find_tables, peft_model_in, transformers_model_in
 from megatok.model.trainable_rows import altered_ids, rows_released
 from megatok.tokenizer.base import Tokenizer
@@ -59,6 +60,7 @@ def grow_embeddings(
             enlarge(model, size, known=new.start)
             write_starts(find_tables(model), own, known=new.start, seed=seed)
         follow_into_adapters(model)
+        watch_new_stops(model, tok, own)
     if doubtful:
         logger.warning(
             "%d new ids, from %d on, have rows already that may have been trained, and those are "

@@ -74,7 +74,7 @@ def to_dataset(
     with FileLock(path.with_suffix(".lock")):  # every rank of a job comes here
         if not path.exists():
             _write(_batches(reader, sequence_length, tokenizer), path)
-    served = Served.of(reader.manifest, tokenizer) if data.masks else Served()
+    served = Served.of(data, tokenizer)
     return watched(str(path), served, holds_pairs=data.holds_pairs, has_mask=bool(data.masks))
 
 

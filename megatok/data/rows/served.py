@@ -3,31 +3,44 @@
 from typing import Any, NamedTuple
 
 from megatok.data.rows.calling_trainer import Training
-from megatok.data.store.manifest import Manifest
+from megatok.data.rows.vocabulary_fit import Vocabulary
+from megatok.data.store.datasets import Dataset
 from megatok.errors import MismatchError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.serving import teach_stops, template_digest, with_fixed_date
 
 
 class Served(NamedTuple):
-    """Both are empty for plain text."""
+    """Plain text has only a vocabulary."""
 
     stop_ids: tuple[int, ...] = ()
     template_digests: tuple[str, ...] = ()
+    vocabularies: tuple[Vocabulary, ...] = ()
 
     @classmethod
-    def of(cls, manifest: Manifest | None, tokenizer: Tokenizer | None) -> "Served":
+    def of(cls, dataset: Dataset, tokenizer: Tokenizer | None) -> "Served":
         """A tokenizer fits the data whatever its template, so the manifest knows that better."""
-        made_by = manifest and manifest.tokenizer
+        vocabularies = tuple(filter(None, [Vocabulary.of(dataset)]))
+        if not dataset.masks:
+            return cls(vocabularies=vocabularies)
+        made_by = dataset.manifest.tokenizer if dataset.manifest else None
         stop_ids = getattr(tokenizer or made_by, "stop_ids", ())
-        recorded = made_by and made_by.template_digests
-        return cls(tuple(stop_ids), tuple(recorded or getattr(tokenizer, "template_digests", ())))
+        digests = getattr(made_by, "template_digests", ())
+        digests = digests or getattr(tokenizer, "template_digests", ())
+        return cls(tuple(stop_ids), tuple(digests), vocabularies)
 
     def joined(self, other: "Served") -> "Served":
         return Served(
             tuple(dict.fromkeys(self.stop_ids + other.stop_ids)),
             tuple(dict.fromkeys(self.template_digests + other.template_digests)),
+            tuple(dict.fromkeys(self.vocabularies + other.vocabularies)),
         )
+
+    def check_vocabulary(self, training: Training) -> None:
+        saved = _saved_tokenizer(training)
+        for vocabulary in self.vocabularies:
+            vocabulary.check_tokenizer(getattr(saved, "tokenizer", saved))  # a processor holds one
+            vocabulary.check_model(training.model)
 
     def teach_stops(self, model: Any) -> None:
         teach_stops(model, self.stop_ids)
@@ -41,6 +54,12 @@ class Served(NamedTuple):
     def check_template(self, training: Training) -> None:
         saved = _saved_tokenizer(training)
         is_known = self.template_digests and hasattr(saved, "chat_template")
+        if is_known and len(self.template_digests) > 1:
+            raise MismatchError(
+                f"These samples were made with {len(self.template_digests)} chat templates, and "
+                f"{type(training.trainer).__name__} saves one, so the model would be served other "
+                "prompts than some were trained on. Preprocess them all with one --chat-template."
+            )
         if is_known and not self._is_trained(saved.chat_template):
             raise MismatchError(
                 f"{type(training.trainer).__name__} would save a tokenizer that lacks the chat "

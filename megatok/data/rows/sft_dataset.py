@@ -95,8 +95,10 @@ class PackedSFTDataset(torch.utils.data.Dataset[MutableMapping[str, "torch.Tenso
         self._pad, self._format = max(tokenizer.pad, 0) if format == "megatron" else 0, format
         self._length, self._multiple, self._seed = sequence_length, multiple, seed
         self._served = (
-            Served.of(self._ids.manifest, tokenizer) if format == "transformers" else Served()
+            Served.of(self._ids.dataset, tokenizer) if format == "transformers" else Served()
         )
+        if not check_tokenizer:
+            self._served = self._served._replace(vocabularies=())
 
         self._members, self._row_starts = self._packed(documents)
         self.rows_per_epoch = len(self._row_starts) - 1
@@ -187,6 +189,7 @@ class PackedSFTDataset(torch.utils.data.Dataset[MutableMapping[str, "torch.Tenso
             )
         if training.trains_on(self):
             self._served.check_template(training)
+        self._served.check_vocabulary(training)
         self._prepare(training)
 
     def _prepare(self, training: Training) -> None:

@@ -46,6 +46,7 @@ def check(training: Training, dataset: Any, facts: Facts) -> None:
     if training.trains_on(dataset):
         facts.served.check_template(training)
         facts.served.teach_date(training)
+    facts.served.check_vocabulary(training)
     facts.served.teach_stops(training.model)
 
 

@@ -136,8 +136,12 @@ def _check_calling_trainer(read: Facts) -> None:
         rows = getattr(dataset, "_fingerprint", None)
         case = (rows, facts, training.trains_on(dataset), *map(id, settings))
         if case not in accepted:
-            check(training, dataset, facts)
-            accepted.add(case)
+            accepted.add(case)  # first, because looking at a stream's columns leads back here
+            try:
+                check(training, dataset, facts)
+            except BaseException:
+                accepted.discard(case)
+                raise
 
 
 def _ours(training: Training, read: Facts) -> Iterator[tuple[Any, Facts]]:

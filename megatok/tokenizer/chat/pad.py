@@ -1,6 +1,6 @@
 """Choosing a pad token that no trained position holds."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import count
 
 from megatok.tokenizer.base import Tokenizer
@@ -32,8 +32,11 @@ def choose_pad(
 
 
 def new_pad(base: Tokenizer, declared: Collection[str]) -> str:
-    names = (f"<pad_{number}>" if number else "<pad>" for number in count())
-    return next(n for n in names if base.token_id(n) is None and n not in declared)
+    return next(n for n in pad_names() if base.token_id(n) is None and n not in declared)
+
+
+def pad_names() -> Iterator[str]:
+    return (f"<pad_{number}>" if number else "<pad>" for number in count())
 
 
 def pad_with_a_row(base: Tokenizer, renderer: Renderer, declared: Collection[str]) -> str | None:

@@ -21,7 +21,13 @@ from megatok.tokenizer.templates.messages import (
     checked_messages,
     untrained,
 )
-from megatok.tokenizer.templates.tool_styles import ANSWER, ANSWERED, ASKED, example_call
+from megatok.tokenizer.templates.tool_styles import (
+    ANSWER,
+    ANSWERED,
+    ASKED,
+    example_call,
+    tool_style,
+)
 
 _UNKNOWN_TOOL = "zyrvkwaz"  # a name that no conversation holds
 _NUMBER = re.compile(r"\d+")
@@ -80,10 +86,10 @@ class Rollout:
                 "The rollout ends with a generation prompt, which cannot be taken back. Call "
                 "add_sampled first, or give all these turns in one call."
             )
-        step, opening = _step(messages, self._calls), [*self._system, ASKED]
+        step, opening = self._step(messages, self._calls), [*self._system, ASKED]
         transcript = self._after_sampled(opening, step)
         if _UNKNOWN_TOOL in transcript.text:
-            step = _step(self._with_names(messages, sampled), self._calls)
+            step = self._step(self._with_names(messages, sampled), self._calls)
             transcript = self._after_sampled(opening, step)
         if self._numbers(opening, step, transcript.text):
             transcript = self._after_sampled(self._outline, step)
@@ -117,6 +123,14 @@ class Rollout:
         has_stopped = any(each in self._stop_ids or each == tokenizer.eod for each in before)
         return has_stopped and not tokenizer.detokenize(sampled[-1:]).isspace()
 
+    def _step(self, messages: list[Message], earlier_calls: int) -> list[Message]:
+        """`messages`, after a made-up turn of the assistant's that they can follow."""
+        results = enumerate(takewhile(_is_result, messages), earlier_calls + 1)
+        calls = [_call_for(result, number) for number, result in results]
+        if not calls or tool_style(self._encoder.renderer).drops_calls:
+            return [ANSWERED, *untrained(messages)]
+        return [{"role": "assistant", "tool_calls": calls}, *untrained(messages)]
+
     def _numbers(self, opening: list[Message], step: list[Message], text: str) -> bool:
         """Whether such a step gets other numbers the second time. Each kind is tried once."""
         contents = (each["content"] for each in step if isinstance(each.get("content"), Parts))
@@ -125,7 +139,7 @@ class Rollout:
             anonymous = [
                 {k: v for k, v in each.items() if k != "tool_call_id"} for each in step[1:]
             ]
-            earlier = _step(anonymous, self._calls + len(step))
+            earlier = self._step(anonymous, self._calls + len(step))
             again = text
             with suppress(TokenizationError):  # DeepSeek R1's gives a second turn of calls no mask
                 again = self._after_sampled(opening + untrained(earlier), step).text
@@ -181,13 +195,6 @@ class Rollout:
 
 def _is_result(message: Message) -> bool:
     return message["role"] in TOOL_ROLES
-
-
-def _step(messages: list[Message], earlier_calls: int) -> list[Message]:
-    """`messages`, after a made-up turn of the assistant's that they can follow."""
-    results = enumerate(takewhile(_is_result, messages), earlier_calls + 1)
-    calls = [_call_for(result, number) for number, result in results]
-    return [{"role": "assistant", "tool_calls": calls} if calls else ANSWERED, *untrained(messages)]
 
 
 def _call_for(result: Message, number: int) -> dict[str, Any]:

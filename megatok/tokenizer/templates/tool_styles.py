@@ -202,6 +202,12 @@ class ToolStyle:
         return NAME in self._text([ASKED])
 
     @cached_property
+    def drops_calls(self) -> bool:
+        """Such a template may still write results. Its model spells a call in its answer."""
+        text = self._text(self.example())
+        return bool(text) and VALUE not in text
+
+    @cached_property
     def _system_fields(self) -> set[str]:
         """Which of `TOOL_FIELDS` it reads in a system turn."""
         turn = {"role": "system", "content": RESULT}

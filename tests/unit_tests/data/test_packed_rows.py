@@ -397,6 +397,13 @@ def test_trainer_takes_neither_megatrons_rows_nor_another_template(prefix, tmp_p
             _first_loss(model, trained, tmp_path, processing_class=other)
 
 
+def test_nor_another_vocabulary(prefix, tmp_path):
+    model, other = _tiny_model("llama", **MODELS["llama"]), tokenizer("gpt2").to_huggingface()
+    other.chat_template = PLAIN.to_huggingface().chat_template
+    with pytest.raises(MismatchError, match="did not make"):
+        _first_loss(model, _rows(prefix, 2), tmp_path, processing_class=other)
+
+
 @pytest.mark.parametrize("model_type", ["bloom", "mamba", "openai-gpt"])
 def test_a_model_that_cannot_keep_samples_apart_is_refused(model_type, prefix, tmp_path):
     rows = _rows(prefix, 1)

@@ -12,6 +12,7 @@ import transformers
 import trl
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from megatok import build_tokenizer
 from megatok.data import (
     ConversationSamples,
     IndexedReader,
@@ -21,10 +22,10 @@ from megatok.data import (
     to_dataset,
 )
 from megatok.data.rows import arrow_dataset
-from megatok.data.store.manifest import join_manifests
+from megatok.data.store.merge import merge
 from megatok.errors import ConfigError, MismatchError
-from megatok.tokenizer import SFTTokenizer
-from megatok.tokenizer.chat.serving import template_digest
+from megatok.tokenizer import PrunedTokenizer, SFTTokenizer
+from megatok.tokenizer.extended import ExtendedTokenizer
 from tests.chat_templates import CHATML, MARKERS, chat, trl_chat, turns
 from tests.vocabularies import tokenizer
 
@@ -82,6 +83,13 @@ def chats(tmp_path):
 def _sft_trainer(model, rows, folder, **options):
     options = _arguments(trl.SFTConfig, folder, **options)
     return trl.SFTTrainer(model, options, train_dataset=rows, processing_class=TOK.to_huggingface())
+
+
+def test_sft_trainer_gives_a_stream_of_samples_that_loss_too(chats, tmp_path):
+    model, stream = _model(), to_dataset(chats).to_iterable_dataset()
+    expected = _loss_alone(model)
+    trainer = _sft_trainer(model, stream, tmp_path, per_device_train_batch_size=len(CHATS))
+    assert trainer.train().training_loss == expected
 
 
 PACKED = [{"packing": True, "max_length": 200}, {"padding_free": True, "max_length": None}]
@@ -283,14 +291,92 @@ def test_a_trainer_saves_the_trained_template_or_is_refused(tmp_path):
     assert transformers.Trainer(_model(), options, saved_too).evaluate(to_dataset(name))
 
 
-def test_a_merge_of_samples_with_two_templates_is_served_with_either(tmp_path):
-    toks, manifests = [TOK, _chatml_after("Hi")], []
-    for tok in toks:
-        name = _stored(tmp_path, [{"messages": CHATS[0]}], tok, samples=ConversationSamples())
-        manifests.append(IndexedReader(name).manifest)
-    expected = {template_digest(tok.to_huggingface().chat_template) for tok in toks}
-    assert len(expected) == 2
-    assert set(join_manifests(manifests).tokenizer.template_digests) == expected
+def test_a_mix_or_a_merge_of_two_templates_is_not_saved_with_one(tmp_path):
+    names = []
+    for number, tok in enumerate([TOK, _chatml_after("Hi")]):
+        (folder := tmp_path / str(number)).mkdir()
+        names.append(_stored(folder, [{"messages": CHATS[0]}], tok, samples=ConversationSamples()))
+    merge(names, tmp_path / "merged")
+    for rows in (_mixed(*map(to_dataset, names)), to_dataset(tmp_path / "merged_ids")):
+        with pytest.raises(MismatchError, match="made with 2 chat templates"):
+            _sft_trainer(_model(), rows, tmp_path)
+
+
+def _chatml_with(word):
+    return SFTTokenizer(
+        ExtendedTokenizer(TOK, tokens=[word], ordinary=[word]), chat_template=CHATML
+    )
+
+
+def _train(rows, theirs, folder, model=None):
+    options = _arguments(trl.SFTConfig, folder)
+    return trl.SFTTrainer(model or _model(), options, train_dataset=rows, processing_class=theirs)
+
+
+def test_a_trainer_saves_the_vocabulary_that_made_the_rows_or_is_refused(chats, tmp_path):
+    (tmp_path / "new").mkdir()
+    extended, records = _chatml_with("And"), [{"messages": each} for each in CHATS]
+    name = _stored(tmp_path / "new", records, extended, samples=ConversationSamples())
+    old, new = to_dataset(chats), to_dataset(name)
+    for rows, tok, fault in (
+        (new, TOK, "ids against"),
+        (new, _chatml_with("Or"), "stand for other tokens"),
+        (old, extended, "gained tokens that the texts use, as 'And'"),
+        (_mixed(new, old), extended, "gained tokens"),
+    ):
+        with pytest.raises(MismatchError, match=fault):
+            _train(rows, tok.to_huggingface(), tmp_path)
+    assert _train(new, extended.to_huggingface(), tmp_path).train()
+    with_own_pad = TOK.to_huggingface()
+    with_own_pad.add_special_tokens({"pad_token": "[PAD]"})
+    assert _train(old, with_own_pad, tmp_path).train()
+
+    small = _model()
+    small.resize_token_embeddings(TOK.vocab_size)
+    with pytest.raises(MismatchError, match="grow_embeddings"):
+        _train(new, extended.to_huggingface(), tmp_path, small)
+
+
+def test_the_id_of_the_pad_that_only_megatron_gets_is_free_in_transformers(tmp_path):
+    tok, model = SFTTokenizer(tokenizer("gpt2"), "identity"), _model()
+    name = _stored(tmp_path, [{"messages": CHATS[0]}], tok, samples=ConversationSamples())
+    model.resize_token_embeddings(tok.vocab_size, mean_resizing=False)
+    theirs = tok.to_huggingface()
+    assert len(theirs) == tok.pad == tok.vocab_size - 1
+    for pad in (theirs.pad_token, "[PAD]"):
+        theirs.add_special_tokens({"pad_token": pad})
+        assert _train(to_dataset(name), theirs, tmp_path, model).train()
+
+
+TYPES = {
+    **{
+        name: partial(tokenizer, name)
+        for name in ("gpt2", "gpt2-files", "mistral", "tekken", "t5", "bert")
+    },
+    "symbols": partial(
+        build_tokenizer,
+        {"tokenizer_type": "SymbolicTokenizer", "symbolic_num_vocab": 5, "symbolic_num_numbers": 3},
+    ),
+    "pruned": lambda: PrunedTokenizer(
+        tokenizer("gpt2"), {old: new for new, old in enumerate([*range(5000), 50256])}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_text_is_taken_with_its_own_tokenizer_of_any_type_and_with_no_other(name, tmp_path):
+    tok = TYPES[name]()
+    rows, model = to_dataset(_stored(tmp_path, [{"text": "V1 V2 V3"}], tok)), _model()
+    model.resize_token_embeddings(tok.vocab_size, mean_resizing=False)
+    options = _arguments(transformers.TrainingArguments, tmp_path, per_device_train_batch_size=1)
+
+    def train(theirs):
+        collator = transformers.default_data_collator
+        return transformers.Trainer(model, options, collator, rows, processing_class=theirs).train()
+
+    assert train(tok.to_huggingface())
+    with pytest.raises(MismatchError, match="did not make"):
+        train(TOK.to_huggingface())
 
 
 def test_rows_of_the_wrong_kind_and_a_needless_setting_say_what_to_do(chats, tmp_path):

@@ -278,6 +278,16 @@ def test_a_rollout_of_canonical_ids_is_the_whole_conversation(name, stops):
             assert text[text.rindex(last) :] == prompt[prompt.rindex(last) :]
 
 
+@pytest.mark.parametrize("template", [each for each in NAMES if each.startswith("smollm")])
+def test_a_rollout_takes_results_where_the_model_spells_its_calls_as_text(template):
+    tok, call = trl_chat(template), {"role": "assistant", "content": '{"name": "tide"}'}
+    conversation = [*turns("Port?"), call, {"role": "tool", "content": "4 metres"}]
+    rollout, expected = _rolled_out(tok, [*conversation, call], None, stops=True)
+    prompt = _expected(template, conversation, add_generation_prompt=True)
+    assert tok.detokenize(rollout.ids).endswith(prompt[prompt.index(call["content"]) :])
+    assert expected in (None, rollout.ids)
+
+
 def test_a_developers_turn_is_written_wherever_a_system_turn_is(name):
     if _is(name, REFUSES_SYSTEM):
         return

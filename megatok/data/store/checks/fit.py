@@ -1,5 +1,7 @@
 """Whether a model with this tokenizer may be trained on a dataset."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from megatok.data.store.datasets import Dataset
@@ -29,8 +31,22 @@ def check_not_outdated(dataset: Dataset, tokenizer: Tokenizer, *, among: int = 1
     if manifest is None or manifest.content == "mask":
         return
     first_new = manifest.tokenizer.vocab_size
-    if tokenizer.vocab_size == first_new or not dataset.sequences:
+    if tokenizer.vocab_size == first_new:
         return
+    beginnings = sampled_beginnings(dataset, among=among)
+    texts = (tokenizer.detokenize(ids, skip_special_tokens=True) for ids in beginnings)
+    if new_ids := first_new_ids(map(tokenizer.encode_text, texts), first_new=first_new):
+        raise MismatchError(
+            f"{dataset.name} was tokenized before the ids from {first_new:,} were added, and "
+            f"{len(new_ids)} of {len(beginnings)} sampled texts now get such ids, as for "
+            f"{tokenizer.detokenize(new_ids[:1])!r}. The model would not learn them there. "
+            "Preprocess it again with this tokenizer. In a command, --allow-tokenizer-mismatch "
+            "overrides this check."
+        )
+
+
+def sampled_beginnings(dataset: Dataset, *, among: int = 1) -> list[list[int]]:
+    """The first ids of sequences from all over the dataset."""
     wanted = min(max(_SAMPLES_IN_ALL // among, _FEWEST_SAMPLES), _MOST_SAMPLES, dataset.sequences)
     reader = IndexedReader(dataset)
 
@@ -39,15 +55,10 @@ def check_not_outdated(dataset: Dataset, tokenizer: Tokenizer, *, among: int = 1
         return list(reader.get(sequence, 0, length).tolist())
 
     spread = np.linspace(0, dataset.sequences - 1, wanted).astype(int).tolist()
-    new_ids = []
-    for ids in storage.overlapped(beginning, spread, at=dataset.name):
-        again = tokenizer.encode_text(tokenizer.detokenize(ids, skip_special_tokens=True))
-        new_ids += [each for each in again if each >= first_new][:1]
-    if new_ids:
-        raise MismatchError(
-            f"{dataset.name} was tokenized before the ids from {first_new:,} were added, and "
-            f"{len(new_ids)} of {wanted} sampled texts now get such ids, as for "
-            f"{tokenizer.detokenize(new_ids[:1])!r}. The model would not learn them there. "
-            "Preprocess it again with this tokenizer. In a command, --allow-tokenizer-mismatch "
-            "overrides this check."
-        )
+    return list(storage.overlapped(beginning, spread, at=dataset.name))
+
+
+def first_new_ids(samples: Iterable[list[int]], *, first_new: int) -> list[int]:
+    """For each sample that has an id from `first_new` on, the first such id."""
+    firsts = (next((each for each in ids if each >= first_new), None) for ids in samples)
+    return [each for each in firsts if each is not None]

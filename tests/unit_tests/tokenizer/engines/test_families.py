@@ -79,8 +79,12 @@ def test_a_normalising_vocabulary_agrees_on_code_points_and_on_runs(family):
     tok = NORMALISING[family]()
     encoder, texts = unsampled(tok), hard_texts(tok, 600)
     assert encoder.name == "tokie", encoder.reason
-    swept = [f"a{c}B {c}'s1{c}\n" for c in map(chr, code_points())]
-    assert engine_share(tok, swept, encoder) > 0.1
+    characters, vacant = [], []
+    for c in map(chr, code_points()):
+        is_vacant = unicodedata.category(c) in ("Cn", "Co")
+        (vacant if is_vacant else characters).append(f"a{c}B {c}'s1{c}\n")
+    assert engine_share(tok, characters, encoder) > 0.2
+    engine_share(tok, vacant, encoder)  # their ids must agree too, but most go to the reference
     assert engine_share(tok, texts, encoder) > 0.3
     assert_cuts_change_nothing(tok, texts)
 
