@@ -76,7 +76,9 @@ def _documents(job: Job, column: TextColumn, notes: Counter[str], usage: Counter
     room = Room(len(tokenizer.prefix), len(tokenizer.suffix) + len(eod))
     encoded = job.encoder.encode(column.texts, room=room, notes=notes, usage=usage)
     documents, bos = _laid_out(encoded, column.counts, tokenizer, eod), tokenizer.bos
-    return _with_one_bos(documents, bos) if job.prepend_bos and bos is not None else documents
+    if job.prepend_bos and bos is not None:
+        return _with_one_bos(documents, bos, suffix_ids=len(tokenizer.suffix), has_eod=bool(eod))
+    return documents
 
 
 def _laid_out(
@@ -103,16 +105,20 @@ def _laid_out(
     return Documents(tokens, lengths[sequences].astype(np.int32), sizes)
 
 
-def _with_one_bos(documents: Documents, bos: int) -> Documents:
-    """A document may have none yet, or one from the tokenizer, and more that its text spells."""
+def _with_one_bos(documents: Documents, bos: int, *, suffix_ids: int, has_eod: bool) -> Documents:
+    """A document may have none yet, or one from the tokenizer, and more that its text spells.
+
+    What was put after its text is none of these, though it may be the same id, as in GPT-2.
+    """
     tokens, lengths, sizes = documents
     firsts = (np.cumsum(sizes) - sizes)[sizes > 0]
     starts = (np.cumsum(lengths, dtype=np.int64) - lengths)[firsts]
-    lacks = tokens[starts] != bos
+    stops = starts + lengths[firsts] - suffix_ids - has_eod * (sizes[sizes > 0] == 1)
+    lacks = (tokens[starts] != bos) | (starts == stops)
     has_more = ~lacks & (tokens.take(starts + 1, mode="clip") == bos)
     lengths, spare = lengths.copy(), list[int]()
-    for first, start in zip(firsts[has_more].tolist(), starts[has_more].tolist(), strict=True):
-        is_other = np.append(tokens[start : start + lengths[first]] != bos, True)
+    for first, start, stop in np.column_stack([firsts, starts, stops])[has_more].tolist():
+        is_other = np.append(tokens[start:stop] != bos, True)
         spare += range(start + 1, start + int(is_other.argmax()))
         lengths[first] -= is_other.argmax() - 1
     places = starts[lacks] - np.searchsorted(spare, starts[lacks])

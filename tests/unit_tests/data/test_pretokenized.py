@@ -92,6 +92,14 @@ class TestPrependingBos:
             expected.append([tok.bos, *ids])
         assert rows(IndexedReader(tmp_path / "o")) == [*expected, tok.tokenize("five")]
 
+    def test_the_eod_stays_where_it_is_also_the_bos(self, tmp_path):
+        tok, both = tokenizer("gpt2"), "<|endoftext|>"
+        corpus = write(tmp_path / "in.jsonl", jsonl([both, both * 2, [both, both], f"{both}a"]))
+        preprocess(corpus, tmp_path / "o", tok, prepend_bos=True, append_eod=True, workers=1)
+        bos = eod = 50256
+        expected = [[bos, eod], [bos, eod], [bos], [bos, eod], [bos, *tok.tokenize("a"), eod]]
+        assert rows(IndexedReader(tmp_path / "o")) == expected
+
     def test_an_empty_document_stays_empty(self, tmp_path):
         corpus = write(tmp_path / "in.jsonl", jsonl(["", "a"]))
         summary = preprocess(corpus, tmp_path / "o", tokenizer("mistral"), prepend_bos=True)
