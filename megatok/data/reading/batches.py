@@ -182,8 +182,8 @@ def too_long(reading: Reading) -> str:
     )
 
 
-def not_utf8(error: UnicodeDecodeError) -> str:
-    return (
-        f"the byte 0x{error.object[error.start]:02X} is not UTF-8. "
-        "If the file is in another encoding, name it, as in --encoding cp1252"
-    )
+def not_utf8(
+    error: UnicodeDecodeError,
+    remedy: str = "If the file is in another encoding, name it, as in --encoding cp1252",
+) -> str:
+    return f"the byte 0x{error.object[error.start]:02X} is not UTF-8. {remedy}"

@@ -71,7 +71,7 @@ class PretokenizedSamples:
         if len(outside := ids[(ids < 0) | (ids >= tokenizer.vocab_size)]):
             raise RecordError(
                 f"the id {outside[0]} is not in the vocabulary of {tokenizer.vocab_size:,}. "
-                "Give the tokenizer that made these ids"
+                "Give the tokenizer that made these ids, and let no model sample its padding rows"
             )
         if self.masked and mask is None:
             raise RecordError("it has neither 'labels' nor a 'loss_mask'. Add one, or --rename it")

@@ -149,8 +149,8 @@ def read_rows(model: Model, folder: Path) -> SavedRows:
     except (OSError, safetensors.SafetensorError) as error:
         raise FileError(
             f"Cannot load an adapter from {folder}: {first_line(error)} Give a whole folder that "
-            "save_adapter wrote, or a PEFT model's checkpoint. That of a model without PEFT is "
-            "whole, and loads with from_pretrained."
+            "save_adapter wrote, or the checkpoint of a PEFT model with new or trained rows. Any "
+            "other checkpoint needs no megatok, and loads with from_pretrained."
         ) from error
     rows = SavedRows(header, tensors)
     _check_base(model, rows, folder)

@@ -54,7 +54,7 @@ class TableRows(Segment):
             try:
                 (record,) = _records(self.table.slice(row, 1), reading)
             except UnicodeDecodeError as error:
-                batch.bad[first + row] = not_utf8(error)
+                batch.bad[first + row] = not_utf8(error, "Write the table again, in UTF-8")
             except _CONVERSION_ERRORS as error:
                 batch.bad[first + row] = f"a value in it cannot be read: {first_line(error)}"
             else:

@@ -3,6 +3,7 @@
 import io
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
@@ -224,8 +225,14 @@ def _columns(names: list[str], reading: Reading, file: InputFile) -> list[str]:
     for field in reading.needed_fields:
         if reading.columns_for(field).isdisjoint(names):
             flag = "--json-keys" if field in reading.json_keys else "--where"
+            remedy = f"Check {flag}, or add --rename."
+            if f"/{field}=" in f"/{file}":
+                remedy = f"A partition's value is only in its path: give the folders {field}=VALUE."
             raise FileError(
-                f"{file} has no column {field!r}; its columns are {names[:20]}. "
-                f"Check {flag}, or add --rename."
+                f"{file} has no column {field!r}; its columns are {names[:20]}. {remedy}"
             )
-    return [name for name in names if name in reading.named_columns or not reading.json_keys]
+    read = [name for name in names if name in reading.named_columns or not reading.json_keys]
+    for name, count in Counter(read).most_common(1):
+        if count > 1:
+            raise FileError(f"{file} has {count} columns named {name!r}. Write it again with one.")
+    return read

@@ -135,5 +135,8 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
             change = "{before:.2f} -> {after:.2f}".format(**report["bits_per_byte"])
             yield "bits per byte", f"{change} on {report['scored_bytes']:,} held-out bytes"
         else:
-            yield "bits per byte", "not measured: that takes a causal model and held-out text"
+            yield (
+                "bits per byte",
+                "not measured: that takes a causal model, held-out text and --score-bytes",
+            )
     yield dropped(report["dropped_share"])

@@ -1,7 +1,7 @@
 """Parquet and Arrow, as pyarrow and `datasets` write them."""
 
 import datasets
-import pyarrow
+import pyarrow.parquet
 import pytest
 
 from megatok.errors import FileError
@@ -43,6 +43,23 @@ def test_saved_splits_are_refused_unless_each_is_named(tmp_path, caplog):
     with pytest.raises(FileError, match="several splits"):
         texts(tmp_path / "*" / "*.arrow")
     assert texts([tmp_path / "test", tmp_path / "train"]) == ["test", "train"]
+
+
+def test_a_partitions_column_a_doubled_one_and_other_bytes_than_utf8_are_named(tmp_path):
+    table = pyarrow.table({"text": ["a", "b"], "language": ["en", "de"]})
+    pyarrow.parquet.write_to_dataset(table, tmp_path / "parted", partition_cols=["language"])
+    with pytest.raises(FileError, match="give the folders language=VALUE"):
+        texts(tmp_path / "parted", where=("language==en",))
+    assert texts(tmp_path / "parted" / "language=en") == ["a"]
+
+    pyarrow.parquet.write_table(table.rename_columns(["text"] * 2), tmp_path / "twice.parquet")
+    with pytest.raises(FileError, match="2 columns named 'text'"):
+        texts(tmp_path / "twice.parquet")
+
+    latin = pyarrow.table({"text": pyarrow.array([b"caf\xe9"]).view(pyarrow.string())})
+    pyarrow.parquet.write_table(latin, tmp_path / "latin.parquet")
+    (batch,) = batches(tmp_path / "latin.parquet")
+    assert "Write the table again" in batch.bad[0]
 
 
 def stored(dataset, folder):
