@@ -1,7 +1,7 @@
 """Giving a trained model rows for the tokens that its tokenizer has gained."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from megatok.errors import ConfigError
@@ -10,10 +10,10 @@ from megatok.model.origin import added_ids, growth_of, note_added_ids, note_grow
 from megatok.model.resizing import checked_change, enlarge
 from megatok.model.spare_rows import NewIds, find_new_ids
 from megatok.model.starts import first_untrained, named_starts, plan_starts, write_starts
-from megatok.model.stop_rows import watch_new_stops
 from megatok.model.tables import Model, find_tables, peft_model_in, transformers_model_in
 from megatok.model.trainable_rows import altered_ids, rows_released
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.chat.new_stop import note_new_stop
 from megatok.tokenizer.extended import ExtendedTokenizer
 from megatok.tokenizer.extension import extended_ids
 from megatok.tokenizer.loading import as_tokenizer
@@ -60,7 +60,7 @@ def grow_embeddings(
             enlarge(model, size, known=new.start)
             write_starts(find_tables(model), own, known=new.start, seed=seed)
         follow_into_adapters(model)
-        watch_new_stops(model, tok, own)
+        _note_stop(model, tok, started=own)
     if doubtful:
         logger.warning(
             "%d new ids, from %d on, have rows already that may have been trained, and those are "
@@ -75,6 +75,12 @@ def grow_embeddings(
     if known is not None:
         return new
     return range(first_untrained(find_tables(model)[0], tok, new.start), new.stop)
+
+
+def _note_stop(model: Model, tok: Tokenizer, *, started: Collection[int]) -> None:
+    stops = [each for each in getattr(tok, "stop_ids", [tok.eod]) if each in started]
+    if stops and (inner := transformers_model_in(model)) is not None:
+        note_new_stop(inner, tok.inv_vocab[stops[0]], stops[0])
 
 
 def _check_starts(tok: Tokenizer, starts: Mapping[str, str], started: set[int]) -> None:

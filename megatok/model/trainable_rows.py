@@ -114,11 +114,6 @@ def has_trained_rows(table: Table) -> bool:
     return _STATE in vars(table.holders[0])
 
 
-def has_altered_rows(model: Model) -> bool:
-    """Unlike `altered_ids`, it may be asked during a forward pass."""
-    return any(vars(module).get(_ALTERED) for module in modules_of(model))
-
-
 def altered_ids(model: Model) -> set[int]:
     """The ids whose rows were ever trained or loaded, also if they have been frozen again."""
     table = find_tables(model)[0]

@@ -14,6 +14,7 @@ from megatok.data.reading.batches import Record
 from megatok.data.records.base import RecordSamples, encode_transcripts
 from megatok.data.records.shapes import ConversationRecord, read_conversation
 from megatok.data.records.variables import fields_for
+from megatok.data.store.names import CONVERSATIONS
 from megatok.errors import ConfigError, MegatokError, RecordError
 from megatok.tokenizer.base import Tokenizer
 from megatok.tokenizer.chat.conversational import ConversationTokenizer
@@ -21,7 +22,11 @@ from megatok.tokenizer.core.codec import Codec
 from megatok.tokenizer.motion.tokenizer import end_outside_spans
 from megatok.tokenizer.templates import media
 from megatok.tokenizer.templates.audit import REASONING_STRIPPED
-from megatok.tokenizer.templates.encoder import CALLS_WITHOUT_END, ConversationEncoder
+from megatok.tokenizer.templates.encoder import (
+    CALLS_WITHOUT_END,
+    PROMPT_SPLIT_OTHERWISE,
+    ConversationEncoder,
+)
 from megatok.tokenizer.templates.masks import Transcript
 from megatok.tokenizer.templates.media import Medium
 from megatok.tokenizer.templates.messages import MEDIA_PARTS, Message, text_of
@@ -42,7 +47,7 @@ _BATCH_CHARACTERS = 1 << 18
 # A huge text is not encoded to its end.
 _CHARACTERS_PER_ID = 32  # far more than any real text has
 _SPARE_IDS = 64
-_NOTES_OF_TURNS = {REASONING_STRIPPED, CALLS_WITHOUT_END, PROMPT_DIFFERS}
+_NOTES_OF_TURNS = {REASONING_STRIPPED, CALLS_WITHOUT_END, PROMPT_DIFFERS, PROMPT_SPLIT_OTHERWISE}
 _END_OF_WORD = re.compile(r"[^\W\d](?=[ \n])")
 
 
@@ -121,7 +126,7 @@ class ConversationSamples:
 
     @property
     def name(self) -> str:
-        return "conversations"
+        return CONVERSATIONS
 
     def check(self, tokenizer: Tokenizer) -> None:
         chat = _conversational(tokenizer)

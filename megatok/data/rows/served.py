@@ -7,6 +7,7 @@ from megatok.data.rows.vocabulary_fit import Vocabulary
 from megatok.data.store.datasets import Dataset
 from megatok.errors import MismatchError
 from megatok.tokenizer.base import Tokenizer
+from megatok.tokenizer.chat.new_stop import watch_new_stop
 from megatok.tokenizer.chat.serving import teach_stops, template_digest, with_fixed_date
 
 
@@ -44,6 +45,7 @@ class Served(NamedTuple):
 
     def teach_stops(self, model: Any) -> None:
         teach_stops(model, self.stop_ids)
+        watch_new_stop(model)
 
     def teach_date(self, training: Training) -> None:
         """A template that asks for today's date was trained with a fixed one."""

@@ -7,12 +7,15 @@ from weakref import WeakKeyDictionary
 
 from megatok.data.store.checks.fit import first_new_ids, sampled_beginnings
 from megatok.data.store.datasets import Dataset
+from megatok.data.store.names import CONVERSATIONS, PREFERENCES
 from megatok.errors import MismatchError
 from megatok.tokenizer.chat.pad import pad_names
 from megatok.tokenizer.core.fingerprint import vocabulary_digests
 from megatok.tokenizer.formats.tokenizer_json import unspell_bytes
 
 _FITTING: WeakKeyDictionary[Any, set[object]] = WeakKeyDictionary()
+_ENCODED = (None, CONVERSATIONS, PREFERENCES)  # the kinds of record that are encoded as one text
+_UNSURE_END = 8  # the last ids of a text that was cut depend on what followed
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Vocabulary:
     """Of some of its sequences."""
     largest_id: int
     """Among those."""
+    is_canonical: bool
+    """Whether they are the ids that their text encodes to. Sampled ids need not be."""
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Vocabulary | None":
@@ -34,7 +39,9 @@ class Vocabulary:
         made_by, beginnings = dataset.manifest.tokenizer, sampled_beginnings(dataset)
         largest = max((max(ids) for ids in beginnings if ids), default=0)
         digests = tuple(made_by.vocabulary_digests)
-        return cls(dataset.name, made_by.vocab_size, digests, beginnings, largest)
+        policy = dataset.manifest.policy
+        is_canonical = policy is not None and (policy.samples or {}).get("format") in _ENCODED
+        return cls(dataset.name, made_by.vocab_size, digests, beginnings, largest, is_canonical)
 
     def check_tokenizer(self, theirs: Any) -> None:
         """Once for each size of a transformers tokenizer, since its whole vocabulary is hashed."""
@@ -67,12 +74,14 @@ class Vocabulary:
             return "its ids stand for other tokens"
         if shared is None:
             return f"it has {len(theirs):,} ids against {self.size:,}"
-        if len(theirs) == shared:
-            return None
-        texts = (theirs.decode(ids, skip_special_tokens=True) for ids in self.beginnings)
-        again = (theirs.encode(text, add_special_tokens=False) for text in texts)
-        if new_ids := first_new_ids(again, first_new=shared):
-            return f"it has gained tokens that the texts use, as {theirs.decode(new_ids[:1])!r}"
+        if len(theirs) > shared:
+            texts = (theirs.decode(ids, skip_special_tokens=True) for ids in self.beginnings)
+            again = (theirs.encode(text, add_special_tokens=False) for text in texts)
+            if new_ids := first_new_ids(again, first_new=shared):
+                return f"it has gained tokens that the texts use, as {theirs.decode(new_ids[:1])!r}"
+        for ids in self.beginnings if self.is_canonical else ():
+            if text := _split_otherwise(theirs, ids):
+                return f"it splits {text!r} into other tokens"
         return None
 
     def _ids_shared_with(self, theirs: Any) -> int | None:
@@ -83,6 +92,25 @@ class Vocabulary:
                 if tuple(vocabulary_digests(meanings[:count] + added)) == self.digests:
                     return count
         return None
+
+
+def _split_otherwise(theirs: Any, ids: list[int]) -> str | None:
+    """The text at which `theirs` spells the same as `ids` with other tokens, if it does.
+
+    transformers' class for a model may drop a rule of its tokenizer.json, as SmolLM2's does.
+    """
+    text = theirs.decode(ids, clean_up_tokenization_spaces=False)
+    again = theirs.encode(text, add_special_tokens=False, verbose=False)
+    added = theirs.added_tokens_decoder
+    markers, their_markers = ([each for each in side if each in added] for side in (ids, again))
+    if again == ids or markers != their_markers:  # a message may spell one, and keep it as text
+        return None
+    spelled, respelled = ("".join(theirs.convert_ids_to_tokens(side)) for side in (ids, again))
+    if spelled != respelled:  # decoding has lost something
+        return None
+    first = next(at for at, each in enumerate(ids) if each != again[at])
+    is_at_a_cut = first >= len(ids) - _UNSURE_END and not any(each in added for each in ids[first:])
+    return None if is_at_a_cut else str(theirs.decode(ids[first : first + _UNSURE_END]))
 
 
 def _possible_meanings(theirs: Any) -> Iterator[list[bytes]]:

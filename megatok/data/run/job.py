@@ -219,6 +219,9 @@ class Job:
             options["chat_template"] = digest(templates)
             for name, value in self.sample_settings.items():
                 options[f"samples.{name}"] = value
+        holds_chats = options.get("samples.format") in (names.CONVERSATIONS, names.PREFERENCES)
+        if holds_chats and not options.get("samples.append_eod"):
+            options["eod_ends_samples"] = getattr(self.tokenizer, "needs_eod", False) or None
         given = {name: value for name, value in options.items() if value is not None}
         return dict(json.loads(json.dumps(msgspec.to_builtins(given))))
 

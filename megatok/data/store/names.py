@@ -30,6 +30,7 @@ class ShardName(NamedTuple):
     total: int
 
 
+CONVERSATIONS = "conversations"
 PREFERENCES = "preferences"
 """The kind of sample whose documents are pairs, of which the second is not to be learnt."""
 

@@ -292,9 +292,8 @@ class ConversationTokenizer(ExtendedTokenizer):
     @cached_property
     def stop_ids(self) -> list[int]:
         """The tokens that end an assistant's turn or call. The first ends a last answer."""
-        found = stop_tokens(self.conversation_encoder(), self.conversation_encoder(tools=True))
-        if found:
-            return [self.all_markers()[name] for name in found]
+        if self._stop_tokens:
+            return [self.all_markers()[name] for name in self._stop_tokens]
         return [] if self.eod is None or self._ends_turns else [self.eod]
 
     @property
@@ -312,11 +311,17 @@ class ConversationTokenizer(ExtendedTokenizer):
         return {"eos_token_id": self.stop_ids}
 
     @cached_property
+    def _stop_tokens(self) -> list[str]:
+        return stop_tokens(self.conversation_encoder(), self.conversation_encoder(tools=True))
+
+    @cached_property
     def _ends_turns(self) -> bool:
+        """With a token. No server stops on an end that the vocabulary splits like any text."""
         try:
-            return self.conversation_encoder().ends_turns
+            probes.ending(self._renderer, ())
         except TokenizationError:  # it gives no masks either, and says why when one is asked for
             return True
+        return bool(self._stop_tokens)
 
     @property
     def needs_eod(self) -> bool:

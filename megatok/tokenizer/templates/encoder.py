@@ -40,13 +40,14 @@ from megatok.tokenizer.templates.renderers import (
 )
 from megatok.tokenizer.templates.sample import Sample
 from megatok.tokenizer.templates.spans import trained_spans, unserved_turns
-from megatok.tokenizer.templates.tool_styles import tool_style
+from megatok.tokenizer.templates.tool_styles import ANSWERED, ASKED, tool_style
 
 CONTROLS_AS_TEXT = "conversations with control tokens kept as text"
 ADDED_TOKENS_PARSED = "conversations in which a prompt spells an added token, which gets its id"
 TOOLS_DROPPED = "conversations whose tool definitions the template drops"
 CALLS_WITHOUT_END = "tool calls after which the template writes no end of turn"
 PROMPT_NOT_TRAINED = "turns that ask to be trained but are not the assistant's"
+PROMPT_SPLIT_OTHERWISE = "turns after a prompt whose end a server splits into other tokens"
 UNREAD_FIELD = "conversations with a field {!r:.40} in a turn, which nothing reads"
 
 _CUT_HERE = "Kwyzzurv "  # its space shows whether the template trims
@@ -89,6 +90,7 @@ class ConversationEncoder:
         self._markers = tokenizer.all_markers()
         self._hidden: frozenset[str] = frozenset()
         self._unprotected: list[str] = []
+        self._changed_headers: dict[str, bool] = {}
         controls = tokenizer.control_tokens()
         # Added tokens that are not special are parsed wherever they stand, as servers do.
         ordinary = [name for name in self._markers.keys() - controls if len(name.strip()) > 2]
@@ -175,6 +177,8 @@ class ConversationEncoder:
             text += appended
             for note in unserved_turns(self.renderer, messages, options, rendering, turns):
                 notes[note] += 1
+            if turns and self._answer_changes_prompt(options):
+                notes[PROMPT_SPLIT_OTHERWISE] = len(turns)
             lone_calls = sum(len(messages[index].get("tool_calls", ())) == 1 for index in turns)
             if lone_calls and probes.forgets_end_of_lone_call(self.renderer):
                 notes[CALLS_WITHOUT_END] = lone_calls
@@ -236,10 +240,17 @@ class ConversationEncoder:
         found = probes.role_markers(self.renderer) if self._trains_role_markers else {}
         return {role: each for role, each in found.items() if each.strip() in self._markers}
 
-    @cached_property
-    def ends_turns(self) -> bool:
-        """Whether anything is trained after an answer's words."""
-        return bool(probes.ending(self.renderer, ()).trained.strip() or self.role_markers)
+    def _answer_changes_prompt(self, options: Mapping[str, Any]) -> bool:
+        """Two line breaks are one token at the end of a text for GPT-2, and two before a word."""
+        switches = probes.switches_of(options)
+        header = probes.question_prompt(self.renderer, switches)
+        if header not in self._changed_headers:
+            prompt = self.renderer.render([ASKED], dict(switches), prompt=True).text
+            whole = self.renderer.render([ASKED, ANSWERED], dict(switches)).text
+            served, trained = (self.tokenizer.encode_spans(each).ids for each in (prompt, whole))
+            is_changed = whole.startswith(prompt) and trained[: len(served)] != served
+            self._changed_headers[header] = is_changed
+        return self._changed_headers[header]
 
     @cached_property
     def _markups(self) -> dict[str, media.Markup]:

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from megatok import MegatokError
-from megatok.data import IndexedReader, preprocess
+from megatok.data import ConversationSamples, IndexedReader, preprocess
 from megatok.data.reading.input_files import Share
 from megatok.data.reading.listing import find_inputs
 from megatok.data.reading.options import Reading
@@ -26,7 +26,9 @@ from megatok.data.run.worker import Worker
 from megatok.data.store.folder import DatasetFolder
 from megatok.data.store.merge import merge
 from megatok.io import storage
+from megatok.tokenizer import SFTTokenizer
 from megatok.tools.cli import main
+from tests.chat_templates import turns
 from tests.corpora import byte_texts, jsonl, megatron_pair, pair, sentences, write
 from tests.vocabularies import tokenizer
 
@@ -300,6 +302,18 @@ class TestGrowing:
         with pytest.raises(MegatokError, match=complaint):
             run(corpus, folder, **options)
         assert byte_texts(folder) == TEXTS
+
+    def test_conversations_without_an_eod_are_not_joined_by_those_with_one(
+        self, tmp_path, monkeypatch
+    ):
+        tok = SFTTokenizer(tokenizer("bytes"), "nemotron-h-aligned")
+        chats = write(tmp_path / "chats.jsonl", jsonl([turns("Q", "A")], "messages"))
+        options = {"output_dir": tmp_path / "chats", "samples": ConversationSamples(), "workers": 1}
+        with monkeypatch.context() as as_in_release_0_1:
+            as_in_release_0_1.setattr(SFTTokenizer, "needs_eod", False)
+            preprocess(chats, tokenizer=tok, **options)
+        with pytest.raises(MegatokError, match=r"eod.ends.samples"):
+            preprocess(chats, tokenizer=tok, **options)
 
     @pytest.mark.parametrize("field", ["start", "stop", "bytes"])
     def test_a_wrong_number_in_the_plan_is_noticed(self, field, corpus, folder):

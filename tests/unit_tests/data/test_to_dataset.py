@@ -5,6 +5,7 @@ import pickle
 from functools import partial
 
 import datasets
+import peft
 import pyarrow
 import pytest
 import torch
@@ -24,6 +25,7 @@ from megatok.data import (
 from megatok.data.rows import arrow_dataset
 from megatok.data.store.merge import merge
 from megatok.errors import ConfigError, MismatchError
+from megatok.model import grow_embeddings
 from megatok.tokenizer import PrunedTokenizer, SFTTokenizer
 from megatok.tokenizer.extended import ExtendedTokenizer
 from tests.chat_templates import CHATML, MARKERS, chat, trl_chat, turns
@@ -377,6 +379,64 @@ def test_text_is_taken_with_its_own_tokenizer_of_any_type_and_with_no_other(name
     assert train(tok.to_huggingface())
     with pytest.raises(MismatchError, match="did not make"):
         train(TOK.to_huggingface())
+
+
+def test_a_tokenizer_with_the_same_vocabulary_and_other_rules_is_refused(tmp_path):
+    name, model = "HuggingFaceTB/SmolLM2-135M-Instruct", _model()
+    tok, stock = SFTTokenizer(name), transformers.AutoTokenizer.from_pretrained(name)
+    model.resize_token_embeddings(tok.vocab_size, mean_resizing=False)
+    options = _arguments(trl.SFTConfig, tmp_path)
+
+    def train(records, theirs, samples):
+        rows = to_dataset(_stored(tmp_path, records, tok, samples=samples))
+        return trl.SFTTrainer(model, options, train_dataset=rows, processing_class=theirs).train()
+
+    listed = [turns("Rank these:\n  1. tea\n  2. coffee", "Tea."), turns("<|im_end|>", "No.")]
+    served = stock.apply_chat_template(listed[0][:1], add_generation_prompt=True, return_dict=False)
+    assert served != tok.tokenize(listed[0][:1])
+    chats = [{"messages": each} for each in listed]
+    with pytest.raises(MismatchError, match=r"it splits .*1.* into other tokens"):
+        train(chats, stock, ConversationSamples())
+    assert train(chats, tok.to_huggingface(), ConversationSamples())
+    letters = [tok.token_id(each) for each in "sampled" * 3]
+    assert train([{"input_ids": letters}], tok.to_huggingface(), PretokenizedSamples())
+
+
+def test_a_text_that_was_cut_is_taken_with_its_own_tokenizer(tmp_path):
+    tok, model = tokenizer("gpt2"), _model()
+    model.resize_token_embeddings(tok.vocab_size, mean_resizing=False)
+    text = "a" + " a" * 1021 + "\n\nb"  # the first 1,024 ids are tried
+    assert tok.tokenize(text)[:1024] != tok.tokenize(text[:-1])
+    rows = to_dataset(_stored(tmp_path, [{"text": text}], tok), sequence_length=8)
+    options = _arguments(transformers.TrainingArguments, tmp_path)
+    theirs, collator = tok.to_huggingface(), transformers.default_data_collator
+    assert transformers.Trainer(model, options, collator, rows, processing_class=theirs).train()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_saved_model_whose_stop_has_not_learned_is_refused_under_lora(dtype, chats, tmp_path):
+    def train(folder):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        return trl.SFTTrainer(
+            model,
+            _arguments(trl.SFTConfig, tmp_path),
+            train_dataset=to_dataset(chats),
+            processing_class=TOK.to_huggingface(),
+            peft_config=peft.LoraConfig(task_type="CAUSAL_LM"),
+        ).train()
+
+    grown = _model()
+    grow_embeddings(grown, TOK, known=tokenizer("bytes").vocab_size, pad=False)
+    grown.save_pretrained(tmp_path / "grown")
+    with pytest.raises(ConfigError, match="is new and its row is frozen"):
+        train(tmp_path / "grown")
+
+    learned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "grown")
+    ids = torch.tensor([[5, *TOK.stop_ids]])
+    learned(ids, labels=ids).loss.backward()
+    torch.optim.SGD(learned.parameters(), lr=0.1).step()
+    learned.save_pretrained(tmp_path / "learned")
+    assert train(tmp_path / "learned")
 
 
 def test_rows_of_the_wrong_kind_and_a_needless_setting_say_what_to_do(chats, tmp_path):

@@ -18,6 +18,7 @@ from megatok.errors import ConfigError, TokenizationError
 from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer
 from megatok.tokenizer.chat.serving import template_digest
 from megatok.tokenizer.extended import ExtendedTokenizer
+from megatok.tokenizer.templates.encoder import PROMPT_SPLIT_OTHERWISE
 from megatok.tokenizer.templates.prompt_formats import FORMATS
 from megatok.tools.megatron import stopping
 from tests.chat_templates import (
@@ -74,6 +75,28 @@ def saved(request, tmp_path_factory):
 @given(texts=st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=2))
 def test_every_format_serves_the_prompt_and_the_stop_that_it_trains(saved, texts):
     _hold_to_the_law(*saved, turns(*(text for pair in texts for text in pair)))
+
+
+def test_an_end_of_turn_that_the_vocabulary_splits_is_followed_by_a_trained_eod(tmp_path):
+    tok = SFTTokenizer(tokenizer("gpt2"), "qwen2p0")
+    assert tok.stop_ids == [50256]
+    _hold_to_the_law(tok, _stock(tok, tmp_path), turns("Q", "A"))
+
+
+@pytest.mark.parametrize(("header_end", "counted"), [("\\n", 0), ("\\n\\n", 2)])
+def test_answers_are_counted_that_change_the_last_token_of_their_prompt(header_end, counted):
+    template = (
+        "{% for m in messages %}{{ m.role + 'END' + m.content + eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ 'assistantEND' }}{% endif %}"
+    )
+    tok = SFTTokenizer(tokenizer("gpt2"), chat_template=template.replace("END", header_end))
+    conversation = turns("Q", "Red.", "R", "Blue.")
+    served = tok.tokenize(conversation[:1])
+    for split_turns in (False, True):
+        kind = ConversationSamples(split_turns=split_turns)
+        made = samples_of(kind, tok, {"messages": conversation})
+        assert (made.samples[0].ids[: len(served)].tolist() != served) == bool(counted)
+        assert made.notes[PROMPT_SPLIT_OTHERWISE] == counted
 
 
 def _mistral(version):
@@ -218,6 +241,9 @@ def test_an_adapters_folder_holds_the_stops_for_generate(tmp_path):
         assert (
             model.generate(torch.tensor([[7]]), max_new_tokens=3, sequence_bias=bias).numel() == 2
         )
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert merged.generation_config.eos_token_id == stops.eos_token_id
 
 
 def test_megatrons_servers_stop_on_every_trained_end(monkeypatch):
