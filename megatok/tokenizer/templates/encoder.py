@@ -245,12 +245,17 @@ class ConversationEncoder:
         switches = probes.switches_of(options)
         header = probes.question_prompt(self.renderer, switches)
         if header not in self._changed_headers:
-            prompt = self.renderer.render([ASKED], dict(switches), prompt=True).text
-            whole = self.renderer.render([ASKED, ANSWERED], dict(switches)).text
-            served, trained = (self.tokenizer.encode_spans(each).ids for each in (prompt, whole))
-            is_changed = whole.startswith(prompt) and trained[: len(served)] != served
-            self._changed_headers[header] = is_changed
+            self._changed_headers[header] = self._example_changes_prompt(dict(switches))
         return self._changed_headers[header]
+
+    def _example_changes_prompt(self, options: Mapping[str, Any]) -> bool:
+        prompt = self.renderer.render([ASKED], options, prompt=True).text
+        whole = self.renderer.render([ASKED, ANSWERED], options).text
+        try:
+            served, trained = (self.tokenizer.encode_spans(each).ids for each in (prompt, whole))
+        except TokenizationError:  # a vocabulary of symbols cannot spell the example's words
+            return False
+        return whole.startswith(prompt) and trained[: len(served)] != served
 
     @cached_property
     def _markups(self) -> dict[str, media.Markup]:

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from megatok import build_tokenizer
 from megatok.data import ConversationSamples
 from megatok.errors import ConfigError, TokenizationError
-from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer
+from megatok.tokenizer import MultimodalTokenizer, SFTTokenizer, SymbolicTokenizer
 from megatok.tokenizer.chat.serving import template_digest
 from megatok.tokenizer.extended import ExtendedTokenizer
 from megatok.tokenizer.templates.encoder import PROMPT_SPLIT_OTHERWISE
@@ -97,6 +97,13 @@ def test_answers_are_counted_that_change_the_last_token_of_their_prompt(header_e
         made = samples_of(kind, tok, {"messages": conversation})
         assert (made.samples[0].ids[: len(served)].tolist() != served) == bool(counted)
         assert made.notes[PROMPT_SPLIT_OTHERWISE] == counted
+
+
+def test_a_vocabulary_that_spells_no_words_takes_conversations():
+    numbers = build_tokenizer({"tokenizer_type": "NullTokenizer", "vocab_size": 100})
+    for base, question, answer in ((numbers, "1 ", "2"), (SymbolicTokenizer(), "V1 ", "V2")):
+        ids, mask, *_ = SFTTokenizer(base, "identity").encode_conversation(turns(question, answer))
+        assert (ids.tolist(), mask.tolist()) == (base.tokenize(question + answer), [False, True])
 
 
 def _mistral(version):
