@@ -101,9 +101,11 @@ def _split_otherwise(theirs: Any, ids: list[int]) -> str | None:
     """
     text = theirs.decode(ids, clean_up_tokenization_spaces=False)
     again = theirs.encode(text, add_special_tokens=False, verbose=False)
-    added = theirs.added_tokens_decoder
+    if again == ids:
+        return None
+    added = theirs.added_tokens_decoder  # built anew each time, so only where the ids differ
     markers, their_markers = ([each for each in side if each in added] for side in (ids, again))
-    if again == ids or markers != their_markers:  # a message may spell one, and keep it as text
+    if markers != their_markers:  # a message may spell one, and keep it as text
         return None
     spelled, respelled = ("".join(theirs.convert_ids_to_tokens(side)) for side in (ids, again))
     if spelled != respelled:  # decoding has lost something

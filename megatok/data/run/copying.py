@@ -11,10 +11,11 @@ from megatok.data.reading.stored.files import Form, StoredFile
 from megatok.data.run.job import Job
 from megatok.data.run.sentences import Sentences
 from megatok.data.store.manifest import Policy
+from megatok.data.store.names import CONVERSATIONS
 from megatok.errors import ConfigError, MismatchError
 
 # The others keep related records on one side by what only the first inputs tell, such as the clip.
-_FORMATS_HELD_OUT_BY_TEXT = ("conversations", "input_ids", "tokens")
+_FORMATS_HELD_OUT_BY_TEXT = (CONVERSATIONS, "input_ids", "tokens")
 
 
 def fitted_to_inputs(job: Job, files: Sequence[InputFile]) -> Job:
